@@ -1,0 +1,65 @@
+"""Training state on disk, through Orbax. docs/formats.md gives the layout.
+
+A save goes on in the background and counts only once it is whole, so a kill at any moment leaves
+the checkpoint before it usable.
+"""
+
+from pathlib import Path
+from typing import Any, TypeVar
+
+import jax
+import orbax.checkpoint as ocp
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from config import UserError
+
+FORMAT = 1
+
+_State = TypeVar("_State")
+
+
+class Checkpoints:
+    """The two latest checkpoints of a run. Leaving its `with` waits for a save in progress."""
+
+    def __init__(self, folder: Path) -> None:
+        options = ocp.CheckpointManagerOptions(max_to_keep=2, cleanup_tmp_directories=True)
+        self._manager = ocp.CheckpointManager(folder.resolve(), options=options)
+
+    def __enter__(self) -> "Checkpoints":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._manager.close()
+
+    @property
+    def latest(self) -> int | None:
+        """The step of the latest checkpoint, if there is one."""
+        return self._manager.latest_step()
+
+    def save(self, step: int, state: Any, progress: dict[str, Any]) -> None:
+        """Start to save a pytree of arrays, and beside it the host's counters as JSON."""
+        header = ocp.args.JsonSave({"format": FORMAT, "progress": dict(progress)})
+        items = ocp.args.Composite(state=ocp.args.StandardSave(state), header=header)
+        self._manager.save(step, args=items, force=True)
+
+    def restore(self, step: int, like: _State, mesh: Mesh) -> tuple[_State, dict[str, Any]]:
+        """What `save` was given, in the shapes of `like`, on `mesh` whichever mesh saved it."""
+        folder = self._manager.directory / str(step)
+
+        def read(name: str, args: Any) -> Any:
+            try:
+                return self._manager.restore(step, args=ocp.args.Composite(**{name: args}))[name]
+            except Exception as error:  # Orbax passes on whatever its storage layers raise.
+                raise UserError(
+                    f"the checkpoint {folder} does not open ({str(error).splitlines()[0][:300]}). "
+                    "Move it away to go on from the one before it."
+                ) from error
+
+        header = read("header", ocp.args.JsonRestore())
+        if header["format"] != FORMAT:
+            raise UserError(f"{folder} has format {header['format']}; upgrade plaintrain for it.")
+        whole = NamedSharding(mesh, PartitionSpec())
+        shapes = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=whole), like
+        )
+        return read("state", ocp.args.StandardRestore(shapes)), header["progress"]

@@ -1,0 +1,251 @@
+"""Token store in, device-sharded batches out: packing, noise and order.
+
+A batch is a pure function of the seed and the step, noise included. So there is no loader state
+to save, and a run goes on with the same data on any number of devices.
+"""
+
+import math
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import pairwise
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+from numpy.random import Generator, default_rng
+
+from config import NoiseConfig
+from model import Batch, Source
+from store import DOCUMENT, SENTENCE, WORD, Corpus
+from tokenizer import Tokenizer
+
+_ORDER, _TRAIN_NOISE, _EVAL_NOISE = 1, 2, 3  # These keep the random streams apart.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rows:
+    """A data set as the loop sees it: `build(index, rng)` is a Batch without the first axis."""
+
+    count: int
+    build: Callable[[int, Generator], Batch]
+
+
+# --- Packing ---
+#
+# A row is a stretch of the corpus. Row i starts near i * stride, at the best place within a
+# little slack: a document's start, else a sentence's, else a word's. So any row is found without
+# an index, however large the corpus, and rows are on average 15/16 full, however long the
+# documents. The stride also leaves room for a BOS and an EOS where a row cuts a document.
+
+
+def _stride_and_slack(seq_len: int) -> tuple[int, int]:
+    slack = seq_len // 16
+    return seq_len - 2 - slack, slack
+
+
+def _count_rows(length: int, seq_len: int) -> int:
+    stride, slack = _stride_and_slack(seq_len)
+    return max(math.ceil((length - slack - 1) / stride), 1)
+
+
+def _cut(corpus: Corpus, seq_len: int, start: int, end: int, index: int) -> int:
+    """Where row `index` begins, when the corpus from `start` to `end` is cut into rows."""
+    if index == 0:
+        return start
+    if index == _count_rows(end - start, seq_len):
+        return end
+    stride, slack = _stride_and_slack(seq_len)
+    earliest = start + index * stride
+    _, marks = corpus.read(earliest, earliest + slack + 1)
+    return earliest + int(marks.argmax())
+
+
+def _cuts_between_documents(corpus: Corpus, seq_len: int) -> list[int]:
+    """The bounds of rows that split no document which fits one, at the price of more padding."""
+    starts = []
+    for block in range(0, len(corpus), 2**20):
+        _, marks = corpus.read(block, block + 2**20)
+        starts += (block + np.flatnonzero(marks == DOCUMENT)).tolist()
+
+    cuts, room = [], 0
+    for start, end in pairwise(sorted({0, *starts, len(corpus)})):
+        # Only the end of a lone document is held out without its BOS.
+        length = end - start + (not starts)
+        if length <= room:
+            room -= length
+        elif length <= seq_len:
+            cuts.append(start)
+            room = seq_len - length
+        else:
+            parts = range(_count_rows(end - start, seq_len))
+            cuts += [_cut(corpus, seq_len, start, end, part) for part in parts]
+            room = seq_len - (end - cuts[-1] + 1)
+    return [*cuts, len(corpus)]
+
+
+def _documents(corpus: Corpus, start: int, end: int) -> list[tuple[np.ndarray, np.ndarray]]:
+    """Tokens and marks of each document, or part of one, in a row, without BOS and EOS."""
+    tokens, marks = corpus.read(start, end + 1)
+    at_bos = np.flatnonzero(marks == DOCUMENT).tolist()
+    if end == len(corpus):
+        at_bos.append(end - start)
+    firsts = [0] + [at + 1 for at in at_bos]
+    ends = [at - 1 for at in at_bos] + [end - start]
+    return [(tokens[a:b], marks[a:b]) for a, b in zip(firsts, ends, strict=True) if a < b]
+
+
+# --- Noise ---
+
+
+def _starts(marks: np.ndarray, mark: int) -> list[int]:
+    """Where the units of text begin. The first token begins one, even after a cut."""
+    return [0, *(np.flatnonzero(marks[1:] >= mark) + 1).tolist()]
+
+
+def _permute_sentences(
+    tokens: np.ndarray, marks: np.ndarray, rate: float, rng: Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    sentences = list(pairwise([*_starts(marks, SENTENCE), len(tokens)]))
+    if len(sentences) == 1:
+        return tokens, marks
+    order = np.arange(len(sentences))
+    moved = np.flatnonzero(rng.random(len(sentences)) < rate)
+    order[moved] = rng.permutation(moved)
+    index = np.concatenate([np.arange(*sentences[i]) for i in order])
+    return tokens[index], np.where(index == 0, SENTENCE, marks[index])
+
+
+def _draw_spans(words: int, cfg: NoiseConfig, rng: Generator) -> list[tuple[int, int]]:
+    """The first word and the end of each span to hide, in order."""
+    # Fixing the number of spans rather than their total keeps the lengths truly Poisson,
+    # and rounding it at random keeps the rate right for short documents.
+    count = int(words * cfg.mask_rate / cfg.mean_span + rng.random())
+    hidden = [0, *np.minimum(rng.poisson(cfg.mean_span, count).cumsum(), words).tolist()]
+    # Each span goes into a gap of its own between the kept words, while there are enough.
+    gaps = words - hidden[-1] + 1
+    kept_before = sorted((rng.permutation(max(gaps, count))[:count] % gaps).tolist())
+    return [
+        (kept + a, kept + b) for kept, (a, b) in zip(kept_before, pairwise(hidden), strict=True)
+    ]
+
+
+def add_noise(
+    tokens: np.ndarray, marks: np.ndarray, cfg: NoiseConfig, mask: int, rng: Generator, *, room: int
+) -> list[int]:
+    """One document with its sentences shuffled and spans of words replaced by one `mask` each.
+
+    The result has at most `room` more tokens than the document: an insertion past that is left out.
+    """
+    tokens, marks = _permute_sentences(tokens, marks, cfg.permute_rate, rng)
+    words = [*_starts(marks, WORD), len(tokens)]
+    noised = tokens.tolist()
+    for first, end in reversed(_draw_spans(len(words) - 1, cfg, rng)):
+        if first < end or len(noised) < len(tokens) + room:
+            noised[words[first] : words[end]] = [mask]
+    return noised
+
+
+# --- Rows ---
+
+
+def _pack(documents: list[list[int]], seq_len: int, pad: int) -> Source:
+    """Documents side by side in one row."""
+    tokens = np.full(seq_len, pad, np.int32)
+    positions, segments = np.zeros((2, seq_len), np.int32)
+    start = 0
+    for segment, document in enumerate(documents, 1):
+        end = start + len(document)
+        tokens[start:end] = document
+        positions[start:end] = np.arange(len(document))
+        segments[start:end] = segment
+        start = end
+    return Source(tokens=tokens, positions=positions, segments=segments)
+
+
+def pack_pairs(
+    sources: list[list[int]], targets: list[list[int]], seq_len: int, tokenizer: Tokenizer
+) -> Batch:
+    """One row in which each target is predicted from its source. Both come with BOS and EOS."""
+    packed = _pack(targets, seq_len, tokenizer.pad)
+    # The decoder reads its targets one place late. BART fills the first place with EOS.
+    shifted = np.where(packed.positions == 0, tokenizer.eos, np.roll(packed.tokens, 1))
+    return Batch(
+        tokens=np.where(packed.segments > 0, shifted, tokenizer.pad),
+        targets=packed.tokens,
+        weights=(packed.segments > 0).astype(np.float32),
+        positions=packed.positions,
+        segments=packed.segments,
+        source=_pack(sources, seq_len, tokenizer.pad),
+    )
+
+
+def denoising_rows(
+    corpus: Corpus, tokenizer: Tokenizer, cfg: NoiseConfig, seq_len: int, *, whole: bool = False
+) -> Rows:
+    """Rows of noised documents to restore. With `whole`, only those too long for a row are cut."""
+    cuts = _cuts_between_documents(corpus, seq_len) if whole else None
+
+    def cut(index: int) -> int:
+        return cuts[index] if cuts else _cut(corpus, seq_len, 0, len(corpus), index)
+
+    def build(index: int, rng: Generator) -> Batch:
+        documents = _documents(corpus, cut(index), cut(index + 1))
+        room = seq_len - sum(len(tokens) + 2 for tokens, _ in documents)
+        sources, targets = [], []
+        for tokens, marks in documents:
+            noised = add_noise(tokens, marks, cfg, tokenizer.mask, rng, room=room)
+            room -= len(noised) - len(tokens)
+            sources.append([tokenizer.bos, *noised, tokenizer.eos])
+            targets.append([tokenizer.bos, *tokens.tolist(), tokenizer.eos])
+        return pack_pairs(sources, targets, seq_len, tokenizer)
+
+    return Rows(count=len(cuts) - 1 if cuts else _count_rows(len(corpus), seq_len), build=build)
+
+
+# --- Batches ---
+
+
+def _stack(rows: list[Batch]) -> Batch:
+    return jax.tree.map(lambda *arrays: np.stack(arrays), *rows)
+
+
+@lru_cache(maxsize=2)
+def _order(count: int, seed: int, epoch: int) -> np.ndarray:
+    return default_rng([_ORDER, seed, epoch]).permutation(count)
+
+
+def train_batch(rows: Rows, batch_size: int, seed: int, step: int) -> Batch:
+    """The batch that follows `step` updates. Epochs run on into each other, so all are full."""
+    built = []
+    for number in range(step * batch_size, (step + 1) * batch_size):
+        epoch, place = divmod(number, rows.count)
+        index = int(_order(rows.count, seed, epoch)[place])
+        built.append(rows.build(index, default_rng([_TRAIN_NOISE, seed, epoch, index])))
+    return _stack(built)
+
+
+def eval_batches(rows: Rows, batch_size: int) -> Iterator[Batch]:
+    """Every row once, with noise that never changes. Rows of no weight fill the last batch."""
+    for start in range(0, rows.count, batch_size):
+        indices = range(start, min(start + batch_size, rows.count))
+        built = [rows.build(index, default_rng([_EVAL_NOISE, index])) for index in indices]
+        filler = jax.tree.map(np.zeros_like, built[0])
+        yield _stack(built + [filler] * (batch_size - len(built)))
+
+
+def prefetch(batches: Iterable[Batch], mesh: Mesh) -> Iterator[Batch]:
+    """`batches`, built and split over the devices by a thread that stays two ahead."""
+    sharding, batches = NamedSharding(mesh, P("data")), iter(batches)
+
+    def load() -> Batch | None:
+        return jax.device_put(next(batches, None), sharding)
+
+    with ThreadPoolExecutor(1) as thread:
+        ahead: deque[Future[Batch | None]] = deque(thread.submit(load) for _ in range(2))
+        while (batch := ahead.popleft().result()) is not None:
+            ahead.append(thread.submit(load))
+            yield batch

@@ -1,0 +1,252 @@
+"""Users' files in, documents out. Everything streams, so no file has to fit in memory."""
+
+import codecs
+import glob
+import gzip
+import io
+import itertools
+import json
+import re
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import IO, Any
+
+from tqdm import tqdm
+
+import hub
+from config import UserError
+
+_WIKIPEDIA = "hf://datasets/wikimedia/wikipedia/20231101.en"
+_FORMATS = (".txt", ".jsonl", ".parquet")
+# A tokenizer needs hundreds of bytes for each character that it holds, so a document past this
+# many characters is cut into several.
+_LONGEST_DOCUMENT = 1_000_000
+_BLANK_LINE = r"\n[^\S\n]*\n"
+_SEPARATORS = {"paragraph": _BLANK_LINE, "line": r"\n", "file": r"(?!)"}
+
+
+# --- Finding files ---
+
+
+def find_files(names: Sequence[str]) -> list[Path]:
+    """The files that paths, folders, globs and hub paths stand for: each once, in a fixed order."""
+    files: dict[Path, Path] = {}
+    for name in names:
+        found = _expand(name)
+        if not found:
+            raise UserError(f"no {', '.join(_FORMATS)} file was found at {name}; check the path.")
+        for file in found:
+            files.setdefault(file.resolve(), file)
+    return list(files.values())
+
+
+def _expand(name: str) -> list[Path]:
+    if name == "wikipedia" and not Path(name).exists():
+        name = _WIKIPEDIA
+    if not name.startswith("hf://"):
+        return _matches(Path(), str(Path(name).expanduser())) if name else []
+    match = re.fullmatch(r"hf://datasets/([^/]+/[^/]+)/?(.*?)/?", name)
+    if not match:
+        raise UserError(f"{name} is not of the form hf://datasets/OWNER/NAME[@REVISION][/PATH].")
+    repo, path = match.groups()
+    # The hub's * crosses folders, and its **/ would demand at least one.
+    wanted = path.replace("**/", "*") or "*"
+    return _matches(hub.download(repo, [wanted, f"{wanted}/*"], dataset=True), path)
+
+
+def _matches(root: Path, pattern: str) -> list[Path]:
+    """A named file is read whatever it is called; a folder gives only its data files."""
+    if (root / pattern).is_file():
+        return [root / pattern]
+    names = [pattern]
+    if not (root / pattern).exists():
+        names = glob.glob(pattern, root_dir=root, recursive=True)
+    files = []
+    for path in (root / name for name in names):
+        if path.is_dir():  # glob leaves out hidden files and folders.
+            inside = (path / name for name in glob.glob("**", root_dir=path, recursive=True))
+            files += [
+                file for file in inside if file_format(file) in _FORMATS and not file.is_dir()
+            ]
+        elif file_format(path) in (*_FORMATS, ".json"):
+            files.append(path)
+    return sorted(files)
+
+
+def file_format(path: Path) -> str:
+    """The ending that says how to read `path`, such as ".jsonl" for "Train.JSONL.gz"."""
+    name = path.name.lower()
+    suffix = Path(name.removesuffix(".gz")).suffix
+    return suffix or (".txt" if name.endswith(".gz") else "")
+
+
+# --- Reading them ---
+
+
+def read_documents(
+    files: Sequence[Path],
+    *,
+    field: str = "text",
+    txt_document: str = "auto",
+    label: str = "reading",
+) -> Iterator[str]:
+    """Every document of `files` that has any text, with a progress bar."""
+    empty = 0
+    size = sum(file.stat().st_size for file in files)
+    with tqdm(desc=label, total=size, unit="B", unit_scale=True, leave=False) as bar:
+        for file in files:
+            start = bar.n
+            with file.open("rb") as raw:
+                for text in _read_file(file, raw, field, txt_document):
+                    if text and not text.isspace():
+                        yield from _cut(text)
+                    else:
+                        empty += 1
+                    if not raw.closed:
+                        bar.update(start + raw.tell() - bar.n)
+    if empty:
+        tqdm.write(f"{label}: skipped {empty:,} records whose {field!r} is empty")
+
+
+def _read_file(path: Path, raw: IO[bytes], field: str, txt_document: str) -> Iterator[str | None]:
+    try:
+        match file_format(path):
+            case ".parquet":
+                yield from _read_parquet(path, _unzipped(raw), field)
+            case ".jsonl" | ".json":
+                yield from _read_json(path, _decoded(raw), field)
+            case ".txt":
+                yield from _read_txt(path, _decoded(raw), txt_document)
+            case _:
+                raise UserError(
+                    f"{path}: the name does not say what it holds. Give it one of the endings "
+                    f"{', '.join(_FORMATS)}, with .gz after it if it is gzipped."
+                )
+    except (OSError, EOFError, UnicodeError, zlib.error) as error:
+        raise UserError(f"{path} is damaged ({error}); replace it or leave it out.") from error
+
+
+def _starts_with(stream: IO[bytes], *prefixes: bytes) -> bool:
+    head = stream.read(4)
+    stream.seek(0)
+    return head.startswith(prefixes)
+
+
+def _unzipped(raw: IO[bytes]) -> Any:
+    return gzip.GzipFile(fileobj=raw) if _starts_with(raw, b"\x1f\x8b") else raw
+
+
+def _decoded(raw: IO[bytes]) -> IO[str]:
+    """UTF-8, or what a byte-order mark says. Bad bytes get through, for `_check_text` to place."""
+    stream = _unzipped(raw)
+    if _starts_with(stream, codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE):
+        return io.TextIOWrapper(stream, "utf-32")
+    if _starts_with(stream, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
+        return io.TextIOWrapper(stream, "utf-16")
+    return io.TextIOWrapper(stream, "utf-8-sig", errors="surrogateescape")
+
+
+def _check_text(path: Path, first_line: int, text: str) -> None:
+    # A NUL is valid UTF-8, but it is what UTF-16 without a byte-order mark looks like.
+    if bad := re.search("[\0\udc80-\udcff]", text):
+        line = first_line + text.count("\n", 0, bad.start())
+        raise UserError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.")
+
+
+def _cut(text: str) -> list[str]:
+    """`text` in parts of a bounded length, cut before a space where there is one."""
+    parts, start = [], 0
+    while len(text) - start > _LONGEST_DOCUMENT:
+        limit = start + _LONGEST_DOCUMENT
+        space = text.rfind(" ", start + _LONGEST_DOCUMENT // 2, limit)
+        end = space if space > 0 else limit
+        parts.append(text[start:end])
+        start = end
+    return [*parts, text[start:]]
+
+
+def _read_txt(path: Path, file: IO[str], document: str) -> Iterator[str]:
+    rest, line = "", 1
+    while block := file.read(_LONGEST_DOCUMENT):
+        _check_text(path, line, block)
+        line += block.count("\n")
+        if document == "auto":
+            document = "paragraph" if re.search(_BLANK_LINE, block.strip()) else "line"
+        *finished, rest = re.split(_SEPARATORS[document], rest + block)
+        *parts, rest = _cut(rest)
+        yield from filter(None, map(str.strip, finished + parts))
+    yield from filter(None, [rest.strip()])
+
+
+def _read_json(path: Path, file: IO[str], field: str) -> Iterator[str | None]:
+    for place, record in _json_records(path, file):
+        if not isinstance(record, dict):
+            raise UserError(f'{place}: a record must be an object, such as {{"{field}": "..."}}.')
+        _check_field(place, field, record)
+        text = _string(place, field, record[field])
+        # JSON can spell half of a surrogate pair, which no tokenizer accepts.
+        yield text and re.sub("[\ud800-\udfff]", "\ufffd", text)
+
+
+def _json_records(path: Path, file: IO[str]) -> Iterator[tuple[str, Any]]:
+    """Each record with its place: one a line, or the items of a file that is one array."""
+    lines = ((number, line) for number, line in enumerate(file, 1) if line.strip())
+    for index, (number, line) in enumerate(lines):
+        is_array = index == 0 and line.lstrip().startswith("[")
+        text = line + file.read() if is_array else line.rstrip()
+        _check_text(path, number, text)
+        try:
+            value = json.loads(text)
+        except json.JSONDecodeError as error:
+            raise UserError(
+                f"{path}, line {number + error.lineno - 1}: not valid JSON ({error.msg}, column "
+                f"{error.colno}). Each line must be one object."
+            ) from error
+        if is_array:
+            yield from ((f"{path}, record {i}", record) for i, record in enumerate(value, 1))
+        else:
+            yield f"{path}, line {number}", value
+
+
+def _read_parquet(path: Path, file: IO[bytes], field: str) -> Iterator[str | None]:
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        table = pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+        _check_field(str(path), field, table.schema_arrow.names)
+        batches = table.iter_batches(batch_size=256, columns=[field])
+        values = itertools.chain.from_iterable(batch.column(0).to_pylist() for batch in batches)
+        for row, value in enumerate(values, 1):
+            yield _string(f"{path}, row {row}", field, value)
+    except pyarrow.ArrowException as error:
+        raise OSError(error) from error
+
+
+def _check_field(place: str, field: str, present: Iterable[str]) -> None:
+    if field not in present:
+        raise UserError(
+            f"{place}: there is no field {field!r}, only {list(present)}. "
+            "Choose one with --text-field."
+        )
+
+
+def _string(place: str, field: str, value: object) -> str | None:
+    if value is None or isinstance(value, str):
+        return value
+    raise UserError(
+        f"{place}: {field!r} holds {type(value).__name__}, not text. "
+        "Mend the record, or choose another field with --text-field."
+    )
+
+
+def sample_documents() -> list[str]:
+    """The paragraphs of Python's language reference, which every installation carries."""
+    from pydoc_data.topics import topics
+
+    paragraphs = re.split(_BLANK_LINE, "\n\n".join(topics.values()))
+    unwrapped = (" ".join(paragraph.split()) for paragraph in paragraphs)
+    prose = (text for text in unwrapped if sum(map(str.isalpha, text)) > len(text) / 2)
+    # Topics quote each other, and a repeat could land on both sides of the held-out split.
+    return list(dict.fromkeys(prose))

@@ -1,0 +1,174 @@
+"""The token store: documents in, memory-mapped tokens out. docs/formats.md gives the layout.
+
+Beside each token the store keeps a mark: the largest unit of text that starts there. Rows are
+cut and noised by these marks alone, so training needs to know nothing of scripts or tokenizers.
+"""
+
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import regex
+from tokenizers import Encoding
+
+from config import UserError
+from tokenizer import Tokenizer
+
+FORMAT = 1
+WORD, SENTENCE, DOCUMENT = 1, 2, 3  # Marks. A token inside a word has 0.
+
+_BATCH_CHARACTERS = 2_000_000
+_MOST_HELD_OUT_TOKENS = 1_000_000
+
+# Each pattern ends where the next unit starts. A space belongs to the word after it.
+_WORD_END = regex.compile(
+    r"""\S(?=\s)
+    # Scripts without spaces between words: every character may start one.
+    | \S(?=[\p{Han}\p{Hiragana}\p{Katakana}\p{Tibetan}\p{Line_Break=SA}])(?!\p{M})""",
+    regex.VERBOSE,
+)
+_SENTENCE_END = regex.compile(
+    r"""(?: (?<!\b\p{Lu}|\b(?:Mr|Mrs|Ms|Dr|Prof|St))\. | [!?…] )  # not an initial or a title,
+        [\p{Pe}\p{Pf}"']* (?=\s++\P{Ll})                          # then a space and no lower case
+    | (?:(?![.!?])[\p{Sentence_Terminal}།])++ [\p{Pe}\p{Pf}]*     # 。 । ؟ ። need no space
+    | \S(?=[^\S\n]*+\n\s*+\P{Ll})                                 # a heading or an item of a list
+    | [\p{Thai}\p{Lao}](?=\s+[\p{Thai}\p{Lao}])                   # these end a sentence by a space
+    """,
+    regex.VERBOSE,
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Corpus:
+    """Stretches of a store, read as one stream of documents, each BOS, text, EOS."""
+
+    _tokens: np.ndarray
+    _marks: np.ndarray
+    _stretches: np.ndarray  # (start, end) pairs
+    documents: int
+
+    @cached_property
+    def _offsets(self) -> np.ndarray:
+        return np.append(0, np.diff(self._stretches).cumsum())
+
+    def __len__(self) -> int:
+        return int(self._offsets[-1])
+
+    def read(self, start: int, end: int) -> tuple[np.ndarray, np.ndarray]:
+        """The tokens and marks of the stream from `start` to `end`."""
+        index = np.arange(start, min(end, len(self)))
+        stretch = self._offsets.searchsorted(index, "right") - 1
+        index += self._stretches[stretch, 0] - self._offsets[stretch]
+        return self._tokens[index], self._marks[index]
+
+
+# --- Writing ---
+
+
+def _mark(text: str, encoding: Encoding) -> np.ndarray:
+    """The marks of BOS, the tokens of `text` and EOS."""
+    starts, ends = np.array(encoding.offsets).T
+    # A character of several bytes can span tokens, and no unit may start inside it.
+    whole = np.flatnonzero(starts[1:] >= ends[:-1]) + 1
+    marks = np.zeros(len(starts) + 2, np.uint8)
+    marks[0] = DOCUMENT
+    for mark, pattern in ((WORD, _WORD_END), (SENTENCE, _SENTENCE_END)):
+        following = starts[whole].searchsorted([match.end() for match in pattern.finditer(text)])
+        marks[1 + whole[following[following < len(whole)]]] = mark
+    return marks
+
+
+def _encode(documents: Iterable[str], tokenizer: Tokenizer) -> Iterator[tuple[str, Encoding]]:
+    """Encode in batches, which the tokenizer spreads over all cores."""
+    batch, characters = [], 0
+    for text in documents:
+        batch.append(text)
+        characters += len(text)
+        if characters >= _BATCH_CHARACTERS:
+            yield from zip(batch, tokenizer.backend.encode_batch(batch), strict=True)
+            batch, characters = [], 0
+    yield from zip(batch, tokenizer.backend.encode_batch(batch), strict=True)
+
+
+def write_store(folder: Path, documents: Iterable[str], tokenizer: Tokenizer) -> None:
+    """Tokenise `documents` into the empty `folder`, in constant memory."""
+    dtype = "<u2" if tokenizer.vocab_size <= 2**16 else "<u4"
+    length = count = 0
+    with (
+        open(folder / "tokens.bin", "wb") as tokens,
+        open(folder / "marks.bin", "wb") as marks,
+        open(folder / "ends.bin", "wb") as ends,
+    ):
+        for text, encoding in _encode(documents, tokenizer):
+            if len(encoding) == 0:
+                continue
+            length += len(encoding) + 2
+            count += 1
+            tokens.write(np.array([tokenizer.bos, *encoding.ids, tokenizer.eos], dtype).data)
+            marks.write(_mark(text, encoding).data)
+            ends.write(length.to_bytes(8, "little"))
+    header = {"format": FORMAT, "dtype": dtype, "tokens": length, "documents": count}
+    (folder / "store.json").write_text(json.dumps(header))
+
+
+# --- Reading ---
+
+
+def _map(folder: Path) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The tokens, the marks and the ends of the documents."""
+
+    def array(name: str, dtype: str, length: int) -> np.ndarray:
+        if length == 0:  # An empty file cannot be mapped.
+            return np.empty(0, dtype)
+        return np.asarray(np.memmap(folder / name, dtype, "r", shape=length))
+
+    try:
+        header = json.loads((folder / "store.json").read_text())
+        if header["format"] != FORMAT:
+            raise ValueError(f"it has format {header['format']}, not {FORMAT}")
+        return (
+            array("tokens.bin", header["dtype"], header["tokens"]),
+            array("marks.bin", "u1", header["tokens"]),
+            array("ends.bin", "<i8", header["documents"]),
+        )
+    except (OSError, ValueError, KeyError) as error:
+        raise UserError(
+            f"the token store {folder} does not open ({error}); delete it to have it made again."
+        ) from error
+
+
+def open_store(folder: Path) -> Corpus:
+    """All documents of a store."""
+    tokens, marks, ends = _map(folder)
+    return Corpus(tokens, marks, np.array([[0, len(tokens)]]), len(ends))
+
+
+def split_store(folder: Path, fraction: float) -> tuple[Corpus, Corpus]:
+    """A store as a training corpus, and about `fraction` of it held out in whole documents.
+
+    The choice is random but takes no seed, so that runs on the same data can be compared.
+    """
+    tokens, marks, ends = _map(folder)
+    budget = min(int(fraction * len(tokens)), _MOST_HELD_OUT_TOKENS)
+    if len(ends) == 1:  # There is no other document to hold out, so its end has to do.
+        cut = len(tokens) - max(budget, 2)
+        # The head takes one token more, since a corpus's last token is read as its EOS.
+        head, tail = np.array([[0, cut + 1]]), np.array([[cut, len(tokens)]])
+        return Corpus(tokens, marks, head, 1), Corpus(tokens, marks, tail, 0)
+
+    drawn = np.random.default_rng(0).choice(len(ends), min(len(ends), 100_000), replace=False)
+    candidates = np.stack([np.where(drawn > 0, ends[drawn - 1], 0), ends[drawn]], axis=1)
+    chosen = []
+    for start, end in candidates.tolist():
+        if end - start <= budget:
+            chosen.append([start, end])
+            budget -= end - start
+    held_out = np.array(sorted(chosen) or [candidates[np.diff(candidates).argmin()]])
+    between = np.concatenate([[0], held_out.ravel(), [len(tokens)]]).reshape(-1, 2)
+    return (
+        Corpus(tokens, marks, between, len(ends) - len(held_out)),
+        Corpus(tokens, marks, held_out, len(held_out)),
+    )

@@ -1,0 +1,222 @@
+"""Devices and reporting: the mesh, the summary, metrics, the progress bar, wandb and jax-smi."""
+
+import json
+import math
+import os
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import jax
+from jax.sharding import AxisType, Mesh
+from tqdm import tqdm
+
+from config import Config, UserError
+from model import count_params
+from run import Run
+from store import Corpus
+
+# --- Devices ---
+
+
+def make_mesh(devices: list[Any] | None = None) -> Mesh:
+    """`devices`, or all there are, along the axis "data"."""
+    devices = devices or jax.devices()
+    return jax.make_mesh((len(devices),), ("data",), (AxisType.Auto,), devices=devices)
+
+
+def precision(cfg: Config, mesh: Mesh) -> str:
+    """`cfg.precision`, with "auto" settled for these devices."""
+    if cfg.precision != "auto":
+        return cfg.precision
+    return "fp32" if mesh.devices.flat[0].platform == "cpu" else "bf16"
+
+
+def track_memory(folder: Path) -> None:
+    """Keep a profile for `jax-smi --dir_prefix FOLDER` fresh, until the process ends."""
+    import jax_smi
+
+    folder.mkdir(exist_ok=True)
+    jax_smi.initialise_tracking(dir_prefix=str(folder.resolve()))
+
+
+# --- The summary ---
+
+
+def print_summary(run: Run, mesh: Mesh, start: int) -> None:
+    """Say what is about to happen, and every choice that was made for the user."""
+    cfg, model = run.cfg, run.cfg.model
+
+    def size(corpus: Corpus, rows: int) -> str:
+        documents = f"{corpus.documents:,} documents" if corpus.documents else "the text's end"
+        return f"{documents}, {len(corpus):,} tokens, {rows:,} rows"
+
+    epochs = run.steps * run.batch_size / run.train_rows.count
+    lines = {
+        "devices": f"{mesh.size} x {mesh.devices.flat[0].device_kind}, {precision(cfg, mesh)}",
+        "model": f"{count_params(model):,} parameters, {model.encoder_layers}+"
+        f"{model.decoder_layers} layers of width {model.width}, vocabulary {model.vocab_size:,}"
+        + (f", from {cfg.init}" if cfg.init else ""),
+        "data": size(run.text.train, run.train_rows.count),
+        "held out": size(run.text.held_out, run.eval_rows.count),
+        "steps": f"{run.steps:,} of {run.batch_size} rows x {cfg.seq_len} tokens "
+        f"({epochs:.1f} epochs), {cfg.optim.name} at {cfg.optim.lr:g}",
+        "output": str(run.out),
+    }
+    notes = list(run.notes)
+    if not cfg.data:
+        notes.append(
+            "No --data was given, so this trains on a small sample: Python's own language "
+            "reference.\nFor real data, pass --data FILE_OR_FOLDER or --data wikipedia."
+        )
+    if start:
+        notes.append(f"Resuming from the checkpoint of step {start:,}.")
+    print(*(f"{name:<10}{line}" for name, line in lines.items()), *notes, sep="\n", flush=True)
+
+
+# --- Metrics ---
+
+
+def due(step: int, every: int, last: int) -> bool:
+    """Whether a thing that is done every so many steps (0: never), and at the last, is due."""
+    return step == last or (every > 0 and step % every == 0)
+
+
+def progress_bar(label: str, total: int, **options: Any) -> tqdm:
+    """A bar that redraws seldom when it goes to a log file."""
+    interval = 0.2 if sys.stderr.isatty() else 10
+    return tqdm(desc=label, total=total, mininterval=interval, dynamic_ncols=True, **options)
+
+
+def _rewind(path: Path, step: int) -> list[dict[str, Any]]:
+    """Cut off the rows that a resume from `step` will write again, and return the others."""
+    rows = []
+    with path.open("a+b") as file:
+        file.seek(0)
+        end = 0
+        for line in file:
+            if not step or not line.endswith(b"\n"):  # A kill can leave half a line.
+                break
+            try:
+                row = json.loads(line)
+                if row["step"] > step:
+                    break
+                rows.append(row)
+            except (ValueError, KeyError, TypeError):
+                pass  # Not a row of ours; it does no harm.
+            end += len(line)
+        file.truncate(end)
+    return rows
+
+
+@contextmanager
+def _wandb_run(run: Run) -> Iterator[Any]:
+    import wandb
+
+    try:
+        logger = wandb.init(
+            mode=run.cfg.wandb,
+            project=os.environ.get("WANDB_PROJECT", "plaintrain"),
+            name=os.environ.get("WANDB_NAME", run.out.resolve().name),
+            id=run.id,
+            resume="allow" if run.cfg.wandb == "online" else None,
+            dir=run.out,
+            config=asdict(run.cfg) | {"batch_size": run.batch_size, "steps": run.steps},
+        )
+    except wandb.Error as error:
+        raise UserError(f"wandb did not start ({error}); or use --wandb offline.") from error
+    with logger:
+        # Not log(step=...), which drops the rows that a resume writes a second time.
+        logger.define_metric("*", step_metric="step")
+        yield logger
+
+
+class Reporter:
+    """Takes each update's and evaluation's metrics to the bar, metrics.jsonl and wandb."""
+
+    def __init__(self, run: Run, start: int, progress: dict[str, Any] | None = None) -> None:
+        self._run, self._start, self._open = run, start, ExitStack()
+        # The counters that a checkpoint must carry for a resumed run to report the same.
+        self.progress = progress or {"tokens": 0, "epoch_loss_sum": 0.0, "epoch_tokens": 0}
+
+    def __enter__(self) -> "Reporter":
+        run, path = self._run, self._run.out / "metrics.jsonl"
+        self._wandb = run.cfg.wandb != "disabled" and self._open.enter_context(_wandb_run(run))
+        self._evaluated = {row["step"] for row in _rewind(path, self._start) if "eval_loss" in row}
+        self._file = self._open.enter_context(path.open("a", buffering=1))
+        self._bar: tqdm | None = None
+        self._since_row = {"steps": 0, "tokens": 0, "seconds": 0.0}
+        self.start_clock()
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self._open.__exit__(*error)
+
+    def _log(self, row: dict[str, Any]) -> None:
+        self._file.write(json.dumps(row) + "\n")
+        if self._wandb:
+            self._wandb.log(row)
+
+    def start_clock(self) -> None:
+        """Leave the time since the last update, spent evaluating or saving, out of the speed."""
+        self._clock = time.perf_counter()
+
+    def update(self, step: int, device_metrics: dict[str, jax.Array]) -> None:
+        """File the metrics of update `step`. This waits for the update to finish."""
+        metrics = {name: value.item() for name, value in jax.device_get(device_metrics).items()}
+        if not all(map(math.isfinite, metrics.values())):
+            raise UserError(
+                f"training diverged at step {step} (loss {metrics['loss']}, gradient norm "
+                f"{metrics['grad_norm']}); nothing of it was saved. Try a lower --optim.lr."
+            )
+        tokens = round(metrics.pop("tokens"))
+        self.progress["tokens"] += tokens
+        speed = self._speed(tokens)
+        if step == 1 or due(step, self._run.cfg.log_every, self._run.steps):
+            self._log({"step": step, **metrics, "tokens": self.progress["tokens"], **speed})
+            self._since_row = dict.fromkeys(self._since_row, 0)
+        self._show(step, f"loss {metrics['loss']:.3f}, {speed['tokens_per_s']:,.0f} tokens/s")
+        self._add_to_epoch(step, metrics["loss"], tokens)
+
+    def _speed(self, tokens: int) -> dict[str, float]:
+        """The mean speed since the last training row."""
+        since, before = self._since_row, self._clock
+        self.start_clock()
+        since["steps"] += 1
+        since["tokens"] += tokens
+        since["seconds"] += self._clock - before
+        return {
+            "tokens_per_s": since["tokens"] / since["seconds"],
+            "step_time": since["seconds"] / since["steps"],
+        }
+
+    def _show(self, step: int, text: str) -> None:
+        if self._bar is None:  # Made late, so that compiling does not count in the time left.
+            bar = progress_bar("training", self._run.steps, initial=step, unit="step", postfix=text)
+            self._bar = self._open.enter_context(bar)
+        self._bar.set_postfix_str(text, refresh=False)
+        self._bar.update(step - self._bar.n)
+
+    def _add_to_epoch(self, step: int, loss: float, tokens: int) -> None:
+        """An update that runs on into the next epoch counts for the one that it ends."""
+        progress, rows, batch_size = self.progress, self._run.train_rows.count, self._run.batch_size
+        progress["epoch_loss_sum"] += loss * tokens
+        progress["epoch_tokens"] += tokens
+        epoch = step * batch_size // rows
+        if epoch > (step - 1) * batch_size // rows:
+            mean = progress["epoch_loss_sum"] / max(progress["epoch_tokens"], 1)
+            self._log({"step": step, "epoch": epoch, "epoch_loss": mean})
+            tqdm.write(f"step {step:,}: epoch {epoch} had a mean loss of {mean:.4f}")
+            progress.update(epoch_loss_sum=0.0, epoch_tokens=0)
+
+    def evaluation(self, step: int, metrics: dict[str, float]) -> None:
+        """File an evaluation after `step` updates. A step that has one is not filed again."""
+        if step not in self._evaluated:
+            self._log({"step": step} | {f"eval_{name}": value for name, value in metrics.items()})
+        loss, accuracy = metrics["loss"], metrics["accuracy"]
+        tqdm.write(f"step {step:,}: held-out loss {loss:.4f}, accuracy {accuracy:.1%}")
+        sys.stdout.flush()
