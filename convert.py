@@ -111,7 +111,8 @@ def from_transformers(tensors: Mapping[str, np.ndarray], cfg: ModelConfig) -> Pa
     tied = [tensors[f"{name}.weight"] for name in _TIED if f"{name}.weight" in tensors]
     if not all(np.array_equal(tied[0], table) for table in tied[1:]):
         raise UserError("its embeddings and its head differ, and plaintrain ties them")
-    tensors |= {"shared.weight": table for table in tied}
+    if tied:
+        tensors["shared.weight"] = tied[0]
 
     def gather(path: jax.tree_util.KeyPath, spec: ParamSpec) -> np.ndarray:
         layers = []
@@ -136,7 +137,7 @@ def load_params(folder: Path, cfg: ModelConfig) -> Params:
             "load the model in transformers and call save_pretrained."
         )
     try:
-        tensors = {}
+        tensors: dict[str, np.ndarray] = {}
         for file in files:
             tensors |= safetensors.numpy.load_file(file)
         return from_transformers(tensors, cfg)

@@ -99,7 +99,7 @@ def init_params(cfg: ModelConfig, key: Array) -> Params:
         return cfg.init_std * jax.random.normal(key, spec.shape)
 
     specs, structure = jax.tree.flatten(param_table(cfg))
-    return structure.unflatten(map(init, specs, jax.random.split(key, len(specs))))
+    return jax.tree.unflatten(structure, map(init, specs, jax.random.split(key, len(specs))))
 
 
 def count_params(cfg: ModelConfig) -> int:
@@ -109,11 +109,18 @@ def count_params(cfg: ModelConfig) -> int:
 
 # --- The forward pass ---
 
+# The backward pass redoes such a function instead of storing its inner values. Norms, GELU and
+# attention scores are little of the arithmetic, but would be most of the memory.
+_recomputed = partial(jax.checkpoint, prevent_cse=False)
+
 
 def _linear(w: Params, x: Array) -> Array:
-    return x @ w["weight"].astype(x.dtype) + w["bias"].astype(x.dtype)
+    # As one matrix of tokens: from three axes, XLA makes a slower weight gradient on a CPU.
+    y = x.reshape(-1, x.shape[-1]) @ w["weight"].astype(x.dtype) + w["bias"].astype(x.dtype)
+    return y.reshape(*x.shape[:-1], -1)
 
 
+@_recomputed
 def _norm(w: Params, x_BTD: Array) -> Array:
     y_BTD = x_BTD.astype(jnp.float32)
     y_BTD -= y_BTD.mean(-1, keepdims=True)
@@ -121,16 +128,28 @@ def _norm(w: Params, x_BTD: Array) -> Array:
     return (y_BTD * w["scale"] + w["bias"]).astype(x_BTD.dtype)
 
 
-def _fold(keys_B: Array | None, label: int | Array) -> Array | None:
-    """Each row's key for one part of the model. None, which is no dropout, stays None."""
-    return None if keys_B is None else jax.vmap(jax.random.fold_in, (0, None))(keys_B, label)
+def _hash(seeds: Array, label: int | Array) -> Array:
+    """32 random bits for each seed and label, by MurmurHash3's finaliser.
+
+    It stands in for jax.random, whose bits cost several times as much, to run and to compile.
+    """
+    bits = seeds + jnp.uint32(0x9E3779B9) * jnp.asarray(label + 1, jnp.uint32)
+    bits = (bits ^ bits >> 16) * jnp.uint32(0x85EBCA6B)
+    bits = (bits ^ bits >> 13) * jnp.uint32(0xC2B2AE35)
+    return bits ^ bits >> 16
 
 
-def _dropout(x_BTD: Array, rate: float, keys_B: Array | None) -> Array:
-    if keys_B is None or rate == 0:
+def _fold(seeds_B: Array | None, label: int | Array) -> Array | None:
+    """Each row's seed for one part of the model. None, which is no dropout, stays None."""
+    return None if seeds_B is None else _hash(seeds_B, label)
+
+
+def _dropout(x_BTD: Array, rate: float, seeds_B: Array | None) -> Array:
+    if seeds_B is None or rate == 0:
         return x_BTD
-    keep_BTD = jax.vmap(lambda key: jax.random.bernoulli(key, 1 - rate, x_BTD.shape[1:]))(keys_B)
-    return jnp.where(keep_BTD, x_BTD / (1 - rate), 0)
+    _, T, D = x_BTD.shape
+    bits_BTD = _hash(seeds_B[:, None, None], jnp.arange(T * D).reshape(T, D))
+    return jnp.where(bits_BTD >= jnp.uint32(rate * 2**32), x_BTD / (1 - rate), 0)
 
 
 def _attention(
@@ -150,12 +169,18 @@ def _attention(
     q_BTHK = split_heads(_linear(w["q"], x_BTD))
     k_BSHK = split_heads(_linear(w["k"], memory_BSD))
     v_BSHK = split_heads(_linear(w["v"], memory_BSD))
-    y_BTHK = attend(q_BTHK, k_BSHK, v_BSHK, segments_BT, segments_BS, causal=causal)
+    mix = _recomputed(partial(attend, causal=causal))
+    y_BTHK = mix(q_BTHK, k_BSHK, v_BSHK, segments_BT, segments_BS)
     return _linear(w["out"], y_BTHK.reshape(x_BTD.shape))
 
 
 def _mlp(w: Params, x_BTD: Array) -> Array:
-    return _linear(w["down"], jax.nn.gelu(_linear(w["up"], x_BTD), approximate=False))
+    @_recomputed
+    def gelu_and_down(w: Params, h_BTF: Array) -> Array:
+        gate_BTF = 0.5 + 0.5 * lax.erf(h_BTF.astype(jnp.float32) / math.sqrt(2))
+        return _linear(w, (gate_BTF * h_BTF).astype(h_BTF.dtype))
+
+    return gelu_and_down(w["down"], _linear(w["up"], x_BTD))
 
 
 def _block(
@@ -163,14 +188,14 @@ def _block(
     cfg: ModelConfig,
     x_BTD: Array,
     segments_BT: Array,
-    keys_B: Array | None,
+    seeds_B: Array | None,
     causal: bool,
     encoded: tuple[Array, Array] | None,
 ) -> Array:
     """Self-attention, cross-attention to `encoded` (vectors and segments) if given, an MLP."""
 
     def add_and_norm(name: str, x_BTD: Array, y_BTD: Array, label: int) -> Array:
-        return _norm(w[name]["norm"], x_BTD + _dropout(y_BTD, cfg.dropout, _fold(keys_B, label)))
+        return _norm(w[name]["norm"], x_BTD + _dropout(y_BTD, cfg.dropout, _fold(seeds_B, label)))
 
     with jax.named_scope("self_attention"):
         y_BTD = _attention(w["self_attention"], cfg, x_BTD, segments_BT, x_BTD, segments_BT, causal)
@@ -188,17 +213,17 @@ def _stack(
     cfg: ModelConfig,
     x_BTD: Array,
     rows: Batch | Source,
-    keys_B: Array | None,
+    seeds_B: Array | None,
     causal: bool,
     encoded: tuple[Array, Array] | None = None,
 ) -> Array:
     """An encoder or a decoder, from the embeddings of `rows` to the last block's output."""
     x_BTD += w["positions"][rows.positions + _POSITION_OFFSET].astype(x_BTD.dtype)
-    x_BTD = _dropout(_norm(w["embed_norm"], x_BTD), cfg.dropout, _fold(keys_B, 0))
+    x_BTD = _dropout(_norm(w["embed_norm"], x_BTD), cfg.dropout, _fold(seeds_B, 0))
 
     def layer(x_BTD: Array, numbered: tuple[Array, Params]) -> tuple[Array, None]:
         number, w = numbered
-        return _block(w, cfg, x_BTD, rows.segments, _fold(keys_B, number), causal, encoded), None
+        return _block(w, cfg, x_BTD, rows.segments, _fold(seeds_B, number), causal, encoded), None
 
     numbers = 1 + jnp.arange(len(w["layers"]["mlp"]["norm"]["scale"]))
     x_BTD, _ = lax.scan(layer, x_BTD, (numbers, w["layers"]), unroll=cfg.unroll)
@@ -206,19 +231,19 @@ def _stack(
 
 
 def _forward(
-    params: Params, cfg: ModelConfig, batch: Batch, keys_B: Array | None, dtype: DTypeLike
+    params: Params, cfg: ModelConfig, batch: Batch, seeds_B: Array | None, dtype: DTypeLike
 ) -> Array:
     """The decoder's last vectors, (B, T, D)."""
     encoded = None
     if (source := batch.source) is not None:
         with jax.named_scope("encoder"):
             x_BSD = params["embed"][source.tokens].astype(dtype)
-            x_BSD = _stack(params["encoder"], cfg, x_BSD, source, _fold(keys_B, 0), causal=False)
+            x_BSD = _stack(params["encoder"], cfg, x_BSD, source, _fold(seeds_B, 0), causal=False)
             encoded = (x_BSD, source.segments)
     with jax.named_scope("decoder"):
         x_BTD = params["embed"][batch.tokens].astype(dtype)
-        keys_B = _fold(keys_B, 1)
-        return _stack(params["decoder"], cfg, x_BTD, batch, keys_B, causal=True, encoded=encoded)
+        seeds_B = _fold(seeds_B, 1)
+        return _stack(params["decoder"], cfg, x_BTD, batch, seeds_B, causal=True, encoded=encoded)
 
 
 def _head(embed_VD: Array, x: Array) -> Array:
@@ -249,7 +274,8 @@ def loss_sums(
     Sums, because only the caller knows how many targets the other devices hold. There is one
     dropout key for each row, so a row's result does not depend on which rows are beside it.
     """
-    x_BTD = _forward(params, cfg, batch, dropout_keys, dtype)
+    seeds_B = None if dropout_keys is None else jax.vmap(jax.random.bits)(dropout_keys)
+    x_BTD = _forward(params, cfg, batch, seeds_B, dtype)
     tokens = batch.targets.size
     N = math.ceil(tokens / cfg.loss_chunk)
     C = math.ceil(tokens / N)
@@ -264,35 +290,36 @@ def loss_sums(
     return {"loss": loss, "accuracy": correct}
 
 
-def _chunk_loss(
-    embed_VD: Array, x_CD: Array, targets_C1: Array, weights_C1: Array
-) -> tuple[Array, Array]:
-    logits_CV = _head(embed_VD, x_CD)
-    is_target_CV = targets_C1 == jnp.arange(len(embed_VD))
-    target_C1 = jnp.where(is_target_CV, logits_CV, 0).sum(-1, keepdims=True)
-    loss_C1 = jax.nn.logsumexp(logits_CV, -1, keepdims=True) - target_C1
-    correct_C1 = logits_CV.argmax(-1, keepdims=True) == targets_C1
-    return (loss_C1 * weights_C1).sum(), (correct_C1 * weights_C1).sum()
+def _cross_entropy_and_gradient(embed_VD: Array, *chunks: Array) -> tuple[Any, Any]:
+    """The sums of the loss and of the right guesses, and the loss's gradient, chunk by chunk.
+
+    Left to itself, autodiff would keep the logits of every chunk, or compute them twice. But
+    nothing follows the loss, so a chunk's gradient can be taken while its logits exist.
+    """
+
+    def add_chunk(d_embed_VD: Array, chunk: tuple[Array, ...]) -> tuple[Array, Any]:
+        x_CD, targets_C1, weights_C1 = chunk
+        logits_CV = _head(embed_VD, x_CD)
+        target_C1 = jnp.take_along_axis(logits_CV, targets_C1, -1)
+        best_C1 = logits_CV.max(-1, keepdims=True)
+        odds_CV = jnp.exp(logits_CV - best_C1)
+        total_C1 = odds_CV.sum(-1, keepdims=True)
+        loss = (weights_C1 * (jnp.log(total_C1) + best_C1 - target_C1)).sum()
+        correct = (weights_C1 * (target_C1 == best_C1)).sum()
+
+        is_target_CV = targets_C1 == jnp.arange(len(embed_VD))
+        d_logits_CV = (weights_C1 * (odds_CV / total_C1 - is_target_CV)).astype(x_CD.dtype)
+        d_x_CD = d_logits_CV @ embed_VD.astype(x_CD.dtype)
+        d_embed_VD += jnp.einsum("cv,cd->vd", d_logits_CV, x_CD, preferred_element_type=jnp.float32)
+        return d_embed_VD, (loss, correct, d_x_CD)
+
+    d_embed_VD, (loss_N, correct_N, d_x_NCD) = lax.scan(add_chunk, jnp.zeros_like(embed_VD), chunks)
+    return (loss_N.sum(), correct_N.sum()), (d_embed_VD, d_x_NCD)
 
 
 @jax.custom_vjp
 def _cross_entropy(embed_VD: Array, *chunks: Array) -> tuple[Array, Array]:
-    """`_chunk_loss`, summed over chunks, one at a time."""
-    loss_N, correct_N = lax.map(lambda chunk: _chunk_loss(embed_VD, *chunk), chunks)
-    return loss_N.sum(), correct_N.sum()
-
-
-def _cross_entropy_forward(embed_VD: Array, *chunks: Array) -> tuple[Any, Any]:
-    # Left to itself, autodiff would keep the logits of every chunk, or compute them twice.
-    # Nothing follows the loss, so a chunk's gradient can be taken while its logits exist.
-    grad = partial(jax.value_and_grad(_chunk_loss, argnums=(0, 1), has_aux=True), embed_VD)
-
-    def add_chunk(total_VD: Array, chunk: tuple[Array, ...]) -> tuple[Array, Any]:
-        (loss, correct), (d_embed_VD, d_x_CD) = grad(*chunk)
-        return total_VD + d_embed_VD, (loss, correct, d_x_CD)
-
-    d_embed_VD, (loss_N, correct_N, d_x_NCD) = lax.scan(add_chunk, jnp.zeros_like(embed_VD), chunks)
-    return (loss_N.sum(), correct_N.sum()), (d_embed_VD, d_x_NCD)
+    return _cross_entropy_and_gradient(embed_VD, *chunks)[0]  # The compiler drops the rest.
 
 
 def _cross_entropy_backward(grads: tuple[Array, Array], cotangents: tuple[Array, Array]) -> Any:
@@ -300,4 +327,4 @@ def _cross_entropy_backward(grads: tuple[Array, Array], cotangents: tuple[Array,
     return d_loss * d_embed_VD, (d_loss * d_x_NCD).astype(d_x_NCD.dtype), None, None
 
 
-_cross_entropy.defvjp(_cross_entropy_forward, _cross_entropy_backward)
+_cross_entropy.defvjp(_cross_entropy_and_gradient, _cross_entropy_backward)

@@ -47,7 +47,7 @@ class Run:
 
 def _settings(cfg: dict[str, Any]) -> dict[str, Any]:
     """The settings that define a run, flat and as JSON would give them back."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in json.loads(json.dumps(cfg)).items():
         is_section = isinstance(value, dict)
         flat |= {f"{name}.{key}": value[key] for key in value} if is_section else {name: value}

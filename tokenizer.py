@@ -44,17 +44,18 @@ def _control(spelling: str) -> AddedToken:
 
 def _wrap(backend: tokenizers.Tokenizer) -> Tokenizer:
     """Find the control tokens, add those that are missing, and make `backend` keep all text."""
-    ids = {}
+    spelled = {}
     for role, spellings in _SPELLINGS.items():
         known = (spelling for spelling in spellings if backend.token_to_id(spelling) is not None)
         spelling = next(known, spellings[0])
         backend.add_special_tokens([_control(spelling)])
-        ids[role] = backend.token_to_id(spelling)
+        spelled[role] = spelling
     backend.no_truncation()
     backend.no_padding()
     backend.post_processor = None
     backend.encode_special_tokens = True  # A literal "</s>" in a document stays text.
-    return Tokenizer(backend=backend, **ids)
+    vocab = backend.get_vocab()
+    return Tokenizer(backend=backend, **{role: vocab[name] for role, name in spelled.items()})
 
 
 def _byte_level(model: models.Model) -> tokenizers.Tokenizer:
@@ -110,7 +111,7 @@ def load_tokenizer(name: str) -> Tokenizer:
 def save_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
     """Write the files from which transformers encodes a text as training did: BOS, text, EOS."""
     backend = tokenizers.Tokenizer.from_str(tokenizer.backend.to_str())
-    names = {role: backend.id_to_token(getattr(tokenizer, role)) for role in _SPELLINGS}
+    names = {role: str(backend.id_to_token(getattr(tokenizer, role))) for role in _SPELLINGS}
     backend.post_processor = processors.RobertaProcessing(
         (names["eos"], tokenizer.eos), (names["bos"], tokenizer.bos), add_prefix_space=False
     )

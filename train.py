@@ -110,7 +110,7 @@ def make_eval_step(cfg: Config, mesh: Mesh) -> Callable[[Params, Batch], Metrics
     @jax.jit
     @jax.shard_map(mesh=mesh, in_specs=(P(), P("data")), out_specs=P())
     def eval_step(params: Params, batch: Batch) -> Metrics:
-        sums = _loss_sums(cfg, mesh, params, batch, None)
+        sums = _loss_sums(cfg, mesh, lax.pcast(params, "data", to="varying"), batch, None)
         return lax.psum(sums | {"tokens": batch.weights.sum()}, "data")
 
     return eval_step
@@ -152,7 +152,7 @@ def _evaluate(run: Run, mesh: Mesh, eval_step: Callable, params: Params) -> dict
 def _starting_point(run: Run, mesh: Mesh, checkpoints: Checkpoints) -> tuple[State, dict | None]:
     """The latest checkpoint, else the weights of --init, else fresh ones."""
     if checkpoints.latest is None:
-        params = run.init_folder and convert.load_params(run.init_folder, run.cfg.model)
+        params = convert.load_params(run.init_folder, run.cfg.model) if run.init_folder else None
         return init_state(run.cfg, mesh, params), None
     if 0 < run.steps < checkpoints.latest:
         raise UserError(

@@ -1,0 +1,53 @@
+"""Settings that must be made before JAX and wandb are imported, and the shared fixtures."""
+
+import os
+
+os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["JAX_NUM_CPU_DEVICES"] = "8"
+# Keep wandb from looking at the machine or reporting anywhere.
+for name in ("STATS", "META", "MACHINE_INFO"):
+    os.environ[f"WANDB_X_DISABLE_{name}"] = "true"
+os.environ["WANDB_ERROR_REPORTING"] = "false"
+
+import pytest  # noqa: E402
+
+from helpers import prose, write_jsonl  # noqa: E402
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compile_once(tmp_path_factory):
+    """Many tests compile the same step, here and in child processes."""
+    import jax
+
+    settings = {
+        "jax_compilation_cache_dir": str(tmp_path_factory.mktemp("compiled")),
+        "jax_persistent_cache_min_compile_time_secs": 0.2,
+    }
+    for name, value in settings.items():
+        jax.config.update(name, value)
+        os.environ[name.upper()] = str(value)
+
+
+@pytest.fixture(autouse=True)
+def own_folder(tmp_path, monkeypatch):
+    """Each test has its own working folder and token cache."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PLAINTRAIN_CACHE", str(tmp_path / "cache"))
+
+
+@pytest.fixture
+def corpus_file(tmp_path):
+    """data.jsonl, which `helpers.SMALL` trains on."""
+    return write_jsonl(tmp_path / "data.jsonl", prose(60))
+
+
+@pytest.fixture(scope="session")
+def bart_base():
+    """The folder of facebook/bart-base."""
+    import convert
+    from config import UserError
+
+    try:
+        return convert.find_model("facebook/bart-base")
+    except UserError as error:
+        pytest.skip(f"the hub refused: {error}")

@@ -1,0 +1,119 @@
+"""Small models, texts and batches for the tests."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import jax
+import numpy as np
+
+import data
+import model
+import store
+import train
+from config import ModelConfig, parse_args
+from tokenizer import load_tokenizer
+
+ROOT = Path(__file__).parent.parent
+BYTES = load_tokenizer("bytes")
+MODEL = ModelConfig(
+    vocab_size=BYTES.vocab_size,
+    width=32,
+    heads=4,
+    mlp_width=48,
+    encoder_layers=2,
+    decoder_layers=3,
+    max_positions=64,
+    loss_chunk=50,
+)
+# A run that compiles and steps quickly, with dropout on. Later flags override these.
+SMALL = """--preset bart_tiny --data data.jsonl --tokenizer bytes --seq-len 48 --batch-size 8
+--model.width 16 --model.heads 2 --model.mlp-width 32 --model.encoder-layers 1
+--model.decoder-layers 1 --model.max-positions 64 --model.dropout 0.1 --log-every 1
+--no-jax-smi""".split()  # noqa: SIM905
+
+_WORDS = "the a of river stone light moves over under small grey town near old field".split()  # noqa: SIM905
+
+
+def prose(documents, sentences=(1, 4), seed=0):
+    """Made-up documents, each with a number of sentences from the given range."""
+    rng = np.random.default_rng(seed)
+
+    def sentence():
+        return " ".join(rng.choice(_WORDS, rng.integers(3, 9))).capitalize() + "."
+
+    counts = rng.integers(*sentences, documents, endpoint=True)
+    return [" ".join(sentence() for _ in range(count)) for count in counts]
+
+
+def write_jsonl(path, documents, field="text"):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    lines = (json.dumps({field: text}, ensure_ascii=False) + "\n" for text in documents)
+    path.write_text("".join(lines), encoding="utf-8")
+    return path
+
+
+def store_of(documents, tokenizer=BYTES):
+    folder = Path(tempfile.mkdtemp(dir=".")).resolve()
+    store.write_store(folder, documents, tokenizer)
+    return folder
+
+
+def corpus_of(documents, tokenizer=BYTES):
+    return store.open_store(store_of(documents, tokenizer))
+
+
+def texts_of(corpus, tokenizer=BYTES):
+    tokens, marks = corpus.read(0, len(corpus))
+    documents = np.split(tokens, np.flatnonzero(marks == store.DOCUMENT)[1:])
+    return [tokenizer.backend.decode(document.tolist()) for document in documents]
+
+
+def random_params(cfg=MODEL, seed=0):
+    """Weights with no zeros and no ones, so that every bias and gain matters."""
+    rng = np.random.default_rng(seed)
+
+    def draw(spec):
+        return ((spec.role == "scale") + rng.normal(0, 0.2, spec.shape)).astype(np.float32)
+
+    return jax.tree.map(draw, model.param_table(cfg))
+
+
+def random_document(rng, length):
+    return [BYTES.bos, *rng.integers(5, BYTES.vocab_size, length - 2).tolist(), BYTES.eos]
+
+
+def batch_of(rows, seq_len, tokenizer=BYTES):
+    """A batch from rows that are each a list of (source, target) pairs."""
+    built = [
+        data.pack_pairs([s for s, _ in pairs], [t for _, t in pairs], seq_len, tokenizer)
+        for pairs in rows
+    ]
+    return jax.tree.map(lambda *arrays: np.stack(arrays), *built)
+
+
+def assert_trees_close(actual, expected, tolerance):
+    def check(path, a, b):
+        np.testing.assert_allclose(a, b, rtol=0, atol=tolerance, err_msg=str(path))
+
+    jax.tree.map_with_path(check, actual, expected)
+
+
+def run_small(*flags):
+    return train.train(parse_args([*SMALL, *map(str, flags)]))
+
+
+def run_script(*flags, devices=8, command=(sys.executable, ROOT / "train.py"), **env):
+    env = os.environ | {"JAX_NUM_CPU_DEVICES": str(devices)} | env
+    arguments = list(map(str, [*command, *flags]))
+    return subprocess.run(
+        arguments, env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=600
+    )
+
+
+def metrics_of(out, key="step"):
+    lines = (Path(out) / "metrics.jsonl").read_text().splitlines()
+    return [row for row in map(json.loads, lines) if key in row]

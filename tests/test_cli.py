@@ -1,0 +1,116 @@
+"""Flags, mistakes, and the installed command."""
+
+import shutil
+import subprocess
+import sys
+from dataclasses import fields, is_dataclass
+from pathlib import Path
+
+import pytest
+
+import train
+from config import PRESETS, Config, NoiseConfig, parse_args
+from helpers import ROOT, SMALL, metrics_of, run_script, run_small
+
+
+def test_bart_base_has_the_recipe_of_the_paper():
+    cfg = parse_args(["--preset", "bart_base"])
+    assert cfg == PRESETS["bart_base"]
+    assert (cfg.seq_len, cfg.epochs, cfg.rows_per_accelerator) == (256, 12, 80)
+    assert (cfg.optim.name, cfg.optim.schedule, cfg.model.dropout) == ("adamw", "cosine", 0.1)
+    assert cfg.noise == NoiseConfig(mask_rate=0.3, mean_span=3, permute_rate=1)
+    assert cfg.wandb == "disabled"
+
+
+def test_a_flag_replaces_what_it_makes_stale_in_the_preset():
+    cfg = parse_args(
+        ["--preset=bart_base", "--steps=0", "--tokenizer=bytes", "--optim.name=sgd_agc"]
+    )
+    assert (cfg.steps, cfg.epochs, cfg.model.vocab_size) == (0, None, 0)
+    assert (cfg.optim.lr, cfg.optim.agc_clip, cfg.optim.agc_eps) == (0.03, 0.1, 1e-3)
+    cfg = parse_args(["--preset=bart_tiny", "--optim.lr=0.5", "--optim.name=sgd_agc", "--epochs=2"])
+    assert (cfg.optim.lr, cfg.optim.schedule, cfg.steps) == (0.5, "constant", None)
+
+
+def test_every_setting_is_a_flag_with_help(capsys):
+    with pytest.raises(SystemExit) as stop:
+        parse_args(["--help"])
+    text = capsys.readouterr().out
+    assert stop.value.code == 0 and "Seeds the weights" in text
+    for field in fields(Config):
+        inner = fields(field.type) if is_dataclass(field.type) else []
+        for name in [f"{field.name}.{part.name}" for part in inner] or [field.name]:
+            assert "--" + name.replace("_", "-") in text
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--preset bert", "no preset 'bert'; choose one of bart_tiny"),
+        ("--steps 3 --epochs 2", "give only one"),
+        ("--steps -1", "--steps is -1"),
+        ("--batch-size 12", "does not divide over 8 devices.*--batch-size 16"),
+        ("--seq-len 65", "past the model's 64 positions"),
+        ("--model.heads 3", "does not divide --model.width"),
+        ("--model.vocab-size 100", "tokenizer has 261 ids"),
+        ("--noise.mask-rate 30", "between 0 and 1"),
+        ("--optim.lr nan", "--optim.lr is nan"),
+        ("--data nowhere", "found at nowhere"),
+        ("--text-field body", "no field 'body'"),
+        ("--init .", "has no config.json"),
+        ("--out data.jsonl", "is a file"),
+        ("--out data.jsonl/run", "Not a directory"),
+        ("--out gs://bucket/run", "not a folder on this machine"),
+    ],
+)
+def test_a_mistake_gets_one_message_and_starts_no_run(corpus_file, flags, message):
+    with pytest.raises(SystemExit, match=f"^error: .*{message}"):
+        train.main([*SMALL, *flags.split()])
+    assert not Path("runs").exists()
+
+
+def test_a_folder_with_a_model_of_the_users_is_not_written_over(corpus_file):
+    Path("mine/model").mkdir(parents=True)
+    with pytest.raises(SystemExit, match="holds no run, but has model in it"):
+        train.main([*SMALL, "--out", "mine"])
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"), [([], "--preset is missing"), ([*SMALL, "--stepz", 3], "--stepz")]
+)
+def test_the_script_fails_without_a_traceback(flags, message):
+    done = run_script(*flags)
+    assert done.returncode != 0 and message in done.stderr and "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_the_installed_command_runs_the_same_training(source, corpus_file, tmp_path):
+    def call(*command):
+        subprocess.run(list(map(str, command)), cwd=copy, check=True)
+
+    copy = tmp_path / "checkout"
+    copy.mkdir()
+    for path in ROOT.iterdir():
+        if path.is_file() and not path.name.startswith("."):
+            shutil.copy(path, copy)
+    pip = (sys.executable, "-m", "pip", "-q")
+    options = ("--no-deps", "--no-build-isolation", "--no-index")
+    if source == "wheel":
+        call(*pip, "wheel", *options, "-w", tmp_path, ".")
+        (package,) = tmp_path.glob("plaintrain-*.whl")
+    else:
+        call("git", "init", "-q")
+        call("git", "add", ".")
+        call("git", "-c", "user.name=test", "-c", "user.email=test@localhost", "commit", "-qm.")
+        package = f"git+{copy.as_uri()}"
+    site = tmp_path / "site"
+    call(*pip, "install", *options, "--target", site, package)
+    shutil.rmtree(copy)
+
+    assert {path.name.split("-")[0] for path in site.iterdir()} == {"bin", "plaintrain"}
+    Path("config.py").write_text("raise SystemExit('a file of the user was imported')")
+    flags = (*SMALL, "--steps", 4, "--out", "installed")
+    done = run_script(*flags, command=[site / "bin/plaintrain"], PYTHONPATH=str(site))
+    assert done.returncode == 0, done.stderr
+    run_small("--steps", 4, "--out", "here")
+    assert metrics_of("installed")[-1] == metrics_of("here")[-1]

@@ -1,0 +1,216 @@
+import gzip
+import hashlib
+import json
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+import readers
+from config import UserError
+from helpers import ROOT, SMALL, metrics_of, prose, run_script, write_jsonl
+
+TEXTS = ["Früh am Morgen.", "A line\u2028separator stays.", "川 and 🙂, with </s>."]
+JSONL = "".join(json.dumps({"id": 1, "text": text}, ensure_ascii=False) + "\n" for text in TEXTS)
+TXT = "\n".join(TEXTS) + "\n"
+
+
+def parquet(**columns):
+    sink = pyarrow.BufferOutputStream()
+    pyarrow.parquet.write_table(pyarrow.table(columns), sink, row_group_size=2)
+    return sink.getvalue().to_pybytes()
+
+
+def read(name, content=None, **options):
+    if content is not None:
+        Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return list(readers.read_documents(readers.find_files([name]), **options))
+
+
+@pytest.mark.parametrize(
+    ("name", "clean"), [("a.jsonl", JSONL), ("a.txt", TXT)], ids=["jsonl", "txt"]
+)
+@pytest.mark.parametrize(
+    "save",
+    [
+        str.encode,
+        lambda text: text.encode("utf-8-sig"),
+        lambda text: text.encode("utf-16"),
+        lambda text: text.replace("\n", "\r\n"),
+        lambda text: text.rstrip(),
+        lambda text: "\n" + text.replace("\n", "\n \n\n"),
+        lambda text: gzip.compress(text.encode()),
+    ],
+    ids=["plain", "bom", "utf-16", "crlf", "no-last-newline", "blank-lines", "gzip"],
+)
+def test_files_as_people_save_them_give_the_same_documents(name, clean, save):
+    assert read(name, save(clean)) == TEXTS
+
+
+def test_each_format_gives_the_same_documents():
+    assert read("My Data.JSONL.GZ", gzip.compress(JSONL.encode())) == TEXTS
+    assert read("lines.gz", gzip.compress(TXT.encode())) == TEXTS
+    assert read("array.json", json.dumps([{"text": text} for text in TEXTS], indent=1)) == TEXTS
+    assert read("a.parquet", parquet(text=TEXTS)) == TEXTS
+    assert read("b.parquet", parquet(text=["x"] * 3, body=TEXTS), field="body") == TEXTS
+    assert read("body.jsonl", JSONL.replace('"text"', '"body"'), field="body") == TEXTS
+
+
+def test_the_user_chooses_what_a_document_is_in_a_text_file():
+    assert read("a.txt", "one\ntwo\n\nthree\n") == ["one\ntwo", "three"]
+    assert read("a.txt", txt_document="line") == ["one", "two", "three"]
+    assert read("a.txt", txt_document="file") == ["one\ntwo\n\nthree"]
+
+
+def test_a_huge_line_is_cut_between_words_and_nothing_is_lost():
+    text = "seven letters " * 200_000
+    parts = read("a.txt", text)
+    assert len(parts) == 3 and " ".join(parts) == text.strip()
+
+
+def test_empty_records_are_counted_aloud(capsys):
+    assert read("a.jsonl", '{"text": ""}\n{"text": null}\n{"text": "kept"}\n') == ["kept"]
+    assert "skipped 2 records" in capsys.readouterr().out
+
+
+def test_folders_and_globs_give_each_data_file_once_in_order():
+    for name in ("b.jsonl", "a[1].jsonl", "sub/c.jsonl", "._a.jsonl", ".git/d.jsonl", "README.md"):
+        write_jsonl(Path("my data") / name, [name])
+    assert read("my data") == read("my data/**") == ["a[1].jsonl", "b.jsonl", "sub/c.jsonl"]
+    assert read("my data/*.jsonl") == ["a[1].jsonl", "b.jsonl"]
+    assert read("my data/a[1].jsonl") == ["a[1].jsonl"]
+    assert len(readers.find_files(["my data/b.jsonl", "my data", "./my data/sub"])) == 3
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("missing.txt", None, "found at missing.txt"),
+        ("a.jsonl", '{"text": "a"}\n\n{"text": "b"\n', "a.jsonl, line 3: not valid JSON"),
+        ("a.jsonl", '{"body": "a", "id": 1}', r"line 1: there is no field 'text'.*'body', 'id'"),
+        ("a.jsonl", '{"text": "a"}\n{"text": 7}', "line 2: 'text' holds int"),
+        ("a.jsonl", '"just a string"', "line 1: a record must be an object"),
+        ("a.txt", "fine\ncafé\n".encode("latin-1"), "a.txt, line 2: this is not UTF-8"),
+        ("a.txt", "no mark".encode("utf-16-le"), "a.txt, line 1: this is not UTF-8"),
+        ("a.txt.gz", gzip.compress(TXT.encode(), mtime=0)[:-12], "a.txt.gz is damaged"),
+        ("a.parquet", parquet(body=TEXTS), r"there is no field 'text'.*'body'"),
+        ("a.parquet", parquet(text=TEXTS)[:-20], "a.parquet is damaged"),
+        ("a.pdf", "%PDF", "does not say what it holds"),
+        ("hf://models/a", None, "not of the form"),
+    ],
+    ids=lambda value: value if isinstance(value, str) and "." in value else "",
+)
+def test_a_bad_file_is_named_with_its_line_and_cause(name, content, message):
+    with pytest.raises(UserError, match=message):
+        read(name, content)
+
+
+# --- The hub, through a stand-in on loopback ---
+
+COMMIT = "1" * 40
+WIKIPEDIA = {
+    "20231101.en/train-00000-of-00002.parquet": parquet(text=prose(30, seed=1)),
+    "20231101.en/train-00001-of-00002.parquet": parquet(text=prose(30, seed=2)),
+    "20231101.eo/train-00000-of-00001.parquet": parquet(text=["Saluton."]),
+    "README.md": b"About this data set.",
+}
+
+
+class Hub(BaseHTTPRequestHandler):
+    """The few routes that a download uses, for one data set."""
+
+    def do_GET(self):
+        route = unquote(urlsplit(self.path).path)
+        status, body = 200, b""
+        if route.startswith("/api/datasets/wikimedia/wikipedia/tree/"):
+            files = [
+                {"type": "file", "path": name, "size": len(content), "oid": digest(content)}
+                for name, content in WIKIPEDIA.items()
+            ]
+            body = json.dumps(files).encode()
+        elif route.startswith("/api/datasets/wikimedia/wikipedia"):
+            files = [{"rfilename": name} for name in WIKIPEDIA]
+            body = json.dumps(
+                {"id": "wikimedia/wikipedia", "sha": COMMIT, "siblings": files}
+            ).encode()
+        elif route.startswith("/datasets/wikimedia/wikipedia/resolve/"):
+            name = route.split("/", 6)[6]
+            body = WIKIPEDIA[name]
+            self.server.fetched.add(name)
+        else:
+            status = 404
+        self.send_response(status)
+        self.send_header("Content-Length", str(len(body)))
+        self.send_header("ETag", f'"{digest(body)}"')
+        self.send_header("X-Repo-Commit", COMMIT)
+        if status == 404:
+            self.send_header("X-Error-Code", "RepoNotFound")
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    do_HEAD = do_GET
+
+    def log_message(self, *args):
+        pass
+
+
+def digest(content):
+    return hashlib.sha1(content).hexdigest()
+
+
+@pytest.fixture
+def hub(tmp_path):
+    """The server, with the environment that points a child process to it as `env`."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.fetched = set()
+        server.env = {
+            "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
+            "HF_HOME": str(tmp_path / "hf"),
+            "HF_HUB_CACHE": str(tmp_path / "hf/hub"),
+            "HF_HUB_OFFLINE": "0",
+            "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1",
+            "NO_PROXY": "127.0.0.1",
+        }
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def test_data_wikipedia_fetches_the_english_files_alone_and_trains(hub):
+    done = run_script(*SMALL, "--data", "wikipedia", "--steps", 2, "--out", "run", **hub.env)
+    assert done.returncode == 0, done.stderr
+    assert hub.fetched == {name for name in WIKIPEDIA if name.startswith("20231101.en/")}
+    documents = [
+        int(line.split(" documents")[0].split()[-1]) for line in done.stdout.splitlines()[2:4]
+    ]
+    assert sum(documents) == 60
+    assert [row["step"] for row in metrics_of("run", "loss")] == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("path", "expected"),
+    [
+        ("", 3),
+        ("/20231101.eo", 1),
+        ("@main/20231101.en/train-00001-of-00002.parquet", 1),
+        ("/**/train-00000-*.parquet", 2),
+    ],
+)
+def test_a_hub_path_may_be_a_folder_a_file_or_a_glob(hub, path, expected):
+    code = "import readers, sys; print(len(readers.find_files(sys.argv[1:])))"
+    name = f"hf://datasets/wikimedia/wikipedia{path}"
+    done = run_script(name, command=(sys.executable, "-c", code), PYTHONPATH=str(ROOT), **hub.env)
+    assert done.stdout.strip() == str(expected), done.stderr
+    assert len(hub.fetched - {"README.md"}) == expected
+
+
+def test_a_name_that_the_hub_refuses_gets_one_message(hub):
+    done = run_script(*SMALL, "--data", "hf://datasets/no/such", **hub.env)
+    assert done.returncode == 1 and "Traceback" not in done.stderr
+    assert "no/such is no local path, and the Hugging Face hub did not give it" in done.stderr
