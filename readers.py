@@ -151,7 +151,11 @@ def _check_text(path: Path, first_line: int, text: str) -> None:
     # A NUL is valid UTF-8, but it is what UTF-16 without a byte-order mark looks like.
     if bad := re.search("[\0\udc80-\udcff]", text):
         line = first_line + text.count("\n", 0, bad.start())
-        raise UserError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.")
+        byte = ord(bad[0]) % 256
+        raise UserError(
+            f"{path}, line {line}: this is not UTF-8 text (byte 0x{byte:02X}). "
+            "Save the file as UTF-8, without NUL bytes."
+        )
 
 
 def _cut(text: str) -> list[str]:

@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import jax
 from jax.sharding import Mesh
 
 import convert
@@ -28,7 +29,7 @@ _OUTPUTS = ("checkpoints", "metrics.jsonl", "model", "tokenizer")
 
 @dataclass(frozen=True, kw_only=True)
 class Run:
-    """What the loop needs. In `cfg`, the model's sizes and the precision are settled."""
+    """What the loop needs. In `cfg`, the model's sizes are settled."""
 
     cfg: Config
     out: Path
@@ -91,6 +92,7 @@ def _read_record(out: Path) -> dict[str, Any] | None:
 
 
 def _write_record(run: Run) -> None:
+    """Claim the folder with the settings and the tokenizer that the run starts with."""
     run.out.mkdir(parents=True, exist_ok=True)
     record = {
         "format": FORMAT,
@@ -98,9 +100,10 @@ def _write_record(run: Run) -> None:
         "config": asdict(run.cfg) | {"batch_size": run.batch_size},
         "fingerprints": run.text.fingerprints,
     }
-    draft = run.out / ".run.json.unfinished"
-    draft.write_text(json.dumps(record, indent=2))
-    draft.replace(run.out / "run.json")
+    if not (run.out / "run.json").exists():
+        draft = run.out / ".run.json.unfinished"
+        draft.write_text(json.dumps(record, indent=2))
+        draft.rename(run.out / "run.json")
     if not (run.out / "tokenizer").exists():
         draft = run.out / ".tokenizer.unfinished"
         draft.mkdir(exist_ok=True)
@@ -161,11 +164,12 @@ def _batch_size(cfg: Config, mesh: Mesh, notes: list[str]) -> int:
     if cfg.batch_size is None and mesh.devices.flat[0].platform != "cpu":
         return cfg.rows_per_accelerator * mesh.size
     if cfg.batch_size is None:
+        rows = divisible(cfg.rows_on_cpu)
         notes.append(
-            f"On a CPU, a batch is {divisible(cfg.rows_on_cpu)} rows (on accelerators, "
-            f"{cfg.rows_per_accelerator} each); --batch-size changes that."
+            f"On a CPU, a batch is {rows} rows; a TPU chip or a GPU would take "
+            f"{cfg.rows_per_accelerator}. --batch-size changes that."
         )
-        return divisible(cfg.rows_on_cpu)
+        return rows
     if cfg.batch_size % mesh.size:
         raise UserError(
             f"a batch of {cfg.batch_size} rows does not divide over {mesh.size} devices; "
@@ -188,6 +192,8 @@ def open_run(cfg: Config, mesh: Mesh) -> Run:
     """Start the run that `cfg` describes, or find it again. The quick checks come first."""
     if cfg.steps is None and cfg.epochs is None:
         raise UserError("the run has no length; give --steps or --epochs.")
+    if jax.process_count() > 1:
+        raise UserError("plaintrain trains on one host's devices; run it on a single machine.")
     out, notes = _folder(cfg), list[str]()
     record = _read_record(out)
     init_folder = None if cfg.init is None else convert.find_model(cfg.init)

@@ -52,7 +52,8 @@ def print_summary(run: Run, mesh: Mesh, start: int) -> None:
     cfg, model = run.cfg, run.cfg.model
 
     def size(corpus: Corpus, rows: int) -> str:
-        documents = f"{corpus.documents:,} documents" if corpus.documents else "the text's end"
+        few = {0: "the end of the only document", 1: "1 document"}
+        documents = few.get(corpus.documents, f"{corpus.documents:,} documents")
         return f"{documents}, {len(corpus):,} tokens, {rows:,} rows"
 
     epochs = run.steps * run.batch_size / run.train_rows.count

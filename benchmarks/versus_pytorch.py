@@ -26,11 +26,10 @@ import readers
 import store
 import train
 import utils
+from benchmarks.pairs import Pair, one_a_row, pairs_in
 from config import PRESETS, Config
 from model import Batch
 from tokenizer import Tokenizer, load_tokenizer
-
-Pair = tuple[list[int], list[int]]  # a source and its target
 
 
 def plaintrain_step(cfg: Config, folder: Path) -> Callable[[Batch], int]:
@@ -52,8 +51,9 @@ def pytorch_step(cfg: Config, folder: Path, pad: int) -> Callable[[list[Pair], i
     bart = transformers.BartForConditionalGeneration.from_pretrained(folder).train()
     decayed = [weight for weight in bart.parameters() if weight.ndim > 1]
     others = [weight for weight in bart.parameters() if weight.ndim == 1]
+    groups: list[dict] = [{"params": decayed}, {"params": others, "weight_decay": 0}]
     optimizer = torch.optim.AdamW(
-        [{"params": decayed}, {"params": others, "weight_decay": 0}],
+        groups,
         lr=cfg.optim.lr,
         betas=(cfg.optim.beta1, cfg.optim.beta2),
         weight_decay=cfg.optim.weight_decay,
@@ -91,19 +91,6 @@ def sentences_of(files: list[str], tokenizer: Tokenizer, folder: Path) -> store.
     (folder / "sentences").mkdir()
     store.write_store(folder / "sentences", sentences, tokenizer)
     return store.open_store(folder / "sentences")
-
-
-def pairs_in(batch: Batch) -> list[Pair]:
-    """The documents of a packed batch."""
-    assert batch.source is not None
-    rows = zip(
-        batch.source.tokens, batch.source.segments, batch.targets, batch.segments, strict=True
-    )
-    return [
-        (sources[source_segments == n].tolist(), targets[segments == n].tolist())
-        for sources, source_segments, targets, segments in rows
-        for n in range(1, segments.max() + 1)
-    ]
 
 
 def measure(cases: dict[str, Callable[[], int]], rounds: int) -> dict[str, list[tuple[int, float]]]:
@@ -147,8 +134,7 @@ def main(files: list[str], /, rows: int = 4, rounds: int = 8, preset: str = "bar
                 yield list(itertools.islice(pairs, size))
 
         ids = np.random.default_rng(0).integers(5, 250, (rows, 2, cfg.seq_len)).tolist()
-        full_rows = [data.pack_pairs([s], [t], cfg.seq_len, tokenizer) for s, t in ids]
-        full = jax.tree.map(lambda *arrays: np.stack(arrays), *full_rows)
+        full = one_a_row(ids, cfg.seq_len, tokenizer)
         many = round(rows * corpus.documents / packed.count)
         to_pack, to_pad, few, as_many = batches(packed), *map(in_groups, (rows, rows, many))
         cases = {

@@ -95,7 +95,7 @@ def test_folders_and_globs_give_each_data_file_once_in_order():
         ("a.jsonl", '{"body": "a", "id": 1}', r"line 1: there is no field 'text'.*'body', 'id'"),
         ("a.jsonl", '{"text": "a"}\n{"text": 7}', "line 2: 'text' holds int"),
         ("a.jsonl", '"just a string"', "line 1: a record must be an object"),
-        ("a.txt", "fine\ncafé\n".encode("latin-1"), "a.txt, line 2: this is not UTF-8"),
+        ("a.txt", "fine\ncafé\n".encode("latin-1"), "a.txt, line 2: this is not UTF-8.*0xE9"),
         ("a.txt", "no mark".encode("utf-16-le"), "a.txt, line 1: this is not UTF-8"),
         ("a.txt.gz", gzip.compress(TXT.encode(), mtime=0)[:-12], "a.txt.gz is damaged"),
         ("a.parquet", parquet(body=TEXTS), r"there is no field 'text'.*'body'"),

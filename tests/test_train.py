@@ -196,9 +196,9 @@ def test_the_first_command_learns_from_the_sample_and_says_what_it_does():
     assert list((out / "jax-smi").glob("memory.prof*"))
 
     (log,) = out.glob("wandb/offline-run-*/*.wandb")
-    command = [sys.executable, "-m", "wandb", "leet", "history", log]
+    command = [sys.executable, "-m", "wandb", "leet", "history", "--keys", "*", log]
     history = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    sent = [json.loads(line) for line in history.splitlines()]
+    sent = json.loads(history)["rows"]
     assert [{k: v for k, v in row.items() if k[0] != "_"} for row in sent] == metrics_of(out)
 
 

@@ -1,0 +1,61 @@
+"""What released versions wrote still opens. Never regenerate a sample: add one for a new format."""
+
+import json
+import shutil
+from pathlib import Path
+
+import jax
+import pytest
+
+import convert
+import store
+import train
+from config import UserError, parse_args
+from helpers import assert_trees_close, metrics_of, texts_of
+
+STORED = Path(__file__).parent / "stored"
+# The command that made format-1/run, with --steps 2.
+FLAGS = """--preset bart_tiny --data data.jsonl --tokenizer bytes --seq-len 16 --batch-size 8
+--model.width 4 --model.heads 2 --model.mlp-width 4 --model.encoder-layers 1
+--model.decoder-layers 1 --model.max-positions 16 --no-jax-smi --out run"""
+
+
+@pytest.fixture(autouse=True)
+def format_1(tmp_path):
+    shutil.copytree(STORED / "format-1", tmp_path, dirs_exist_ok=True)
+
+
+def go_on(steps):
+    return train.train(parse_args([*FLAGS.split(), "--steps", str(steps)]))
+
+
+def test_a_token_store_of_format_1_opens():
+    texts = [
+        json.loads(line)["text"] for line in Path("data.jsonl").read_text("utf-8").splitlines()
+    ]
+    corpus = store.open_store(Path("store"))
+    assert texts_of(corpus) == texts
+    assert corpus.read(0, 11)[1].tolist() == [3, 0, 0, 0, 0, 2, 0, 0, 0, 1, 0]
+
+
+def test_a_run_of_format_1_opens_whole_and_goes_on():
+    folder, before = Path("run/model"), metrics_of("run")
+    weights = convert.load_params(folder, convert.load_config(folder))
+    state = go_on(2)
+    assert_trees_close(state.params, weights, 0)
+    adam = state.opt_state["direction"]
+    assert state.step == adam.count == 2 and all(
+        leaf.any() for leaf in jax.tree.leaves(adam.mu["embed"])
+    )
+
+    assert go_on(3).step == 3
+    assert metrics_of("run")[: len(before)] == before
+    *_, second, third = metrics_of("run", "loss")
+    assert 0 < third["tokens"] - second["tokens"] <= 8 * 16
+
+
+@pytest.mark.parametrize("name", ["run/run.json", "run/checkpoints/2/header/metadata"])
+def test_a_later_format_is_refused(name):
+    Path(name).write_text(json.dumps(json.loads(Path(name).read_text()) | {"format": 99}))
+    with pytest.raises(UserError, match="format 99; upgrade"):
+        go_on(3)
