@@ -20,10 +20,11 @@ def attend(
     visible_BTS = q_segments_BT[:, :, None] == k_segments_BS[:, None, :]
     if causal:
         visible_BTS = jnp.tril(visible_BTS)
-
-    q_BTHK = q_BTHK * q_BTHK.shape[-1] ** -0.5
-    scores_BHTS = jnp.einsum("bthk,bshk->bhts", q_BTHK, k_BSHK, preferred_element_type=jnp.float32)
     # Not -inf: a padding query may see no key at all, and its softmax would be NaN.
-    scores_BHTS = jnp.where(visible_BTS[:, None], scores_BHTS, -1e30)
-    probs_BHTS = jax.nn.softmax(scores_BHTS).astype(v_BSHK.dtype)
-    return jnp.einsum("bhts,bshk->bthk", probs_BHTS, v_BSHK)
+    bias_B1TS = jnp.where(visible_BTS, 0, -1e30)[:, None]
+
+    q_BHTK, k_BHSK, v_BHSK = (x.swapaxes(1, 2) for x in (q_BTHK, k_BSHK, v_BSHK))
+    q_BHTK *= q_BHTK.shape[-1] ** -0.5
+    scores_BHTS = jnp.einsum("bhtk,bhsk->bhts", q_BHTK, k_BHSK, preferred_element_type=jnp.float32)
+    probs_BHTS = jax.nn.softmax(scores_BHTS + bias_B1TS).astype(v_BHSK.dtype)
+    return (probs_BHTS @ v_BHSK).swapaxes(1, 2)

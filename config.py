@@ -44,7 +44,7 @@ class ModelConfig:
     dropout: float = 0.1
     # Standard deviation of fresh matrices and embeddings.
     init_std: float = 0.02
-    # Unroll the layers instead of scanning them: slower to compile, often faster to run.
+    # Unroll the layers instead of scanning them: slower to compile, at times faster to run.
     unroll: bool = False
     # Tokens whose logits exist at once on a device.
     loss_chunk: int = 1024
@@ -212,7 +212,7 @@ PRESETS = {
     "bart_large": Config(
         preset="bart_large",
         epochs=12,
-        rows_per_accelerator=16,
+        rows_per_accelerator=32,
         rows_on_cpu=2,
         model=ModelConfig(
             vocab_size=50265,

@@ -109,9 +109,8 @@ def count_params(cfg: ModelConfig) -> int:
 
 # --- The forward pass ---
 
-# The backward pass redoes such a function instead of storing its inner values. Norms, GELU and
-# attention scores are little of the arithmetic, but would be most of the memory.
-_recomputed = partial(jax.checkpoint, prevent_cse=False)
+# Under jax.checkpoint, the backward pass redoes a function instead of storing its inner values.
+# Norms, GELU and attention scores are little of the arithmetic, but would be most of the memory.
 
 
 def _linear(w: Params, x: Array) -> Array:
@@ -120,7 +119,7 @@ def _linear(w: Params, x: Array) -> Array:
     return y.reshape(*x.shape[:-1], -1)
 
 
-@_recomputed
+@jax.checkpoint
 def _norm(w: Params, x_BTD: Array) -> Array:
     y_BTD = x_BTD.astype(jnp.float32)
     y_BTD -= y_BTD.mean(-1, keepdims=True)
@@ -169,13 +168,13 @@ def _attention(
     q_BTHK = split_heads(_linear(w["q"], x_BTD))
     k_BSHK = split_heads(_linear(w["k"], memory_BSD))
     v_BSHK = split_heads(_linear(w["v"], memory_BSD))
-    mix = _recomputed(partial(attend, causal=causal))
+    mix = jax.checkpoint(partial(attend, causal=causal))
     y_BTHK = mix(q_BTHK, k_BSHK, v_BSHK, segments_BT, segments_BS)
     return _linear(w["out"], y_BTHK.reshape(x_BTD.shape))
 
 
 def _mlp(w: Params, x_BTD: Array) -> Array:
-    @_recomputed
+    @jax.checkpoint
     def gelu_and_down(w: Params, h_BTF: Array) -> Array:
         gate_BTF = 0.5 + 0.5 * lax.erf(h_BTF.astype(jnp.float32) / math.sqrt(2))
         return _linear(w, (gate_BTF * h_BTF).astype(h_BTF.dtype))

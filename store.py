@@ -5,9 +5,10 @@ cut and noised by these marks alone, so training needs to know nothing of script
 """
 
 import json
+import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 
 import numpy as np
@@ -23,21 +24,18 @@ WORD, SENTENCE, DOCUMENT = 1, 2, 3  # Marks. A token inside a word has 0.
 _BATCH_CHARACTERS = 2_000_000
 _MOST_HELD_OUT_TOKENS = 1_000_000
 
-# Each pattern ends where the next unit starts. A space belongs to the word after it.
-_WORD_END = regex.compile(
-    r"""\S(?=\s)
-    # Scripts without spaces between words: every character may start one.
-    | \S(?=[\p{Han}\p{Hiragana}\p{Katakana}\p{Tibetan}\p{Line_Break=SA}])(?!\p{M})""",
-    regex.VERBOSE,
-)
+# Scripts without spaces between words: each of their characters may start one.
+_UNSPACED = r"(?!\p{M})[\p{Han}\p{Hiragana}\p{Katakana}\p{Tibetan}\p{Line_Break=SA}]"
+# A match ends where the next sentence starts. A space belongs to the word after it.
 _SENTENCE_END = regex.compile(
-    r"""(?: (?<!\b\p{Lu}|\b(?:Mr|Mrs|Ms|Dr|Prof|St))\. | [!?…] )  # not an initial or a title,
+    r"""(?=\w)[[\w\ ,]--[\p{Thai}\p{Lao}]]+(?=\w)(*SKIP)(*FAIL)   # for speed, pass over plain words
+    | (?: (?<!\b\p{Lu}|\b(?:Mr|Mrs|Ms|Dr|Prof|St))\. | [!?…] )    # not an initial or a title,
         [\p{Pe}\p{Pf}"']* (?=\s++\P{Ll})                          # then a space and no lower case
     | (?:(?![.!?])[\p{Sentence_Terminal}།])++ [\p{Pe}\p{Pf}]*     # 。 । ؟ ። need no space
     | \S(?=[^\S\n]*+\n\s*+\P{Ll})                                 # a heading or an item of a list
     | [\p{Thai}\p{Lao}](?=\s+[\p{Thai}\p{Lao}])                   # these end a sentence by a space
     """,
-    regex.VERBOSE,
+    regex.VERBOSE | regex.VERSION1,
 )
 
 
@@ -68,6 +66,22 @@ class Corpus:
 # --- Writing ---
 
 
+@cache
+def _matching(pattern: str) -> np.ndarray:
+    """For each Unicode code point, whether it matches. A look-up is far quicker than a search."""
+    codes = np.arange(sys.maxunicode + 1, dtype="<u4")
+    everything = codes.tobytes().decode("utf-32-le", "surrogatepass")
+    table = np.zeros(len(codes), bool)
+    table[[match.start() for match in regex.finditer(pattern, everything)]] = True
+    return table
+
+
+def _word_starts(text: str) -> np.ndarray:
+    codes = np.frombuffer(text.encode("utf-32-le"), "<u4")
+    space, unspaced = _matching(r"\s")[codes], _matching(_UNSPACED)[codes]
+    return 1 + np.flatnonzero(~space[:-1] & (space | unspaced)[1:])
+
+
 def _mark(text: str, encoding: Encoding) -> np.ndarray:
     """The marks of BOS, the tokens of `text` and EOS."""
     starts, ends = np.array(encoding.offsets).T
@@ -75,8 +89,9 @@ def _mark(text: str, encoding: Encoding) -> np.ndarray:
     whole = np.flatnonzero(starts[1:] >= ends[:-1]) + 1
     marks = np.zeros(len(starts) + 2, np.uint8)
     marks[0] = DOCUMENT
-    for mark, pattern in ((WORD, _WORD_END), (SENTENCE, _SENTENCE_END)):
-        following = starts[whole].searchsorted([match.end() for match in pattern.finditer(text)])
+    sentence_starts = [match.end() for match in _SENTENCE_END.finditer(text)]
+    for mark, places in ((WORD, _word_starts(text)), (SENTENCE, sentence_starts)):
+        following = starts[whole].searchsorted(places)
         marks[1 + whole[following[following < len(whole)]]] = mark
     return marks
 

@@ -35,6 +35,7 @@ def stores():
     "sentences",
     [
         ["Dr. J. Doe paid 3.5 coins, e.g. for tea.", ' "Really?"', " Yes!"],
+        ["A" + " ," * 100_000 + " long rule.", " And" + " " * 100_000 + "."],
         ["History", "\nIt began early."],
         ["Это первое.", " А это второе?"],
         ["今天下雨。", "「你去吗？」", "不去！"],
