@@ -98,14 +98,23 @@ def _mark(text: str, encoding: Encoding) -> np.ndarray:
 
 def _encode(documents: Iterable[str], tokenizer: Tokenizer) -> Iterator[tuple[str, Encoding]]:
     """Encode in batches, which the tokenizer spreads over all cores."""
+
+    def encoded(batch: list[str]) -> Iterator[tuple[str, Encoding]]:
+        try:
+            return zip(batch, tokenizer.backend.encode_batch(batch), strict=True)
+        except Exception as error:  # tokenizers raises nothing narrower.
+            raise UserError(
+                f"the tokenizer cannot encode this text ({error}); choose another --tokenizer."
+            ) from error
+
     batch, characters = [], 0
     for text in documents:
         batch.append(text)
         characters += len(text)
         if characters >= _BATCH_CHARACTERS:
-            yield from zip(batch, tokenizer.backend.encode_batch(batch), strict=True)
+            yield from encoded(batch)
             batch, characters = [], 0
-    yield from zip(batch, tokenizer.backend.encode_batch(batch), strict=True)
+    yield from encoded(batch)
 
 
 def write_store(folder: Path, documents: Iterable[str], tokenizer: Tokenizer) -> None:

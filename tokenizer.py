@@ -1,6 +1,7 @@
 """Tokenizers: loaded, trained or plain bytes, and saved for transformers."""
 
 import json
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -42,6 +43,15 @@ def _control(spelling: str) -> AddedToken:
     return AddedToken(spelling, special=True, lstrip=spelling in _SPELLINGS["mask"])
 
 
+def _break_up(backend: tokenizers.Tokenizer, spellings: Iterable[str]) -> None:
+    """SentencePiece has control tokens among its ordinary pieces, so keep it from seeing them."""
+    for spelling in spellings:
+        if backend.token_to_id(spelling) in backend.encode(spelling).ids:
+            opening = tokenizers.Regex(f"{re.escape(spelling[0])}(?={re.escape(spelling[1:])})")
+            steps = [backend.pre_tokenizer, pre_tokenizers.Split(opening, "merged_with_previous")]
+            backend.pre_tokenizer = pre_tokenizers.Sequence([s for s in steps if s is not None])
+
+
 def _wrap(backend: tokenizers.Tokenizer) -> Tokenizer:
     """Find the control tokens, add those that are missing, and make `backend` keep all text."""
     spelled = {}
@@ -54,6 +64,8 @@ def _wrap(backend: tokenizers.Tokenizer) -> Tokenizer:
     backend.no_padding()
     backend.post_processor = None
     backend.encode_special_tokens = True  # A literal "</s>" in a document stays text.
+    if isinstance(backend.model, models.Unigram):
+        _break_up(backend, spelled.values())
     vocab = backend.get_vocab()
     return Tokenizer(backend=backend, **{role: vocab[name] for role, name in spelled.items()})
 

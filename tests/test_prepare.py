@@ -12,7 +12,7 @@ import store
 from config import Config, UserError
 from helpers import BYTES, corpus_of, prose, store_of, texts_of, write_jsonl
 from prepare import prepare
-from tokenizer import load_tokenizer, train_bpe
+from tokenizer import load_tokenizer, save_tokenizer, train_bpe
 
 CFG = Config(data=("data.jsonl",), tokenizer="bytes", eval_fraction=0.1)
 
@@ -73,6 +73,25 @@ def test_control_spellings_in_the_text_stay_text():
     text = "a </s> b <mask> c <s><pad>"
     corpus = corpus_of([text])
     assert texts_of(corpus) == [text] and len(corpus) == len(text) + 2
+
+
+def test_control_spellings_stay_text_with_sentencepiece_too(tmp_path):
+    controls = [(name, 0.0) for name in ("<s>", "<pad>", "</s>", "<unk>", "<mask>")]
+    pieces = controls + [(letter, -5.0) for letter in "▁<>/abdkmps"]
+    backend = tokenizers.Tokenizer(tokenizers.models.Unigram(pieces, unk_id=3))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
+    backend.decoder = tokenizers.decoders.Metaspace()
+    backend.save("pieces.json")
+    tokenizer, text = load_tokenizer("pieces.json"), "a </s> b<mask> <s><pad>"
+    assert texts_of(corpus_of([text], tokenizer), tokenizer) == [text]
+    save_tokenizer(tokenizer, tmp_path)
+    assert load_tokenizer(str(tmp_path)).backend.to_str() == tokenizer.backend.to_str()
+
+
+def test_text_that_the_tokenizer_cannot_spell_gets_a_message():
+    tokenizers.Tokenizer(tokenizers.models.WordLevel({"known": 0})).save("words.json")
+    with pytest.raises(UserError, match="cannot encode this text"):
+        corpus_of(["unknown"], load_tokenizer("words.json"))
 
 
 def test_a_bpe_is_trained_on_the_data_and_can_spell_anything(corpus_file):
