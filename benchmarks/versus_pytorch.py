@@ -103,7 +103,7 @@ def measure(cases: dict[str, Callable[[], int]], rounds: int) -> dict[str, list[
     return {name: steps[1:] for name, steps in results.items()}
 
 
-def main(files: list[str], /, rows: int = 4, rounds: int = 8, preset: str = "bart_base") -> None:
+def main(files: list[str], /, rows: int = 4, rounds: int = 6, preset: str = "bart_base") -> None:
     """Print each case's real tokens a second, and plaintrain's ratio to it.
 
     Args:
