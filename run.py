@@ -111,6 +111,18 @@ def _write_record(run: Run) -> None:
         draft.rename(run.out / "tokenizer")
 
 
+def _protect_result(out: Path) -> None:
+    """Without its checkpoints a run starts over, which must not replace a model that it trained."""
+    if any(path.name.isdecimal() for path in out.glob("checkpoints/*")):
+        return
+    metrics = out / "metrics.jsonl"
+    if (out / "model").exists() and (not metrics.exists() or b'"loss"' in metrics.read_bytes()):
+        raise UserError(
+            f"{out} has a trained model but no checkpoint to go on from. "
+            f"To start from that model, give --init {out} and another --out."
+        )
+
+
 def _refuse(out: Path, differences: list[str]) -> None:
     if differences:
         raise UserError(
@@ -206,6 +218,7 @@ def open_run(cfg: Config, mesh: Mesh) -> Run:
         )
     if record:
         cfg = _as_recorded(cfg, out, record["config"])
+        _protect_result(out)
     batch_size = _batch_size(cfg, mesh, notes)
 
     # Another version of the BPE trainer might choose other merges, so a run keeps its own.

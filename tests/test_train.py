@@ -131,6 +131,17 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_it_still_works():
     assert_trees_close(run_small("--steps", 4, "--out", "run"), state, 0)
 
 
+def test_a_trained_model_is_not_replaced_once_its_checkpoints_are_deleted():
+    run_small("--steps", 0, "--out", "run")  # This model is untrained, so it may be replaced.
+    run_small("--steps", 4, "--out", "run")
+    shutil.rmtree("run/checkpoints")
+    before = snapshot("run")
+    for steps in (0, 8):
+        with pytest.raises(UserError, match="trained model but no checkpoint"):
+            run_small("--steps", steps, "--out", "run")
+    assert snapshot("run") == before
+
+
 def test_a_diverged_step_is_never_saved():
     with pytest.raises(UserError, match="diverged at step 1"):
         run_small("--steps", 4, "--save-every", 1, "--optim.lr", 1e30, "--out", "run")
