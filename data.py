@@ -209,7 +209,8 @@ def denoising_rows(
 # --- Batches ---
 
 
-def _stack(rows: list[Batch]) -> Batch:
+def stack_rows(rows: list[Batch]) -> Batch:
+    """Single rows as one batch."""
     return jax.tree.map(lambda *arrays: np.stack(arrays), *rows)
 
 
@@ -225,7 +226,7 @@ def train_batch(rows: Rows, batch_size: int, seed: int, step: int) -> Batch:
         epoch, place = divmod(number, rows.count)
         index = int(_order(rows.count, seed, epoch)[place])
         built.append(rows.build(index, default_rng([_TRAIN_NOISE, seed, epoch, index])))
-    return _stack(built)
+    return stack_rows(built)
 
 
 def eval_batches(rows: Rows, batch_size: int) -> Iterator[Batch]:
@@ -234,7 +235,7 @@ def eval_batches(rows: Rows, batch_size: int) -> Iterator[Batch]:
         indices = range(start, min(start + batch_size, rows.count))
         built = [rows.build(index, default_rng([_EVAL_NOISE, index])) for index in indices]
         filler = jax.tree.map(np.zeros_like, built[0])
-        yield _stack(built + [filler] * (batch_size - len(built)))
+        yield stack_rows(built + [filler] * (batch_size - len(built)))
 
 
 def prefetch(batches: Iterable[Batch], mesh: Mesh) -> Iterator[Batch]:

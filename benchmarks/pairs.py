@@ -1,8 +1,5 @@
 """Packed batches as lists of (source, target), and back."""
 
-import jax
-import numpy as np
-
 import data
 from model import Batch
 from tokenizer import Tokenizer
@@ -26,4 +23,4 @@ def pairs_in(batch: Batch) -> list[Pair]:
 def one_a_row(pairs: list[Pair], seq_len: int, tokenizer: Tokenizer) -> Batch:
     """A batch that gives each pair a row of its own."""
     rows = [data.pack_pairs([source], [target], seq_len, tokenizer) for source, target in pairs]
-    return jax.tree.map(lambda *arrays: np.stack(arrays), *rows)
+    return data.stack_rows(rows)

@@ -92,7 +92,7 @@ def batch_of(rows, seq_len, tokenizer=BYTES):
         data.pack_pairs([s for s, _ in pairs], [t for _, t in pairs], seq_len, tokenizer)
         for pairs in rows
     ]
-    return jax.tree.map(lambda *arrays: np.stack(arrays), *built)
+    return data.stack_rows(built)
 
 
 def assert_trees_close(actual, expected, tolerance):
