@@ -3,7 +3,8 @@
     pip install "jax[tpu]"
     python -m benchmarks.tpu_memory --preset bart_base
 
-It takes train.py's flags. The compiler refuses a step that does not fit a chip's 16 GiB.
+It takes train.py's flags but reads no tokenizer, so bart_tiny needs --model.vocab-size.
+The compiler refuses a step that does not fit a chip's 16 GiB.
 """
 
 import os
