@@ -1,8 +1,11 @@
-"""Attention over packed rows."""
+"""Attention over packed rows, and rotary positions."""
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
+
+from config import ModelConfig
 
 # B batch, T query length, S key length, H heads, K head width
 
@@ -16,7 +19,10 @@ def attend(
     *,
     causal: bool,
 ) -> Array:
-    """Each query attends to the keys of its own segment; if `causal`, to none after itself."""
+    """Each query attends to the keys of its own segment; if `causal`, to none after itself.
+
+    Keys and values may have fewer heads than the queries. Neighbouring query heads then share one.
+    """
     visible_BTS = q_segments_BT[:, :, None] == k_segments_BS[:, None, :]
     if causal:
         visible_BTS = jnp.tril(visible_BTS)
@@ -24,7 +30,27 @@ def attend(
     bias_B1TS = jnp.where(visible_BTS, 0, -1e30)[:, None]
 
     q_BHTK, k_BHSK, v_BHSK = (x.swapaxes(1, 2) for x in (q_BTHK, k_BSHK, v_BSHK))
+    k_BHSK, v_BHSK = (x.repeat(q_BHTK.shape[1] // x.shape[1], axis=1) for x in (k_BHSK, v_BHSK))
     q_BHTK *= q_BHTK.shape[-1] ** -0.5
     scores_BHTS = jnp.einsum("bhtk,bhsk->bhts", q_BHTK, k_BHSK, preferred_element_type=jnp.float32)
     probs_BHTS = jax.nn.softmax(scores_BHTS + bias_B1TS).astype(v_BHSK.dtype)
     return (probs_BHTS @ v_BHSK).swapaxes(1, 2)
+
+
+def _frequencies(cfg: ModelConfig, head_width: int) -> np.ndarray:
+    """How far each pair of features turns from one position to the next, in radians."""
+    plain = cfg.rope_base ** -(np.arange(0, head_width, 2) / head_width)
+    if cfg.rope_scaling != "llama3":
+        return plain / cfg.rope_factor
+    turns = plain * cfg.rope_original_positions / (2 * np.pi)
+    kept = np.interp(turns, [cfg.rope_low_turns, cfg.rope_high_turns], [0, 1])
+    return plain * (kept + (1 - kept) / cfg.rope_factor)
+
+
+def rotate(cfg: ModelConfig, x_BTHK: Array, positions_BT: Array) -> Array:
+    """RoPE, in float32. Feature i pairs with i + K/2, as in transformers' weights."""
+    frequencies = _frequencies(cfg, x_BTHK.shape[-1]).astype(np.float32)
+    angles = positions_BT[:, :, None, None].astype(jnp.float32) * frequencies
+    cos, sin = jnp.cos(angles), jnp.sin(angles)
+    a, b = jnp.split(x_BTHK.astype(jnp.float32), 2, axis=-1)
+    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x_BTHK.dtype)

@@ -4,6 +4,7 @@ A save goes on in the background and counts only once it is whole, so a kill at 
 the checkpoint before it usable.
 """
 
+from dataclasses import is_dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,6 +17,13 @@ from config import UserError
 FORMAT = 1
 
 _State = TypeVar("_State")
+
+
+def _stored(state: Any) -> Any:
+    """`state` without its fields that are None, so that a new optional one is no new format."""
+    if is_dataclass(state) and any(value is None for value in vars(state).values()):
+        return {name: value for name, value in vars(state).items() if value is not None}
+    return state
 
 
 class Checkpoints:
@@ -39,11 +47,14 @@ class Checkpoints:
     def save(self, step: int, state: Any, progress: dict[str, Any]) -> None:
         """Start to save a pytree of arrays, and beside it the host's counters as JSON."""
         header = ocp.args.JsonSave({"format": FORMAT, "progress": dict(progress)})
-        items = ocp.args.Composite(state=ocp.args.StandardSave(state), header=header)
+        items = ocp.args.Composite(state=ocp.args.StandardSave(_stored(state)), header=header)
         self._manager.save(step, args=items, force=True)
 
     def restore(self, step: int, like: _State, mesh: Mesh) -> tuple[_State, dict[str, Any]]:
-        """What `save` was given, in the shapes of `like`, on `mesh` whichever mesh saved it."""
+        """What `save` was given, on `mesh` whichever mesh saved it.
+
+        It has the shapes of `like`, and its shardings where those are on `mesh`; else it is whole.
+        """
         folder = self._manager.directory / str(step)
 
         def read(name: str, args: Any) -> Any:
@@ -58,8 +69,14 @@ class Checkpoints:
         header = read("header", ocp.args.JsonRestore())
         if header["format"] != FORMAT:
             raise UserError(f"{folder} has format {header['format']}; upgrade plaintrain for it.")
-        whole = NamedSharding(mesh, PartitionSpec())
-        shapes = jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=whole), like
-        )
-        return read("state", ocp.args.StandardRestore(shapes)), header["progress"]
+
+        def placed(x: Any) -> jax.ShapeDtypeStruct:
+            sharding = getattr(x, "sharding", None)
+            if getattr(sharding, "mesh", None) != mesh:
+                sharding = NamedSharding(mesh, PartitionSpec())
+            return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
+
+        state = read("state", ocp.args.StandardRestore(jax.tree.map(placed, _stored(like))))
+        if _stored(like) is not like:
+            state = replace(like, **state)  # type: ignore[type-var]
+        return state, header["progress"]

@@ -5,8 +5,10 @@ Each field is a flag, and the comment above it is that flag's help text.
 
 import argparse
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Literal, NoReturn
 
 
@@ -24,7 +26,7 @@ def _check_range(section: object, prefix: str, low: float, high: float, *names: 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig:
-    """The network. With --init, the sizes come from the loaded model."""
+    """The network. With --init, the architecture comes from the loaded model."""
 
     # Rows of the embedding table; 0 takes the tokenizer's size.
     vocab_size: int = 0
@@ -32,33 +34,83 @@ class ModelConfig:
     width: int = 768
     # Attention heads; they must divide the width.
     heads: int = 12
-    # Hidden width of each MLP.
+    # Heads of keys and values, each shared by a group of query heads; 0 gives each its own.
+    kv_heads: int = 0
+    # Hidden width of each MLP or expert.
     mlp_width: int = 3072
-    # Blocks in the encoder.
+    # Blocks in the encoder. With none, the model is a decoder that predicts the next token.
     encoder_layers: int = 6
     # Blocks in the decoder.
     decoder_layers: int = 6
-    # Length of the learned position tables, and so the longest possible row.
+    # The longest possible row, and the length of learned position tables.
     max_positions: int = 1024
+
+    # LayerNorm or RMSNorm.
+    norm: Literal["layer", "rms"] = "layer"
+    # post: after each sum and on the embeddings. pre: before each branch and at the end.
+    norm_place: Literal["post", "pre"] = "post"
+    # Added to the variance in a norm.
+    norm_eps: float = 1e-5
+    # The MLP's activation. gelu_tanh is GPT-2's approximation; swiglu adds a gate matrix.
+    activation: Literal["gelu", "gelu_tanh", "swiglu"] = "gelu"
+    # Biases in attention, MLPs and LayerNorms. Experts have none.
+    biases: bool = True
+    # Use the embedding table as the output head.
+    tie_embeddings: bool = True
+    # A learned table of positions, or rotary embeddings (RoPE).
+    positions: Literal["learned", "rope"] = "learned"
+    # RoPE: the base of the frequencies.
+    rope_base: float = 10_000.0
+    # RoPE: linear slows all frequencies by --model.rope-factor, llama3 only the low ones.
+    rope_scaling: Literal["none", "linear", "llama3"] = "none"
+    # RoPE: how much a scaling slows the frequencies.
+    rope_factor: float = 1.0
+    # llama3 scaling: the row length that the model had before it.
+    rope_original_positions: int = 8192
+    # llama3 scaling: a frequency with fewer turns than this in that length is slowed in full.
+    rope_low_turns: float = 1.0
+    # llama3 scaling: a frequency with more turns than this in that length is kept.
+    rope_high_turns: float = 4.0
+    # Experts in place of each MLP; 0 is a plain MLP.
+    experts: int = 0
+    # Experts that each token goes to.
+    experts_per_token: int = 2
+
+    # Weight of the experts' load-balancing loss.
+    load_balance_weight: float = 0.01
     # Dropout on the embeddings and on the output of every attention and MLP.
     dropout: float = 0.1
     # Standard deviation of fresh matrices and embeddings.
     init_std: float = 0.02
+    # What the backward pass computes again instead of storing. light: all but the products with
+    # weights. full: whole blocks, for the least memory and about a third more arithmetic.
+    remat: Literal["none", "light", "full"] = "light"
     # Unroll the layers instead of scanning them: slower to compile, at times faster to run.
     unroll: bool = False
     # Tokens whose logits exist at once on a device.
     loss_chunk: int = 1024
 
     def __post_init__(self) -> None:
-        _check_range(self, "model.", 1, math.inf, "width", "heads", "mlp_width", "loss_chunk")
-        _check_range(self, "model.", 1, math.inf, "encoder_layers", "decoder_layers")
-        _check_range(self, "model.", 0, math.inf, "vocab_size", "max_positions", "init_std")
-        _check_range(self, "model.", 0, 0.99, "dropout")
-        if self.width % self.heads:
+        check = partial(_check_range, self, "model.")
+        check(1, math.inf, "width", "heads", "mlp_width", "decoder_layers", "loss_chunk")
+        check(1, math.inf, "rope_base", "rope_factor", "rope_original_positions")
+        check(0, math.inf, "vocab_size", "kv_heads", "encoder_layers", "max_positions", "experts")
+        check(0, math.inf, "init_std", "norm_eps", "load_balance_weight", "rope_low_turns")
+        check(self.rope_low_turns + 1e-6, math.inf, "rope_high_turns")
+        check(1, self.experts or math.inf, "experts_per_token")
+        check(0, 0.99, "dropout")
+        for part, whole in (("heads", "width"), ("kv_heads", "heads")):
+            if getattr(self, whole) % (getattr(self, part) or 1):
+                raise UserError(
+                    f"--model.{part.replace('_', '-')} {getattr(self, part)} does not divide "
+                    f"--model.{whole} {getattr(self, whole)}; change one of them."
+                )
+        if self.positions == "rope" and self.width // self.heads % 2:
             raise UserError(
-                f"--model.heads {self.heads} does not divide --model.width {self.width}; "
-                "change one of them."
+                "RoPE needs heads of even width; change --model.heads or --model.width."
             )
+        if self.rope_scaling == "none" and self.rope_factor != 1:
+            raise UserError("--model.rope-factor needs --model.rope-scaling linear or llama3.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,47 +133,91 @@ class NoiseConfig:
 class OptimConfig:
     """The optimizer and its learning rate."""
 
-    # The flag also brings the optimizer's own defaults: sgd_agc runs at a constant 0.03,
-    # without warm-up, weight decay or global clipping.
-    name: Literal["adamw", "sgd_agc"] = "adamw"
+    # adafactor and muon keep the preset's other settings, and lion takes a fifth of its rate.
+    # sgd_agc runs at a constant 0.03, without warm-up, weight decay or global clipping.
+    name: Literal["adamw", "sgd_agc", "lion", "adafactor", "muon"] = "adamw"
     # Peak learning rate.
     lr: float = 3e-4
-    # What the rate does after the warm-up.
-    schedule: Literal["cosine", "constant"] = "cosine"
+    # What the rate does after the warm-up. wsd holds it, then lowers it linearly.
+    schedule: Literal["cosine", "constant", "linear", "inverse_sqrt", "wsd"] = "cosine"
     # Updates over which the rate climbs to its peak.
     warmup_steps: int = 1000
-    # The rate of the last update under a decaying schedule, as a share of the peak.
+    # cosine, linear and wsd: the rate of the last update, as a share of the peak.
     final_lr_ratio: float = 0.1
+    # wsd: the share of the run over which the rate falls.
+    decay_fraction: float = 0.2
     # Decoupled weight decay on matrices and embeddings, never on norms and biases.
     weight_decay: float = 0.01
     # Clip the gradient to this global norm; 0 is off.
     clip_norm: float = 1.0
-    # AdamW: decay of the first moment.
+    # adamw, lion, and muon's Adam part: decay of the first moment.
     beta1: float = 0.9
-    # AdamW: decay of the second moment.
+    # adamw and muon's Adam part: decay of the second moment. lion: of the momentum that it keeps.
     beta2: float = 0.98
-    # AdamW: added to the root of the second moment.
+    # adamw and muon's Adam part: added to the root of the second moment.
     eps: float = 1e-8
     # sgd_agc: the most that a unit's gradient norm may be, as a share of its weight norm.
     agc_clip: float = 0.1
     # sgd_agc: the least that a unit's weight norm counts for.
     agc_eps: float = 1e-3
+    # muon: decay of the matrices' momentum.
+    muon_momentum: float = 0.95
+    # fp16: the loss scale to start from. It halves at each overflow.
+    loss_scale: float = 65536.0
+    # fp16: updates without an overflow after which the loss scale doubles.
+    loss_scale_interval: int = 2000
 
     def __post_init__(self) -> None:
         _check_range(self, "optim.", 0, math.inf, "lr", "warmup_steps", "weight_decay")
         _check_range(self, "optim.", 0, math.inf, "clip_norm", "eps", "agc_clip", "agc_eps")
-        _check_range(self, "optim.", 0, 1, "final_lr_ratio")
-        _check_range(self, "optim.", 0, 0.999999, "beta1", "beta2")
+        _check_range(self, "optim.", 0, 1, "final_lr_ratio", "decay_fraction")
+        _check_range(self, "optim.", 0, 0.999999, "beta1", "beta2", "muon_momentum")
+        _check_range(self, "optim.", 1, 1e30, "loss_scale")
+        _check_range(self, "optim.", 1, 2**31 - 1, "loss_scale_interval")
+
+
+@dataclass(frozen=True, kw_only=True)
+class MeshConfig:
+    """How the devices share the model. Every device takes its own rows of a batch."""
+
+    # Devices that split one copy of the weights, gradients and optimizer state; 0 is all.
+    fsdp: int = 1
+
+    def __post_init__(self) -> None:
+        _check_range(self, "mesh.", 0, math.inf, "fsdp")
+
+
+@dataclass(frozen=True, kw_only=True)
+class HostsConfig:
+    """Several processes in one run. A TPU pod and SLURM need none of these."""
+
+    # ADDRESS:PORT at which host 0 waits for the others.
+    coordinator: str | None = None
+    # How many hosts there are. 1 keeps this one alone, on a pod or under SLURM too.
+    count: int | None = None
+    # Which of them this is, from 0.
+    index: int | None = None
+
+    def __post_init__(self) -> None:
+        _check_range(self, "hosts.", 1, math.inf, "count")
+        _check_range(self, "hosts.", 0, (self.count or math.inf) - 1, "index")
+        missing = [self.coordinator, self.count, self.index].count(None)
+        if self.count != 1 and 0 < missing < 3:
+            raise UserError("give all of --hosts.coordinator, --hosts.count and --hosts.index.")
+        if self.coordinator is not None and not re.fullmatch(r"[^/]+:\d{1,5}", self.coordinator):
+            raise UserError(f"--hosts.coordinator is {self.coordinator!r}; give ADDRESS:PORT.")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
     """Train a transformer. The same command again resumes the run."""
 
-    # The recipe that the other flags change: bart_tiny, bart_base or bart_large.
+    # The recipe that the other flags change: bart_tiny, bart_base, bart_large, gpt_tiny,
+    # gpt2_small, llama_tiny, llama_1b, llama_7b, moe_tiny or mixtral_8x7b.
     preset: str = "custom"
     # Text to train on: .txt, .jsonl or .parquet files (gzipped too), folders, globs,
-    # hf://datasets/OWNER/NAME/PATH or "wikipedia". Without it, a small built-in sample.
+    # hf://datasets/OWNER/NAME/PATH or "wikipedia"; or the .bin token files of nanoGPT and llm.c.
+    # Without it, a small built-in sample.
     data: tuple[str, ...] = ()
     # Text to evaluate on. Without it, whole documents are held out of --data.
     eval_data: tuple[str, ...] = ()
@@ -135,7 +231,8 @@ class Config:
     tokenizer: str = "facebook/bart-base"
     # Take the architecture, weights and tokenizer from this hub name or folder.
     init: str | None = None
-    # The run's folder. Without it, runs/PRESET-HASH, from the settings that define the run.
+    # The run's folder, local or gs://BUCKET/PATH. Without it, runs/PRESET-HASH, from the settings
+    # that define the run.
     out: str | None = None
     # Where token stores are kept. Without it, $PLAINTRAIN_CACHE or ~/.cache/plaintrain.
     cache_dir: str | None = None
@@ -144,7 +241,11 @@ class Config:
     steps: int | None = None
     # Length of the run in passes over the data.
     epochs: int | None = None
-    # Rows in one update, over all devices. Without it, one of the next two decides.
+    # Length of the run in target tokens, such as 1e10.
+    tokens: float | None = None
+    # Micro-batches that an update is computed in. More take less memory, for the same result.
+    accum: int = 1
+    # Rows in one update, over all devices and micro-batches. Without it, one of the next two.
     batch_size: int | None = None
     # Rows for each TPU chip or GPU when there is no --batch-size.
     rows_per_accelerator: int = 80
@@ -153,7 +254,7 @@ class Config:
     # Tokens in a row.
     seq_len: int = 256
     # Type of the computation; weights stay float32. auto: bf16 on accelerators, fp32 on a CPU.
-    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    precision: Literal["auto", "fp32", "tf32", "bf16", "fp16"] = "auto"
     # Seeds the weights, the order of the rows, the noise and the dropout.
     seed: int = 0
 
@@ -171,16 +272,45 @@ class Config:
     model: ModelConfig = ModelConfig()
     noise: NoiseConfig = NoiseConfig()
     optim: OptimConfig = OptimConfig()
+    mesh: MeshConfig = MeshConfig()
+    hosts: HostsConfig = HostsConfig()
 
     def __post_init__(self) -> None:
         _check_range(self, "", 0, 2**31 - 1, "steps", "epochs", "seed")
-        _check_range(self, "", 0, math.inf, "log_every", "eval_every", "save_every")
+        _check_range(self, "", 0, math.inf, "tokens", "log_every", "eval_every", "save_every")
         _check_range(self, "", 1, math.inf, "batch_size", "rows_per_accelerator", "rows_on_cpu")
+        _check_range(self, "", 1, math.inf, "accum")
         _check_range(self, "", 4, math.inf, "seq_len")
         _check_range(self, "", 0, 0.5, "eval_fraction")
-        if self.steps is not None and self.epochs is not None:
-            raise UserError("--steps and --epochs both set the length of the run; give only one.")
+        if [self.steps, self.epochs, self.tokens].count(None) < 2:
+            raise UserError("--steps, --epochs and --tokens each set the length; give only one.")
 
+
+_GPT = ModelConfig(encoder_layers=0, norm_place="pre", activation="gelu_tanh", dropout=0.0)
+_LLAMA = replace(
+    _GPT, norm="rms", activation="swiglu", positions="rope", biases=False, tie_embeddings=False
+)
+_LLAMA_7B = replace(
+    _LLAMA, vocab_size=32000, width=4096, heads=32, mlp_width=11008, decoder_layers=32
+)
+_TINY_DECODER = Config(
+    tokenizer="bpe:1024",
+    eval_fraction=0.05,
+    steps=1000,
+    rows_per_accelerator=16,
+    rows_on_cpu=16,
+    seq_len=64,
+    eval_every=250,
+    save_every=500,
+    optim=OptimConfig(lr=3e-3, warmup_steps=50, weight_decay=0.1, beta2=0.95),
+)
+# The published tokenizers need a login, so these train their own unless --tokenizer names one.
+_LARGE_DECODER = Config(
+    tokenizer="bpe:32000",
+    rows_on_cpu=1,
+    mesh=MeshConfig(fsdp=0),
+    optim=OptimConfig(lr=3e-4, warmup_steps=2000, weight_decay=0.1, beta2=0.95),
+)
 
 PRESETS = {
     # Two CPU cores, about two minutes, nothing to download.
@@ -224,9 +354,81 @@ PRESETS = {
         ),
         optim=OptimConfig(lr=1e-4, warmup_steps=4000),
     ),
+    # The three tiny decoders: two CPU cores, about a minute each, nothing to download.
+    "gpt_tiny": replace(
+        _TINY_DECODER,
+        preset="gpt_tiny",
+        model=replace(_GPT, width=64, heads=4, mlp_width=256, decoder_layers=2),
+    ),
+    "llama_tiny": replace(
+        _TINY_DECODER,
+        preset="llama_tiny",
+        model=replace(_LLAMA, width=64, heads=4, kv_heads=2, mlp_width=192, decoder_layers=2),
+    ),
+    "moe_tiny": replace(
+        _TINY_DECODER,
+        preset="moe_tiny",
+        model=replace(
+            _LLAMA, width=64, heads=4, kv_heads=2, mlp_width=64, decoder_layers=2, experts=8
+        ),
+    ),
+    # 124M parameters: the shape of openai-community/gpt2.
+    "gpt2_small": Config(
+        preset="gpt2_small",
+        tokenizer="openai-community/gpt2",
+        tokens=1e10,
+        rows_per_accelerator=16,
+        rows_on_cpu=1,
+        seq_len=1024,
+        model=replace(_GPT, vocab_size=50257, decoder_layers=12),
+        optim=OptimConfig(lr=6e-4, warmup_steps=2000, weight_decay=0.1, beta2=0.95),
+    ),
+    # 1.1B parameters: the shape of TinyLlama. This and the next have 20 tokens a parameter.
+    "llama_1b": replace(
+        _LARGE_DECODER,
+        preset="llama_1b",
+        tokens=2.2e10,
+        rows_per_accelerator=4,
+        seq_len=2048,
+        model=replace(
+            _LLAMA_7B,
+            width=2048,
+            kv_heads=4,
+            mlp_width=5632,
+            decoder_layers=22,
+            max_positions=2048,
+            remat="full",
+        ),
+    ),
+    # 6.7B parameters: the shape of LLaMA 7B.
+    "llama_7b": replace(
+        _LARGE_DECODER,
+        preset="llama_7b",
+        tokens=1.35e11,
+        rows_per_accelerator=2,
+        seq_len=2048,
+        model=replace(_LLAMA_7B, max_positions=4096, remat="full"),
+    ),
+    # 46.7B parameters, of which a token uses 12.9B: the shape of Mixtral 8x7B.
+    "mixtral_8x7b": replace(
+        _LARGE_DECODER,
+        preset="mixtral_8x7b",
+        tokens=2.6e11,
+        rows_per_accelerator=2,
+        seq_len=2048,
+        model=replace(
+            _LLAMA_7B,
+            kv_heads=8,
+            mlp_width=14336,
+            experts=8,
+            max_positions=32768,
+            rope_base=1e6,
+            remat="full",
+        ),
+    ),
 }
 
-# Where --optim.name picks another optimizer than the preset's, its settings start from these.
+# Where --optim.name picks one of these against the preset, its settings start from here.
 OPTIMIZERS = {
     "adamw": OptimConfig(),
     "sgd_agc": OptimConfig(
@@ -240,10 +442,16 @@ class _Parser(argparse.ArgumentParser):
         raise UserError(f"{message}; see --help.")
 
 
+def _with_optimizer(recipe: OptimConfig, name: str) -> OptimConfig:
+    if name == "lion":  # Its updates are all of size 1, where AdamW's are about a fifth of that.
+        return replace(recipe, lr=recipe.lr / 5, weight_decay=recipe.weight_decay * 5, beta2=0.99)
+    return OPTIMIZERS.get(name, recipe)
+
+
 def _defaults(args: Sequence[str] | None) -> Config:
     """The preset, without the choices that a given flag makes stale."""
     parser = _Parser(add_help=False, allow_abbrev=False)
-    for flag in ("--preset", "--steps", "--epochs", "--tokenizer"):
+    for flag in ("--preset", "--steps", "--epochs", "--tokens", "--tokenizer"):
         parser.add_argument(flag)
     parser.add_argument("--optim.name", dest="optimizer")
     parser.add_argument("-h", "--help", action="store_true")
@@ -255,12 +463,12 @@ def _defaults(args: Sequence[str] | None) -> Config:
         cause = f"there is no preset {given.preset!r}" if given.preset else "--preset is missing"
         raise UserError(f"{cause}; choose one of {', '.join(PRESETS)}.")
     cfg = PRESETS[given.preset]
-    if given.steps or given.epochs:
-        cfg = replace(cfg, steps=None, epochs=None)
+    if given.steps or given.epochs or given.tokens:
+        cfg = replace(cfg, steps=None, epochs=None, tokens=None)
     if given.tokenizer not in (None, cfg.tokenizer):
         cfg = replace(cfg, model=replace(cfg.model, vocab_size=0))
-    if given.optimizer in OPTIMIZERS and given.optimizer != cfg.optim.name:
-        cfg = replace(cfg, optim=OPTIMIZERS[given.optimizer])
+    if given.optimizer not in (None, cfg.optim.name):
+        cfg = replace(cfg, optim=_with_optimizer(cfg.optim, given.optimizer))
     return cfg
 
 

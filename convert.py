@@ -1,64 +1,72 @@
 """Hugging Face folders in and out.
 
-transformers keeps each layer apart and each matrix as (outputs, inputs). We stack the layers and
-keep a matrix as (inputs, outputs). Only safetensors are read, so nothing in a folder is executed.
+transformers keeps each layer and expert apart, and most matrices as (outputs, inputs). We stack
+them and keep a matrix as (inputs, outputs). Both ways, the weights pass a part at a time, so that
+no host or device needs room for the whole model. Only safetensors are read, so nothing in a folder
+is executed.
 """
 
+import hashlib
 import json
-import shutil
-from collections.abc import Mapping
-from dataclasses import replace
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 import safetensors.numpy
+from jax.sharding import NamedSharding, PartitionSpec
 
+import hosts
 import hub
+import layouts
+import storage
 from config import ModelConfig, UserError
 from model import Params, ParamSpec, param_table
 from tokenizer import Tokenizer, save_tokenizer
 
-# Each size of ours, and the keys of config.json that must all hold it.
-SIZES = {
-    "vocab_size": ["vocab_size"],
-    "width": ["d_model"],
-    "heads": ["encoder_attention_heads", "decoder_attention_heads"],
-    "mlp_width": ["encoder_ffn_dim", "decoder_ffn_dim"],
-    "encoder_layers": ["encoder_layers"],
-    "decoder_layers": ["decoder_layers"],
-    "max_positions": ["max_position_embeddings"],
-}
-# What model.py computes, where transformers has a choice. These are its defaults too.
-_FIXED = {"activation_function": "gelu", "scale_embedding": False, "tie_word_embeddings": True}
-_MODULES = {
-    "embed_norm": "layernorm_embedding",
-    "layers.self_attention.norm": "layers.{}.self_attn_layer_norm",
-    "layers.cross_attention.norm": "layers.{}.encoder_attn_layer_norm",
-    "layers.mlp.norm": "layers.{}.final_layer_norm",
-    "layers.mlp.up": "layers.{}.fc1",
-    "layers.mlp.down": "layers.{}.fc2",
-    **{
-        f"layers.{ours}.{name}": f"layers.{{}}.{theirs}.{name}_proj"
-        for ours, theirs in (("self_attention", "self_attn"), ("cross_attention", "encoder_attn"))
-        for name in ("q", "k", "v", "out")
-    },
-}
+SIZES = layouts.KEYS["bart"]
+
+_FILE_BYTES = 2**31  # A larger model is exported in several files.
+_WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 # A tied table is saved under any one of its names.
-_TIED = ("shared", "encoder.embed_tokens", "decoder.embed_tokens", "lm_head")
+_TIED = ("shared", "encoder.embed_tokens", "decoder.embed_tokens", "embed_tokens", "wte", "lm_head")
 
 
-def _names(path: jax.tree_util.KeyPath, spec: ParamSpec) -> list[str]:
-    """What transformers calls a parameter: one name for each of its layers."""
-    match jax.tree_util.keystr(path, simple=True, separator=".").split("."):
-        case ["embed"]:
-            name = "shared.weight"
-        case [stack, "positions"]:
-            name = f"{stack}.embed_positions.weight"
-        case [stack, *module, leaf]:
-            name = f"{stack}.{_MODULES['.'.join(module)]}.{leaf.replace('scale', 'weight')}"
-    return [name.format(layer) for layer in range(spec.shape[0] if spec.stacked else 1)]
+@dataclass(frozen=True)
+class _Part:
+    """One layer's or expert's share of a parameter of ours."""
+
+    path: str
+    outer: tuple[int, ...]
+    shape: tuple[int, ...]
+    transposed: bool
+
+
+def _by_path(tree: Params) -> dict[str, Any]:
+    leaves = jax.tree.leaves_with_path(tree)
+    return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}
+
+
+def _parts(cfg: ModelConfig) -> dict[str, list[_Part]]:
+    """For each tensor of theirs, the parts that lie in it side by side: one, or GPT-2's q, k, v."""
+    kind = layouts.model_type(cfg)
+    if kind in ("bart", "gpt2"):  # These have biases in any case.
+        cfg = replace(cfg, biases=True)
+    tensors = defaultdict(list)
+    table = _by_path(param_table(cfg))
+    for path in sorted(table, key=lambda path: path.replace(".q.", ".a.")):  # q before k and v
+        spec = table[path]
+        transposed = spec.role == "matrix" and kind not in ("gpt2", "plaintrain")
+        for outer in np.ndindex(spec.shape[: spec.outer_axes]):
+            part = _Part(path, outer, spec.shape[spec.outer_axes :], transposed)
+            tensors[layouts.weight_name(kind, path, outer)].append(part)
+    return tensors
 
 
 # --- In ---
@@ -66,7 +74,7 @@ def _names(path: jax.tree_util.KeyPath, spec: ParamSpec) -> list[str]:
 
 def find_model(name: str) -> Path:
     """The folder of a model that is given by its folder, its run's folder or its hub name."""
-    files = ["config.json", "model*.safetensors*", "tokenizer.json", "vocab.json", "merges.txt"]
+    files = ["config.json", "model*.safetensors*", "tokenizer*.json", "vocab.json", "merges.txt"]
     folder = hub.model_folder(name, files)
     for candidate in (folder, folder / "model"):
         if (candidate / "config.json").is_file():
@@ -81,123 +89,198 @@ def load_config(folder: Path, recipe: ModelConfig | None = None) -> ModelConfig:
         theirs = dict(json.loads(path.read_bytes()))
     except (ValueError, TypeError) as error:
         raise UserError(f"{path} is not a JSON object ({error}); mend or replace it.") from error
-
-    def require(key: str, wanted: object, default: object = None) -> None:
-        if (value := theirs.get(key, default)) != wanted:
-            raise UserError(
-                f"{path} has {key} = {value!r}, and plaintrain can only compute {wanted!r}; "
-                "choose another model."
-            )
-
-    require("model_type", "bart")
-    require("decoder_start_token_id", theirs.get("eos_token_id", 2), default=2)
-    for key, value in _FIXED.items():
-        require(key, value, default=value)
-    sizes = {}
-    for ours, (key, *same) in SIZES.items():
-        if not isinstance(theirs.get(key), int):
-            raise UserError(f"{path} gives no whole number for {key}; mend or replace it.")
-        sizes[ours] = theirs[key]
-        for other in same:
-            require(other, theirs[key])
-    return replace(recipe or ModelConfig(), **sizes)
+    try:
+        return layouts.read_config(theirs, recipe or ModelConfig())
+    except UserError as error:
+        raise UserError(f"{path} {error}; choose another model.") from error
 
 
-def from_transformers(tensors: Mapping[str, np.ndarray], cfg: ModelConfig) -> Params:
-    """Our float32 parameters from a state dict of transformers."""
-    tensors = {name.removeprefix("model."): tensor for name, tensor in tensors.items()}
-    if np.any(tensors.get("final_logits_bias", 0)):
-        raise UserError("its final_logits_bias is not zero, and plaintrain's head has no bias")
-    tied = [tensors[f"{name}.weight"] for name in _TIED if f"{name}.weight" in tensors]
-    if not all(np.array_equal(tied[0], table) for table in tied[1:]):
-        raise UserError("its embeddings and its head differ, and plaintrain ties them")
-    if tied:
-        tensors["shared.weight"] = tied[0]
+class _OnDisk:
+    """A tensor in a file. Only what is sliced out of it is read."""
 
-    def gather(path: jax.tree_util.KeyPath, spec: ParamSpec) -> np.ndarray:
-        layers = []
-        for name in _names(path, spec):
-            if name not in tensors:
-                raise UserError(f"it has no weight {name}")
-            layers.append(tensors[name].T if spec.role == "matrix" else tensors[name])
-            if layers[-1].shape != (spec.shape[1:] if spec.stacked else spec.shape):
-                raise UserError(f"{name} has the shape {tensors[name].shape}, against config.json")
-        return np.stack(layers, dtype=np.float32).reshape(spec.shape)
+    def __init__(self, file: Any, name: str) -> None:
+        self._slice = file.get_slice(name)
+        self.shape = tuple(self._slice.get_shape())
 
-    return jax.tree.map_with_path(gather, param_table(cfg))
+    def __getitem__(self, index: Any) -> np.ndarray:
+        if (dtype := self._slice.get_dtype()) not in ("F64", "F32", "F16", "BF16"):
+            raise UserError(f"it has weights of the type {dtype}, which is a quantised one")
+        return self._slice[index]
 
 
-def load_params(folder: Path, cfg: ModelConfig) -> Params:
-    """The weights in `folder`, from one safetensors file or from shards."""
-    whole = folder / "model.safetensors"
-    files = [whole] if whole.exists() else sorted(folder.glob("model-*.safetensors"))
+@contextmanager
+def _open_weights(folder: Path) -> Iterator[dict[str, Any]]:
+    """Every tensor in `folder`, from one safetensors file or from several."""
+    files = [folder / _WHOLE]
+    if not files[0].exists():
+        files = sorted(folder.glob("model-*.safetensors"))
     if not files:
         raise UserError(
             f"{folder} has no model.safetensors. Pickled weights are never opened: "
             "load the model in transformers and call save_pretrained."
         )
     try:
-        tensors: dict[str, np.ndarray] = {}
-        for file in files:
-            tensors |= safetensors.numpy.load_file(file)
-        return from_transformers(tensors, cfg)
-    except (UserError, safetensors.SafetensorError) as error:
+        if files != [folder / _WHOLE] and (folder / _INDEX).exists():
+            names = json.loads((folder / _INDEX).read_bytes())["weight_map"].values()
+            files = [folder / Path(name).name for name in sorted(set(names))]
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise UserError(f"{folder / _INDEX} is damaged ({error!r}); replace it.") from error
+    try:
+        with ExitStack() as stack:
+            opened = [stack.enter_context(safetensors.safe_open(f, "numpy")) for f in files]
+            yield {name: _OnDisk(file, name) for file in opened for name in file.offset_keys()}
+    except (UserError, FileNotFoundError, safetensors.SafetensorError) as error:
         raise UserError(f"the model in {folder} does not load: {error}. Choose another.") from error
+
+
+def _bare(name: str) -> str:
+    """A name as a model without a head saves it."""
+    return name.removeprefix("model.").removeprefix("transformer.")
+
+
+def _sources(tensors: Mapping[str, Any], cfg: ModelConfig) -> dict[tuple, tuple[Any, _Part, int]]:
+    """For each path and layer of ours: the tensor, the part, and its first column there."""
+    tensors = {_bare(name): tensor for name, tensor in tensors.items()}
+    if "final_logits_bias" in tensors and np.any(tensors["final_logits_bias"][:]):
+        raise UserError("its final_logits_bias is not zero, and plaintrain's head has no bias")
+    names = [f"{name}.weight" for name in _TIED if cfg.tie_embeddings]
+    if tied := [tensors[name] for name in names if name in tensors]:
+        if not all(np.array_equal(tied[0][:], table[:]) for table in tied[1:]):
+            raise UserError("its embeddings and its head differ, and config.json ties them")
+        tensors |= dict.fromkeys(names, tied[0])
+
+    sources = {}
+    for name, parts in _parts(cfg).items():
+        if (tensor := tensors.get(_bare(name))) is None:
+            raise UserError(f"it has no weight {_bare(name)}")
+        *rows, columns = parts[0].shape
+        shape = (*rows, columns * len(parts))
+        if tensor.shape != (shape[::-1] if parts[0].transposed else shape):
+            raise UserError(f"{_bare(name)} has the shape {tensor.shape}, against config.json")
+        for number, part in enumerate(parts):
+            sources[part.path, part.outer] = (tensor, part, number * columns)
+    return sources
+
+
+def _read(sources: dict, path: str, spec: ParamSpec, index: tuple[slice, ...]) -> np.ndarray:
+    """The block `index` of our parameter `path`. It spans all layers and experts."""
+    outers = spec.shape[: spec.outer_axes]
+    *rows, columns = [
+        slice(*part.indices(size)) for part, size in zip(index, spec.shape, strict=True)
+    ][len(outers) :]
+    block = np.empty([*outers, *(part.stop - part.start for part in (*rows, columns))], np.float32)
+    for outer in np.ndindex(outers):
+        tensor, part, first = sources[path, outer]
+        inner = (*rows, slice(first + columns.start, first + columns.stop))
+        block[outer] = tensor[inner[::-1]].T if part.transposed else tensor[inner]
+    return block
+
+
+def from_transformers(
+    tensors: Mapping[str, np.ndarray], cfg: ModelConfig, shardings: Params | None = None
+) -> Params:
+    """Our float32 parameters from a state dict: in numpy, or straight in their `shardings`."""
+    sources, table = _sources(tensors, cfg), param_table(cfg)
+    targets, params = _by_path(shardings or {}), list[Any]()
+    for path, spec in _by_path(table).items():
+        read = partial(_read, sources, path, spec)
+        if shardings:
+            params.append(jax.make_array_from_callback(spec.shape, targets[path], read))
+        else:
+            params.append(read((slice(None),) * len(spec.shape)))
+    return jax.tree.unflatten(jax.tree.structure(table), params)
+
+
+def load_params(folder: Path, cfg: ModelConfig, shardings: Params | None = None) -> Params:
+    """The weights in `folder`. With `shardings`, each host reads only its devices' shards."""
+    with _open_weights(folder) as tensors:
+        return from_transformers(tensors, cfg, shardings)
+
+
+def fingerprint(folder: Path, cfg: ModelConfig) -> str:
+    """A hash of a little of every weight in `folder`: enough to tell two trainings apart."""
+    digest = hashlib.sha256()
+    with _open_weights(folder) as tensors:
+        for tensor, _, _ in _sources(tensors, cfg).values():
+            digest.update(tensor[:1].tobytes())
+    return digest.hexdigest()[:24]
 
 
 # --- Out ---
 
 
+def _fetch(param: Any, outer: tuple[int, ...]) -> np.ndarray:
+    """One layer or expert on this host. All hosts call this together."""
+    if not isinstance(param, jax.Array) or param.is_fully_replicated:
+        return np.asarray(param)[outer]
+    whole = NamedSharding(param.sharding.mesh, PartitionSpec())  # type: ignore[attr-defined]
+    return np.asarray(jax.jit(_index, out_shardings=whole)(param, outer))
+
+
+def _index(param: jax.Array, outer: tuple[int, ...]) -> jax.Array:
+    return param[outer]
+
+
+def _tensor(params: dict[str, Any], parts: list[_Part]) -> np.ndarray:
+    """A tensor of theirs. A bias that our model lacks is zeros, which computes the same."""
+    arrays = [
+        _fetch(params[part.path], part.outer) if part.path in params else np.zeros(part.shape)
+        for part in parts
+    ]
+    joined = np.concatenate(arrays, axis=-1, dtype=np.float32)
+    # safetensors would write a transposed view's memory as it lies.
+    return np.ascontiguousarray(joined.T if parts[0].transposed else joined)
+
+
+def _all_parts(cfg: ModelConfig) -> dict[str, list[_Part]]:
+    logits_bias = {"final_logits_bias": [_Part("", (), (1, cfg.vocab_size), False)]}
+    return _parts(cfg) | (logits_bias if layouts.model_type(cfg) == "bart" else {})
+
+
 def to_transformers(params: Params, cfg: ModelConfig) -> dict[str, np.ndarray]:
-    """The state dict of BartForConditionalGeneration, with the tied table once."""
-    tensors = {"final_logits_bias": np.zeros((1, cfg.vocab_size), np.float32)}
-    specs = jax.tree.leaves_with_path(param_table(cfg))
-    for (path, spec), param in zip(specs, jax.tree.leaves(jax.device_get(params)), strict=True):
-        for name, layer in zip(_names(path, spec), param if spec.stacked else [param], strict=True):
-            # safetensors would write a transposed view's memory as it lies.
-            layer = np.ascontiguousarray(layer.T if spec.role == "matrix" else layer)
-            tensors[f"model.{name}"] = layer
-    return tensors
+    """The state dict as transformers saves it, with a tied table once."""
+    params = _by_path(params)
+    return {name: _tensor(params, parts) for name, parts in _all_parts(cfg).items()}
 
 
-def _configs(cfg: ModelConfig, tokenizer: Tokenizer) -> dict[str, dict[str, Any]]:
-    ids = {
-        "bos_token_id": tokenizer.bos,
-        "pad_token_id": tokenizer.pad,
-        "eos_token_id": tokenizer.eos,
-        "decoder_start_token_id": tokenizer.eos,
-    }
-    model = {
-        "model_type": "bart",
-        "architectures": ["BartForConditionalGeneration"],
-        "dtype": "float32",
-        "dropout": cfg.dropout,
-        "attention_dropout": 0.0,
-        "activation_dropout": 0.0,
-        "init_std": cfg.init_std,
-        **{key: getattr(cfg, ours) for ours, keys in SIZES.items() for key in keys},
-    }
-    forced = {"forced_bos_token_id": tokenizer.bos, "forced_eos_token_id": tokenizer.eos}
-    return {"config.json": model | _FIXED | ids, "generation_config.json": ids | forced}
+def _files(sizes: dict[str, int]) -> dict[str, list[str]]:
+    """The tensors of each file."""
+    groups, room = list[list[str]](), 0
+    for name, size in sizes.items():
+        if size > room:
+            groups.append([])
+            room = _FILE_BYTES
+        groups[-1].append(name)
+        room -= size
+    if len(groups) == 1:
+        return {_WHOLE: groups[0]}
+    return {f"model-{n:05}-of-{len(groups):05}.safetensors": g for n, g in enumerate(groups, 1)}
 
 
 def export(folder: Path, params: Params, cfg: ModelConfig, tokenizer: Tokenizer) -> None:
-    """Write a folder that transformers loads. Files there are replaced only by whole ones."""
-    draft = folder.with_name(f".{folder.name}.unfinished")
-    shutil.rmtree(draft, ignore_errors=True)
-    draft.mkdir(parents=True)
-    save_tokenizer(tokenizer, draft)
-    for name, settings in _configs(cfg, tokenizer).items():
-        (draft / name).write_text(json.dumps(settings, indent=2))
-    weights = draft / "model.safetensors"
-    try:
-        safetensors.numpy.save_file(to_transformers(params, cfg), weights, {"format": "pt"})
-    except safetensors.SafetensorError as error:
-        raise OSError(f"{weights} could not be written ({error})") from error
-    shutil.copymode(draft / "config.json", weights)  # safetensors ignores the umask.
+    """Write a folder that transformers loads. All hosts call this, and the first one writes.
 
-    # File by file, so that what the user has added, such as a model card, stays.
-    folder.mkdir(exist_ok=True)
-    for file in sorted(draft.iterdir(), key=lambda file: file.name == "config.json"):
-        file.replace(folder / file.name)
-    draft.rmdir()
+    Files are replaced one by one, so that what the user has added, such as a model card, stays.
+    """
+    params, parts = _by_path(params), _all_parts(cfg)
+    sizes = {name: 4 * sum(math.prod(part.shape) for part in parts[name]) for name in parts}
+    files = _files(sizes)
+    if hosts.is_first() and len(files) > 1:  # Half old and half new, the folder must not load.
+        (folder / "config.json").unlink(missing_ok=True)
+    for file, names in files.items():
+        tensors = {name: _tensor(params, parts[name]) for name in names}
+        if hosts.is_first():
+            storage.write(folder / file, safetensors.numpy.save(tensors, {"format": "pt"}))
+
+    documents = layouts.write_configs(cfg, tokenizer)
+    if len(files) > 1:
+        weight_map = {name: file for file, names in files.items() for name in names}
+        index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}
+        documents = {_INDEX: index} | documents
+    with hosts.failing_together():
+        if hosts.is_first():
+            if len(files) > 1:  # A loader would prefer it.
+                (folder / _WHOLE).unlink(missing_ok=True)
+            save_tokenizer(tokenizer, folder)
+            for name, content in documents.items():
+                storage.write(folder / name, json.dumps(content, indent=2))

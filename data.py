@@ -6,7 +6,7 @@ to save, and a run goes on with the same data on any number of devices.
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import lru_cache
@@ -34,7 +34,7 @@ class Rows:
     build: Callable[[int, Generator], Batch]
 
 
-# --- Packing ---
+# --- Packing for denoising ---
 #
 # A row is a stretch of the corpus. Row i starts near i * stride, at the best place within a
 # little slack: a document's start, else a sentence's, else a word's. So any row is found without
@@ -64,13 +64,17 @@ def _cut(corpus: Corpus, seq_len: int, start: int, end: int, index: int) -> int:
     return earliest + int(marks.argmax())
 
 
-def _cuts_between_documents(corpus: Corpus, seq_len: int) -> list[int]:
-    """The bounds of rows that split no document which fits one, at the price of more padding."""
+def _document_starts(corpus: Corpus) -> list[int]:
     starts = []
     for block in range(0, len(corpus), 2**20):
         _, marks = corpus.read(block, block + 2**20)
         starts += (block + np.flatnonzero(marks == DOCUMENT)).tolist()
+    return starts
 
+
+def _cuts_between_documents(corpus: Corpus, seq_len: int) -> list[int]:
+    """The bounds of rows that split no document which fits one, at the price of more padding."""
+    starts = _document_starts(corpus)
     cuts, room = [], 0
     for start, end in pairwise(sorted({0, *starts, len(corpus)})):
         # Only the end of a lone document is held out without its BOS.
@@ -149,7 +153,7 @@ def add_noise(
     return noised
 
 
-# --- Rows ---
+# --- Denoising rows ---
 
 
 def _pack(documents: list[list[int]], seq_len: int, pad: int) -> Source:
@@ -206,6 +210,56 @@ def denoising_rows(
     return Rows(count=len(cuts) - 1 if cuts else _count_rows(len(corpus), seq_len), build=build)
 
 
+# --- Next-token rows ---
+
+
+def _starts_between_documents(corpus: Corpus, seq_len: int, eos: int) -> list[int]:
+    """The first places of rows that split no document which fits one."""
+    starts: list[int] = []
+    for start, end in pairwise(sorted({0, *_document_starts(corpus), len(corpus)})):
+        # A document's closing EOS is only a target, so it needs no place in the row.
+        end -= end == len(corpus) or int(corpus.read(end - 1, end)[0][0]) == eos
+        if not starts or end - starts[-1] > seq_len:
+            starts += range(start, end, seq_len)
+    return starts
+
+
+def next_token_rows(
+    corpus: Corpus, tokenizer: Tokenizer, seq_len: int, *, whole: bool = False
+) -> Rows:
+    """Rows in which each token predicts the next. With `whole`, only documents too long are cut.
+
+    Otherwise row i reads the corpus from i * seq_len, so rows are full. A document that is cut
+    goes on in the next row without a new BOS, and every token after a BOS is a target once.
+    """
+    starts: Sequence[int] = range(0, len(corpus) - 1, seq_len)
+    if whole:
+        starts = _starts_between_documents(corpus, seq_len, tokenizer.eos)
+
+    def build(index: int, _: Generator) -> Batch:
+        start = starts[index]
+        end = min(start + seq_len, starts[index + 1] if index + 1 < len(starts) else len(corpus))
+        tokens, marks = corpus.read(start, end + 1)
+        opens, places = marks == DOCUMENT, np.arange(len(tokens) - 1)
+        real = ~((tokens[:-1] == tokenizer.eos) & opens[1:])  # Nothing follows from an EOS.
+        opens[0] = True
+
+        def padded(values: np.ndarray, dtype: type = np.int32) -> np.ndarray:
+            row: np.ndarray = np.zeros(seq_len, dtype)
+            row[: len(values)] = values * real
+            return row
+
+        return Batch(
+            tokens=padded(tokens[:-1]),
+            targets=padded(tokens[1:]),
+            weights=padded(real, np.float32),
+            positions=padded(places - np.maximum.accumulate(places * opens[:-1])),
+            segments=padded(opens[:-1].cumsum()),
+        )
+
+    return Rows(count=len(starts), build=build)
+
+
 # --- Batches ---
 
 
@@ -219,31 +273,58 @@ def _order(count: int, seed: int, epoch: int) -> np.ndarray:
     return default_rng([_ORDER, seed, epoch]).permutation(count)
 
 
-def train_batch(rows: Rows, batch_size: int, seed: int, step: int) -> Batch:
-    """The batch that follows `step` updates. Epochs run on into each other, so all are full."""
+def targets_per_row(rows: Rows, seq_len: int) -> float:
+    """The mean over rows from all over the data set, of about a million tokens in all."""
+    sample = range(0, rows.count, math.ceil(rows.count * seq_len / 2**20))
+    return float(np.mean([rows.build(n, default_rng(0)).weights.sum() for n in sample]))
+
+
+def _row_sharding(mesh: Mesh) -> NamedSharding:
+    return NamedSharding(mesh, P(mesh.axis_names))
+
+
+def host_rows(mesh: Mesh, batch_size: int) -> list[int]:
+    """The rows of a batch that go to this host's devices."""
+    parts = _row_sharding(mesh).addressable_devices_indices_map((batch_size,)).values()
+    return sorted(row for part in parts if part for row in range(batch_size)[part[0]])
+
+
+def train_batch(
+    rows: Rows, batch_size: int, seed: int, step: int, *, only: Sequence[int] | None = None
+) -> Batch:
+    """The batch that follows `step` updates, or `only` some of its rows.
+
+    Epochs run on into each other, so all batches are full.
+    """
     built = []
-    for number in range(step * batch_size, (step + 1) * batch_size):
-        epoch, place = divmod(number, rows.count)
+    for row in only or range(batch_size):
+        epoch, place = divmod(step * batch_size + row, rows.count)
         index = int(_order(rows.count, seed, epoch)[place])
         built.append(rows.build(index, default_rng([_TRAIN_NOISE, seed, epoch, index])))
     return stack_rows(built)
 
 
-def eval_batches(rows: Rows, batch_size: int) -> Iterator[Batch]:
+def eval_batches(
+    rows: Rows, batch_size: int, *, only: Sequence[int] | None = None
+) -> Iterator[Batch]:
     """Every row once, with noise that never changes. Rows of no weight fill the last batch."""
+
+    def build(index: int) -> Batch:
+        if index >= rows.count:
+            return jax.tree.map(np.zeros_like, build(0))
+        return rows.build(index, default_rng([_EVAL_NOISE, index]))
+
     for start in range(0, rows.count, batch_size):
-        indices = range(start, min(start + batch_size, rows.count))
-        built = [rows.build(index, default_rng([_EVAL_NOISE, index])) for index in indices]
-        filler = jax.tree.map(np.zeros_like, built[0])
-        yield stack_rows(built + [filler] * (batch_size - len(built)))
+        yield stack_rows([build(start + row) for row in only or range(batch_size)])
 
 
 def prefetch(batches: Iterable[Batch], mesh: Mesh) -> Iterator[Batch]:
-    """`batches`, built and split over the devices by a thread that stays two ahead."""
-    sharding, batches = NamedSharding(mesh, P("data")), iter(batches)
+    """`batches` of this host's rows, built and put on the devices by a thread two ahead."""
+    sharding, batches = _row_sharding(mesh), iter(batches)
 
     def load() -> Batch | None:
-        return jax.device_put(next(batches, None), sharding)
+        batch = next(batches, None)
+        return batch and jax.make_array_from_process_local_data(sharding, batch)
 
     with ThreadPoolExecutor(1) as thread:
         ahead: deque[Future[Batch | None]] = deque(thread.submit(load) for _ in range(2))

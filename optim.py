@@ -1,4 +1,11 @@
-"""Optimizers and learning-rate schedules, assembled from optax."""
+"""Optimizers and learning-rate schedules, assembled from optax, and float16's loss scale.
+
+optax runs outside the shard_map, where a sharded array still counts as one. Inside it, clipping,
+Adafactor and Muon would each take their norms over a shard.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,40 +16,92 @@ from jax.typing import ArrayLike
 from config import OptimConfig
 from model import Params, ParamSpec
 
+# --- Schedules ---
+
 
 def learning_rate(cfg: OptimConfig, steps: int, done: ArrayLike) -> Array:
     """The rate of the update that follows `done` updates, in a run of `steps`.
 
     The warm-up ignores `steps`, so a run that is shorter than it simply ends while climbing.
     """
-    update = jnp.asarray(done) + 1
-    rate = cfg.lr * jnp.minimum(update / max(cfg.warmup_steps, 1), 1)
-    if cfg.schedule == "cosine":
-        peak = max(cfg.warmup_steps, 1)
-        decay = optax.cosine_decay_schedule(1.0, max(steps - peak, 1), cfg.final_lr_ratio)
-        rate *= jnp.where(update > peak, decay(update - peak), 1)
-    return rate
+    update, peak = jnp.asarray(done) + 1, max(cfg.warmup_steps, 1)
+    start = max(peak, round(steps * (1 - cfg.decay_fraction))) if cfg.schedule == "wsd" else peak
+    length = max(steps - start, 1)
+    decay = {
+        "constant": optax.constant_schedule(1.0),
+        "cosine": optax.cosine_decay_schedule(1.0, length, cfg.final_lr_ratio),
+        "linear": optax.linear_schedule(1.0, cfg.final_lr_ratio, length),
+        "wsd": optax.linear_schedule(1.0, cfg.final_lr_ratio, length),
+        "inverse_sqrt": lambda since: jnp.sqrt(peak / (peak + since)),
+    }[cfg.schedule]
+    return cfg.lr * jnp.minimum(update / peak, 1) * decay(jnp.maximum(update - start, 0))
+
+
+# --- Optimizers ---
+
+
+def _each_layer(spec: ParamSpec, function: Callable) -> Callable:
+    """`function` of each layer and expert by itself: optax would take norms across a stack."""
+    for _ in range(spec.outer_axes):
+        function = jax.vmap(function)
+    return function
 
 
 def _adaptive_clip(cfg: OptimConfig, table: Params) -> optax.GradientTransformation:
-    """Adaptive gradient clipping, layer by layer: optax alone would take norms across a stack."""
     clip = optax.adaptive_grad_clip(cfg.agc_clip, cfg.agc_eps)
 
-    def clip_layer(grad: Array, param: Array) -> Array:
-        return clip.update(grad, optax.EmptyState(), param)[0]
-
     def clip_leaf(spec: ParamSpec, grad: Array, param: Array) -> Array:
-        return (jax.vmap(clip_layer) if spec.stacked else clip_layer)(grad, param)
+        return _each_layer(spec, clip.update)(grad, optax.EmptyState(), param)[0]
 
     return optax.stateless(lambda grads, params: jax.tree.map(clip_leaf, table, grads, params))
 
 
+def _adafactor(table: Params) -> optax.GradientTransformation:
+    """Without its scaling by the weights' size, so that a rate means what it does for AdamW."""
+    one = optax.chain(optax.scale_by_factored_rms(), optax.clip_by_block_rms(1.0))
+
+    def init(params: Params) -> Params:
+        return jax.tree.map(lambda spec, w: _each_layer(spec, one.init)(w), table, params)
+
+    def update(grads: Params, state: Params, params: Params) -> tuple[Params, Params]:
+        def update_leaf(spec: ParamSpec, *leaf: Any) -> Any:
+            return _each_layer(spec, one.update)(*leaf)
+
+        pairs = jax.tree.map(update_leaf, table, grads, state, params)
+        updates = jax.tree.map(lambda _, pair: pair[0], table, pairs)
+        return updates, jax.tree.map(lambda _, pair: pair[1], table, pairs)
+
+    return optax.GradientTransformation(init, update)
+
+
+def _muon(cfg: OptimConfig, table: Params) -> optax.GradientTransformation:
+    """Orthogonalised momentum for each of the blocks' matrices, and Adam for all else."""
+
+    def last_two_axes(matrices: Params) -> Params:
+        return jax.tree.map(lambda _: optax.contrib.MuonDimensionNumbers(-2, -1), matrices)
+
+    def sized_like_adam(updates: Params, _: Any) -> Params:
+        """To a root mean square of about 0.2, so that one rate serves both parts."""
+        return jax.tree.map(lambda update: update * 0.2 * max(update.shape[-2:]) ** 0.5, updates)
+
+    muon = optax.chain(
+        optax.contrib.scale_by_muon(beta=cfg.muon_momentum, weight_dimension_numbers=last_two_axes),
+        optax.stateless(sized_like_adam),
+    )
+    parts = {"muon": muon, "adam": optax.scale_by_adam(cfg.beta1, cfg.beta2, cfg.eps)}
+    labels = jax.tree.map(lambda spec: "muon" if spec.role == "matrix" else "adam", table)
+    return optax.partition(parts, labels)
+
+
 def make_optimizer(cfg: OptimConfig, table: Params, steps: int) -> optax.GradientTransformation:
     """The optimizer for the parameters that `table` declares, over a run of `steps`."""
-    if cfg.name == "adamw":
-        direction = optax.scale_by_adam(cfg.beta1, cfg.beta2, cfg.eps)
-    else:
-        direction = _adaptive_clip(cfg, table)
+    direction = {
+        "adamw": optax.scale_by_adam(cfg.beta1, cfg.beta2, cfg.eps),
+        "sgd_agc": _adaptive_clip(cfg, table),
+        "lion": optax.scale_by_lion(cfg.beta1, cfg.beta2),
+        "adafactor": _adafactor(table),
+        "muon": _muon(cfg, table),
+    }[cfg.name]
     decays = jax.tree.map(lambda spec: spec.role in ("matrix", "embedding"), table)
     # The names are the keys of the optimizer's state in a checkpoint.
     return optax.named_chain(
@@ -50,4 +109,30 @@ def make_optimizer(cfg: OptimConfig, table: Params, steps: int) -> optax.Gradien
         ("direction", direction),
         ("decay", optax.add_decayed_weights(cfg.weight_decay, decays)),
         ("rate", optax.scale_by_learning_rate(lambda done: learning_rate(cfg, steps, done))),
+    )
+
+
+# --- The loss scale ---
+
+
+class LossScale(NamedTuple):
+    """The factor that lifts the gradients into float16's range."""
+
+    value: Array
+    streak: Array  # updates since the value last changed
+    skipped: Array  # updates lost to overflows so far
+
+
+def init_loss_scale(cfg: OptimConfig) -> LossScale:
+    """The scale before the first update."""
+    return LossScale(jnp.float32(cfg.loss_scale), jnp.int32(0), jnp.int32(0))
+
+
+def next_loss_scale(cfg: OptimConfig, scale: LossScale, overflowed: Array) -> LossScale:
+    """Half after an overflow, and double after long enough without one."""
+    grows = scale.streak + 1 >= cfg.loss_scale_interval
+    return LossScale(
+        value=scale.value * jnp.where(overflowed, 0.5, jnp.where(grows, 2, 1)),
+        streak=jnp.where(overflowed | grows, 0, scale.streak + 1),
+        skipped=scale.skipped + overflowed,
     )

@@ -10,15 +10,16 @@ import os
 import re
 import tempfile
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from tqdm import tqdm
 
+import bins
 import readers
 import store
 from config import Config, UserError
-from tokenizer import Tokenizer, load_tokenizer, save_tokenizer, train_bpe
+from tokenizer import Tokenizer, load_tokenizer, numbers_tokenizer, save_tokenizer, train_bpe
 
 _BPE_SIZE = 8192
 _BPE_CHARACTERS = 100_000_000  # The trainer holds every distinct word, so it reads no more.
@@ -38,13 +39,38 @@ class Prepared:
 class _Text:
     files: list[Path]  # None of them: the built-in sample.
     digest: str
+    largest_ids: dict[Path, int] = field(default_factory=dict)  # only for .bin files
 
 
 def _digest(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:24]
 
 
+def _survey(cfg: Config, path: Path) -> tuple[str, int]:
+    """A .bin file's hash and largest id. It is read through only when it is new or has changed."""
+    file, stat = bins.open_file(path), path.stat()
+
+    def build(folder: Path) -> None:
+        (folder / "survey.json").write_text(json.dumps(bins.survey(file)))
+
+    key = _digest(str(path.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+    folder = _cached(cfg, f"bin-{key}", build)
+    try:
+        digest, largest, looks_wider = json.loads((folder / "survey.json").read_text())
+    except (OSError, ValueError) as error:
+        raise UserError(f"{folder} does not open; delete it to have it made again.") from error
+    if looks_wider:
+        tqdm.write(f"Warning: every second id in {path} is 0. It is read as uint16; is it wider?")
+    return digest, largest
+
+
 def _text(cfg: Config, files: list[Path]) -> _Text:
+    if token_files := [path for path in files if readers.file_format(path) == ".bin"]:
+        if token_files != files:
+            raise UserError(f"{token_files[0]} holds ids, and other files text; give one kind.")
+        bar = tqdm(files, desc="checking files", leave=False, delay=2)
+        digests, largest = zip(*(_survey(cfg, path) for path in bar), strict=True)
+        return _Text(files, _digest(digests), dict(zip(files, largest, strict=True)))
     contents = []
     for path in tqdm(files, desc="checking files", leave=False, delay=2):
         with path.open("rb") as file:
@@ -94,10 +120,21 @@ def _bpe_documents(cfg: Config, text: _Text) -> Iterator[str]:
                 break
 
 
-def _tokenizer(cfg: Config, text: _Text) -> Tokenizer:
+def _tokenizer(cfg: Config, text: _Text, eval_text: _Text | None) -> Tokenizer:
+    for_decoder = cfg.model.encoder_layers == 0
     match = re.fullmatch(r"bpe(?::(.*))?", cfg.tokenizer)
     if not match:
-        return load_tokenizer(cfg.tokenizer)
+        return load_tokenizer(cfg.tokenizer, for_decoder=for_decoder)
+    if eval_text and bool(eval_text.largest_ids) != bool(text.largest_ids):
+        raise UserError("to use text beside .bin files, name the --tokenizer that made those.")
+    if text.largest_ids:
+        ids = 1 + max((text.largest_ids | (eval_text or text).largest_ids).values())
+        print(
+            f"A .bin file has no text to train a tokenizer on, so its {ids:,} ids stay numbers. "
+            "For a model that reads text, name the --tokenizer that made it."
+        )
+        return numbers_tokenizer(ids, for_decoder=for_decoder)
+
     size = match[1] or str(_BPE_SIZE)
     least = load_tokenizer("bytes").vocab_size
     if not size.isdecimal() or int(size) < least:
@@ -106,17 +143,39 @@ def _tokenizer(cfg: Config, text: _Text) -> Tokenizer:
     def build(folder: Path) -> None:
         save_tokenizer(train_bpe(_bpe_documents(cfg, text), int(size)), folder)
 
-    return load_tokenizer(str(_cached(cfg, f"bpe-{_digest(text.digest, int(size))}", build)))
+    folder = _cached(cfg, f"bpe-{_digest(text.digest, int(size))}", build)
+    return load_tokenizer(str(folder), for_decoder=for_decoder)
 
 
-def _store(cfg: Config, text: _Text, tokenizer: Tokenizer, tokenizer_digest: str) -> Path:
+def _controls(tokenizer: Tokenizer) -> list[int]:
+    """A decoder's BOS and EOS can differ between tokenizers that are otherwise the same."""
+    return [tokenizer.bos, tokenizer.eos] if tokenizer.for_decoder else []
+
+
+def _store(cfg: Config, text: _Text, tokenizer: Tokenizer) -> Path:
     def build(folder: Path) -> None:
         store.write_store(folder, _documents(cfg, text.files, "tokenising"), tokenizer)
         if store.open_store(folder).documents == 0:
             others = " or the files after it" if len(text.files) > 1 else ""
             raise UserError(f"there is no text in {text.files[0]}{others}; give other data.")
 
+    tokenizer_digest = _digest(tokenizer.backend.to_str(), *_controls(tokenizer))
     return _cached(cfg, f"tokens-{_digest(store.FORMAT, text.digest, tokenizer_digest)}", build)
+
+
+def _corpus(cfg: Config, text: _Text, tokenizer: Tokenizer) -> store.Corpus:
+    if not text.largest_ids:
+        return store.open_store(_store(cfg, text, tokenizer))
+    size = tokenizer.vocab_size
+    for path, largest in text.largest_ids.items():
+        if largest >= size:  # On a device, it would give no error, only a wrong row.
+            raise UserError(
+                f"{path} has the id {largest:,}, and the tokenizer only {size:,} ids; "
+                "name the --tokenizer that made it."
+            )
+    # No other trainer has our byte tokenizer, so its BOS is just another id in their files.
+    separated = tokenizer.for_decoder and cfg.tokenizer != "bytes"
+    return bins.open_corpus(list(map(bins.open_file, text.files)), tokenizer, separated=separated)
 
 
 def prepare(cfg: Config) -> Prepared:
@@ -130,20 +189,25 @@ def prepare(cfg: Config) -> Prepared:
         print(f"The files of --data that are also in --eval-data are {outcome}.")
 
     text = _text(cfg, others or files)
-    tokenizer = _tokenizer(cfg, text)
-    # Not the saved file's hash, which changes with the version of the library that writes it.
-    vocabulary = _digest(sorted(tokenizer.backend.get_vocab().items()))
-    fingerprints = {"data": text.digest, "eval_data": "", "tokenizer": vocabulary}
-    tokenizer_digest = _digest(tokenizer.backend.to_str())
+    eval_text = _text(cfg, eval_files) if eval_files else None
+    tokenizer = _tokenizer(cfg, text, eval_text)
+    fingerprints = {
+        "data": text.digest,
+        "eval_data": eval_text.digest if eval_text else "",
+        # Not the saved file's hash, which changes with the version of the library that writes it.
+        "tokenizer": _digest(sorted(tokenizer.backend.get_vocab().items()), *_controls(tokenizer)),
+    }
 
-    if eval_files:  # These first: they are few, and a mistake in them should not wait for hours.
-        eval_text = _text(cfg, eval_files)
-        fingerprints["eval_data"] = eval_text.digest
-        held_out = store.open_store(_store(cfg, eval_text, tokenizer, tokenizer_digest))
-        train = store.open_store(_store(cfg, text, tokenizer, tokenizer_digest))
+    if eval_text:  # These first: they are few, and a mistake in them should not wait for hours.
+        held_out = _corpus(cfg, eval_text, tokenizer)
+        train = _corpus(cfg, text, tokenizer)
+    elif text.largest_ids:
+        train, held_out = store.split_off_end(_corpus(cfg, text, tokenizer), cfg.eval_fraction)
     else:
-        folder = _store(cfg, text, tokenizer, tokenizer_digest)
-        train, held_out = store.split_store(folder, cfg.eval_fraction)
-        if len(train) < 3:
-            raise UserError("--data is too short to hold any of it out; give more text.")
+        train, held_out = store.split_store(_store(cfg, text, tokenizer), cfg.eval_fraction)
+    if len(train) < 3:
+        reason = "train on" if eval_text else "hold any of it out"
+        raise UserError(f"--data is too short to {reason}; give more text.")
+    if len(held_out) < 2:
+        raise UserError("--eval-data has only one token; give more.")
     return Prepared(tokenizer=tokenizer, train=train, held_out=held_out, fingerprints=fingerprints)

@@ -35,7 +35,8 @@ def find_files(names: Sequence[str]) -> list[Path]:
     for name in names:
         found = _expand(name)
         if not found:
-            raise UserError(f"no {', '.join(_FORMATS)} file was found at {name}; check the path.")
+            formats = ", ".join((*_FORMATS, ".bin"))
+            raise UserError(f"no {formats} file was found at {name}; check the path.")
         for file in found:
             files.setdefault(file.resolve(), file)
     return list(files.values())
@@ -66,12 +67,12 @@ def _matches(root: Path, pattern: str) -> list[Path]:
     for path in (root / name for name in names):
         if path.is_dir():  # glob leaves out hidden files and folders.
             inside = (path / name for name in glob.glob("**", root_dir=path, recursive=True))
-            files += [
-                file for file in inside if file_format(file) in _FORMATS and not file.is_dir()
-            ]
-        elif file_format(path) in (*_FORMATS, ".json"):
+            files += [file for file in inside if file_format(file) != ".json" and not file.is_dir()]
+        else:
             files.append(path)
-    return sorted(files)
+    # Many other things are called .bin, so those count only where there is no text.
+    text = [file for file in files if file_format(file) in (*_FORMATS, ".json")]
+    return sorted(text or (file for file in files if file_format(file) == ".bin"))
 
 
 def file_format(path: Path) -> str:
@@ -121,7 +122,7 @@ def _read_file(path: Path, raw: IO[bytes], field: str, txt_document: str) -> Ite
             case _:
                 raise UserError(
                     f"{path}: the name does not say what it holds. Give it one of the endings "
-                    f"{', '.join(_FORMATS)}, with .gz after it if it is gzipped."
+                    f"{', '.join(_FORMATS)}, with .gz after it if it is gzipped, or .bin for ids."
                 )
     except (OSError, EOFError, UnicodeError, zlib.error) as error:
         raise UserError(f"{path} is damaged ({error}); replace it or leave it out.") from error

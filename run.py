@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+import tempfile
 import uuid
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -13,15 +14,21 @@ from jax.sharding import Mesh
 
 import convert
 import data
+import hosts
+import layouts
+import storage
 from config import PRESETS, Config, UserError
 from prepare import Prepared, prepare
-from tokenizer import has_tokenizer, save_tokenizer
+from store import Corpus
+from tokenizer import Tokenizer, has_tokenizer, save_tokenizer
 
 FORMAT = 1
 
+# These may differ between the hosts of a run.
+_PER_HOST = {"cache_dir", "wandb", "jax_smi", "hosts.coordinator", "hosts.count", "hosts.index"}
 # These may change when a run goes on. All other settings define it.
-_FREE = {"out", "cache_dir", "steps", "epochs", "log_every", "eval_every", "save_every"}
-_FREE |= {"wandb", "jax_smi", "model.unroll", "model.loss_chunk"}
+_FREE = _PER_HOST | {"out", "steps", "epochs", "tokens", "log_every", "eval_every", "save_every"}
+_FREE |= {"accum", "mesh.fsdp", "model.remat", "model.unroll", "model.loss_chunk"}
 # These are compared by what they hold, so that files may move.
 _BY_CONTENT = {"data", "eval_data", "tokenizer"}
 _OUTPUTS = ("checkpoints", "metrics.jsonl", "model", "tokenizer")
@@ -42,17 +49,24 @@ class Run:
     init_folder: Path | None
     notes: list[str]  # choices that the user should hear about
 
+    @property
+    def local(self) -> Path:
+        """For files that a bucket cannot hold, because they grow: `out`, or a temporary folder."""
+        if storage.in_bucket(self.out):
+            return Path(tempfile.gettempdir()) / f"plaintrain-{self.id}"
+        return self.out
+
 
 # --- The folder ---
 
 
-def _settings(cfg: dict[str, Any]) -> dict[str, Any]:
-    """The settings that define a run, flat and as JSON would give them back."""
+def _settings(cfg: dict[str, Any], without: set[str] = _FREE) -> dict[str, Any]:
+    """The settings, by default those that define a run, flat and as JSON would give them back."""
     flat: dict[str, Any] = {}
     for name, value in json.loads(json.dumps(cfg)).items():
         is_section = isinstance(value, dict)
         flat |= {f"{name}.{key}": value[key] for key in value} if is_section else {name: value}
-    return {name: value for name, value in flat.items() if name not in _FREE}
+    return {name: value for name, value in flat.items() if name not in without}
 
 
 def _flag(name: str) -> str:
@@ -61,13 +75,15 @@ def _flag(name: str) -> str:
 
 def _folder(cfg: Config) -> Path:
     if cfg.out is not None:
-        if "://" in cfg.out or not cfg.out:
-            raise UserError(f"--out {cfg.out!r} is not a folder on this machine; give one.")
-        return Path(cfg.out).expanduser()
+        if not cfg.out or ("://" in cfg.out and not storage.in_bucket(cfg.out)):
+            raise UserError(
+                f"--out {cfg.out!r} is not a folder on this machine or a gs:// one; give either."
+            )
+        return storage.locate(cfg.out)
     # Only what differs from the defaults counts, so a new setting renames no run.
     defaults = _settings(asdict(Config()))
     changed = {k: v for k, v in _settings(asdict(cfg)).items() if v != defaults[k]}
-    if 0 in (cfg.steps, cfg.epochs):  # To evaluate --init is not to evaluate what grew from it.
+    if 0 in (cfg.steps, cfg.epochs, cfg.tokens):  # To evaluate --init, not what grew from it.
         changed["steps"] = 0
     digest = hashlib.sha256(json.dumps(changed, sort_keys=True).encode()).hexdigest()
     return Path("runs") / f"{cfg.preset}-{digest[:8]}"
@@ -93,7 +109,6 @@ def _read_record(out: Path) -> dict[str, Any] | None:
 
 def _write_record(run: Run) -> None:
     """Claim the folder with the settings and the tokenizer that the run starts with."""
-    run.out.mkdir(parents=True, exist_ok=True)
     record = {
         "format": FORMAT,
         "id": run.id,
@@ -101,14 +116,9 @@ def _write_record(run: Run) -> None:
         "fingerprints": run.text.fingerprints,
     }
     if not (run.out / "run.json").exists():
-        draft = run.out / ".run.json.unfinished"
-        draft.write_text(json.dumps(record, indent=2))
-        draft.rename(run.out / "run.json")
-    if not (run.out / "tokenizer").exists():
-        draft = run.out / ".tokenizer.unfinished"
-        draft.mkdir(exist_ok=True)
-        save_tokenizer(run.text.tokenizer, draft)
-        draft.rename(run.out / "tokenizer")
+        storage.write(run.out / "run.json", json.dumps(record, indent=2))
+    if not has_tokenizer(run.out / "tokenizer"):
+        save_tokenizer(run.text.tokenizer, run.out / "tokenizer")
 
 
 def _protect_result(out: Path) -> None:
@@ -156,11 +166,17 @@ def _with_init(cfg: Config, folder: Path, notes: list[str]) -> Config:
     """`cfg` with the architecture and the tokenizer of the model in `folder`."""
     preset = PRESETS.get(cfg.preset, Config())
     model = convert.load_config(folder, cfg.model)
-    for name in convert.SIZES:
+    stretched = {}
+    for name in layouts.ARCHITECTURE:
         asked, loaded = getattr(cfg.model, name), getattr(model, name)
-        if asked not in (0, loaded, getattr(preset.model, name)):
+        left_open = asked == 0 and name in ("vocab_size", "max_positions", "kv_heads")
+        if left_open or asked in (loaded, getattr(preset.model, name)):
+            continue
+        if model.positions != "rope" or not name.startswith(("rope_", "max_positions")):
             flag = _flag(f"model.{name}")
             raise UserError(f"{flag} is {asked}, but --init brings {loaded}; leave {flag} out.")
+        stretched[name] = asked  # No weight has a shape that depends on these.
+    model = replace(model, **stretched)
     if not has_tokenizer(folder):
         notes.append(f"{cfg.init} has no tokenizer, so --tokenizer {cfg.tokenizer} is used.")
         return replace(cfg, model=model)
@@ -170,24 +186,37 @@ def _with_init(cfg: Config, folder: Path, notes: list[str]) -> Config:
 
 
 def _batch_size(cfg: Config, mesh: Mesh, notes: list[str]) -> int:
-    def divisible(rows: int) -> int:
-        return math.ceil(rows / mesh.size) * mesh.size
+    """It never depends on --accum, which must not change the result."""
 
-    if cfg.batch_size is None and mesh.devices.flat[0].platform != "cpu":
-        return cfg.rows_per_accelerator * mesh.size
-    if cfg.batch_size is None:
-        rows = divisible(cfg.rows_on_cpu)
+    def rounded_up(rows: int, parts: int) -> int:
+        return math.ceil(rows / parts) * parts
+
+    rows = cfg.batch_size or cfg.rows_per_accelerator * mesh.size
+    if cfg.batch_size is None and mesh.devices.flat[0].platform == "cpu":
+        rows = rounded_up(cfg.rows_on_cpu, mesh.size)
         notes.append(
             f"On a CPU, a batch is {rows} rows; a TPU chip or a GPU would take "
             f"{cfg.rows_per_accelerator}. --batch-size changes that."
         )
-        return rows
-    if cfg.batch_size % mesh.size:
+    if rows % (mesh.size * cfg.accum):
+        micro = f" x {cfg.accum} micro-batches (--accum)" if cfg.accum > 1 else ""
         raise UserError(
-            f"a batch of {cfg.batch_size} rows does not divide over {mesh.size} devices; "
-            f"a run with --batch-size {divisible(cfg.batch_size)} would."
+            f"a batch of {rows} rows does not divide over {mesh.size} devices{micro}; "
+            f"a run with --batch-size {rounded_up(rows, mesh.size * cfg.accum)} would."
         )
-    return cfg.batch_size
+    return rows
+
+
+def _rows(cfg: Config, corpus: Corpus, tokenizer: Tokenizer, whole: bool) -> data.Rows:
+    if cfg.model.encoder_layers:
+        return data.denoising_rows(corpus, tokenizer, cfg.noise, cfg.seq_len, whole=whole)
+    return data.next_token_rows(corpus, tokenizer, cfg.seq_len, whole=whole)
+
+
+def _steps(cfg: Config, rows: data.Rows, batch_size: int) -> int:
+    if cfg.tokens:
+        return math.ceil(cfg.tokens / (batch_size * data.targets_per_row(rows, cfg.seq_len)))
+    return cfg.steps or math.ceil((cfg.epochs or 0) * rows.count / batch_size)
 
 
 def _with_vocabulary(cfg: Config, needed: int) -> Config:
@@ -200,50 +229,104 @@ def _with_vocabulary(cfg: Config, needed: int) -> Config:
     return replace(cfg, model=replace(cfg.model, vocab_size=cfg.model.vocab_size or needed))
 
 
-def open_run(cfg: Config, mesh: Mesh) -> Run:
-    """Start the run that `cfg` describes, or find it again. The quick checks come first."""
-    if cfg.steps is None and cfg.epochs is None:
-        raise UserError("the run has no length; give --steps or --epochs.")
-    if jax.process_count() > 1:
-        raise UserError("plaintrain trains on one host's devices; run it on a single machine.")
+def _settle(cfg: Config, mesh: Mesh) -> Run:
+    """The run that `cfg` describes, with nothing written yet. The quick checks come first."""
+    if cfg.steps is None and cfg.epochs is None and cfg.tokens is None:
+        raise UserError("the run has no length; give --steps, --epochs or --tokens.")
     out, notes = _folder(cfg), list[str]()
     record = _read_record(out)
     init_folder = None if cfg.init is None else convert.find_model(cfg.init)
     if init_folder:
         cfg = _with_init(cfg, init_folder, notes)
     if cfg.seq_len > cfg.model.max_positions:
+        fixed = cfg.init and cfg.model.positions == "learned"
         raise UserError(
             f"--seq-len {cfg.seq_len} is past the model's {cfg.model.max_positions} positions; "
-            + ("lower it." if cfg.init else "lower it, or raise --model.max-positions.")
+            + ("lower it." if fixed else "lower it, or raise --model.max-positions.")
         )
     if record:
         cfg = _as_recorded(cfg, out, record["config"])
         _protect_result(out)
     batch_size = _batch_size(cfg, mesh, notes)
 
+    if layouts.model_type(cfg.model) == "plaintrain":
+        notes.append(
+            "transformers has no class for this architecture; only --init reads the result."
+        )
+
     # Another version of the BPE trainer might choose other merges, so a run keeps its own.
     same_bpe = record and cfg.tokenizer == record["config"]["tokenizer"]
-    keep = same_bpe and cfg.tokenizer.partition(":")[0] == "bpe" and (out / "tokenizer").exists()
+    keep = (
+        same_bpe and cfg.tokenizer.partition(":")[0] == "bpe" and has_tokenizer(out / "tokenizer")
+    )
     text = prepare(replace(cfg, tokenizer=str(out / "tokenizer")) if keep else cfg)
     if record:
         changed = [k for k, v in record["fingerprints"].items() if v != text.fingerprints[k]]
         _refuse(out, [f"what {_flag(name)} holds has changed" for name in changed])
     cfg = _with_vocabulary(cfg, text.tokenizer.vocab_size)
 
-    train_rows = data.denoising_rows(text.train, text.tokenizer, cfg.noise, cfg.seq_len)
-    run = Run(
+    train_rows = _rows(cfg, text.train, text.tokenizer, whole=False)
+    return Run(
         cfg=cfg,
         out=out,
         id=record["id"] if record else uuid.uuid4().hex,
-        steps=cfg.steps or math.ceil((cfg.epochs or 0) * train_rows.count / batch_size),
+        steps=_steps(cfg, train_rows, batch_size),
         batch_size=batch_size,
         text=text,
         train_rows=train_rows,
-        eval_rows=data.denoising_rows(
-            text.held_out, text.tokenizer, cfg.noise, cfg.seq_len, whole=True
-        ),
+        eval_rows=_rows(cfg, text.held_out, text.tokenizer, whole=True),
         init_folder=init_folder,
         notes=notes,
     )
-    _write_record(run)
+
+
+# --- Several hosts ---
+
+
+def _check_hosts_agree(run: Run) -> None:
+    """JAX trusts hosts to hold the same values, and would train on silently if they did not."""
+    ours = _settings(asdict(run.cfg), without=_PER_HOST) | run.text.fingerprints
+    with hosts.failing_together():
+        ours["init"] = run.init_folder and convert.fingerprint(run.init_folder, run.cfg.model)
+    first, *others = hosts.exchange(ours)
+    for index, theirs in enumerate(others, 1):
+        if flags := [_flag(name) for name in first if first[name] != theirs.get(name)]:
+            raise UserError(
+                f"hosts 0 and {index} differ in {', '.join(flags)}; "
+                "give all hosts the same command and the same files."
+            )
+
+
+def _check_folder_is_shared(run: Run) -> None:
+    if not storage.in_bucket(run.out):
+        # Making and listing the folder gets a network file system to look again.
+        run.out.mkdir(parents=True, exist_ok=True)
+        record = _read_record(run.out) if any(run.out.iterdir()) else None
+        if not record or record["id"] != run.id:
+            raise UserError(
+                f"{run.out} is not the folder that host 0 sees. All hosts write checkpoints, "
+                "so give an --out on a shared disk or in a gs:// bucket."
+            )
+
+
+def open_run(cfg: Config, mesh: Mesh) -> Run:
+    """Start the run that `cfg` describes, or find it again. All hosts call this together."""
+    if cfg.hosts.count not in (None, jax.process_count()):
+        raise UserError(
+            f"--hosts.count is {cfg.hosts.count}, and JAX sees {jax.process_count()}. "
+            "A program must call hosts.connect before it uses JAX."
+        )
+    with hosts.failing_together():
+        run = _settle(cfg, mesh)
+    if jax.process_count() == 1:
+        _write_record(run)
+        return run
+
+    _check_hosts_agree(run)
+    run = replace(run, id=hosts.exchange(run.id)[0])
+    with hosts.failing_together():
+        if hosts.is_first():
+            _write_record(run)
+    with hosts.failing_together():
+        _check_folder_is_shared(run)
     return run

@@ -7,9 +7,10 @@ cut and noised by these marks alone, so training needs to know nothing of script
 import json
 import sys
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import regex
@@ -43,10 +44,10 @@ _SENTENCE_END = regex.compile(
 class Corpus:
     """Stretches of a store, read as one stream of documents, each BOS, text, EOS."""
 
-    _tokens: np.ndarray
-    _marks: np.ndarray
+    _tokens: Any  # This and the next are arrays, or stand-ins that an array of places can index.
+    _marks: Any
     _stretches: np.ndarray  # (start, end) pairs
-    documents: int
+    documents: int | None  # None: not counted
 
     @cached_property
     def _offsets(self) -> np.ndarray:
@@ -170,19 +171,29 @@ def open_store(folder: Path) -> Corpus:
     return Corpus(tokens, marks, np.array([[0, len(tokens)]]), len(ends))
 
 
+def _held_out_tokens(length: int, fraction: float) -> int:
+    return min(int(fraction * length), _MOST_HELD_OUT_TOKENS)
+
+
+def split_off_end(corpus: Corpus, fraction: float) -> tuple[Corpus, Corpus]:
+    """A corpus of one stretch as a training corpus, and about `fraction` of it from its end."""
+    cut = len(corpus) - max(_held_out_tokens(len(corpus), fraction), 2)
+    # The head takes one token more: its last one is read as an EOS, or only as a target.
+    head = replace(corpus, _stretches=np.array([[0, cut + 1]]))
+    tail = replace(corpus, _stretches=np.array([[cut, len(corpus)]]))
+    return head, replace(tail, documents=corpus.documents and 0)
+
+
 def split_store(folder: Path, fraction: float) -> tuple[Corpus, Corpus]:
     """A store as a training corpus, and about `fraction` of it held out in whole documents.
 
     The choice is random but takes no seed, so that runs on the same data can be compared.
     """
     tokens, marks, ends = _map(folder)
-    budget = min(int(fraction * len(tokens)), _MOST_HELD_OUT_TOKENS)
     if len(ends) == 1:  # There is no other document to hold out, so its end has to do.
-        cut = len(tokens) - max(budget, 2)
-        # The head takes one token more, since a corpus's last token is read as its EOS.
-        head, tail = np.array([[0, cut + 1]]), np.array([[cut, len(tokens)]])
-        return Corpus(tokens, marks, head, 1), Corpus(tokens, marks, tail, 0)
+        return split_off_end(open_store(folder), fraction)
 
+    budget = _held_out_tokens(len(tokens), fraction)
     drawn = np.random.default_rng(0).choice(len(ends), min(len(ends), 100_000), replace=False)
     candidates = np.stack([np.where(drawn > 0, ends[drawn - 1], 0), ends[drawn]], axis=1)
     chosen = []

@@ -5,20 +5,28 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import tokenizers
 from tokenizers import AddedToken, decoders, models, pre_tokenizers, processors, trainers
 
 import hub
+import storage
 from config import UserError
 
 _FILES = ("tokenizer.json", "vocab.json", "merges.txt")
+_SETTINGS = "tokenizer_config.json"
 # The spellings that each control token goes by. The first is BART's.
 _SPELLINGS = {
     "bos": ("<s>", "[CLS]", "<bos>"),
     "pad": ("<pad>", "[PAD]"),
     "eos": ("</s>", "[SEP]", "<eos>"),
     "mask": ("<mask>", "[MASK]"),
+}
+_DECODER_SPELLINGS = {
+    "bos": ("<|begin_of_text|>", *_SPELLINGS["bos"]),
+    "eos": ("<|end_of_text|>", "<|endoftext|>", *_SPELLINGS["eos"]),
+    "pad": _SPELLINGS["pad"],
 }
 _BART_CONTROLS = ("<s>", "<pad>", "</s>", "<unk>", "<mask>")
 
@@ -32,6 +40,8 @@ class Tokenizer:
     pad: int
     eos: int
     mask: int
+    # Then it needs only an EOS, which stands in for the other three where they are missing.
+    for_decoder: bool = False
 
     @property
     def vocab_size(self) -> int:
@@ -52,14 +62,33 @@ def _break_up(backend: tokenizers.Tokenizer, spellings: Iterable[str]) -> None:
             backend.pre_tokenizer = pre_tokenizers.Sequence([s for s in steps if s is not None])
 
 
-def _wrap(backend: tokenizers.Tokenizer) -> Tokenizer:
+def _known(backend: tokenizers.Tokenizer, spellings: Iterable[object], default: str) -> str:
+    known = (s for s in spellings if isinstance(s, str) and backend.token_to_id(s) is not None)
+    return next(known, default)
+
+
+def _decoder_controls(backend: tokenizers.Tokenizer, declared: dict[str, Any]) -> dict[str, str]:
+    """What tokenizer_config.json names comes first. A pretrained decoder has no row to spare."""
+
+    def find(role: str, default: str) -> str:
+        token = declared.get(f"{role}_token")
+        token = token.get("content") if isinstance(token, dict) else token
+        return _known(backend, [token, *_DECODER_SPELLINGS[role]], default)
+
+    eos = find("eos", _SPELLINGS["eos"][0])
+    return {"eos": eos, "bos": find("bos", eos), "pad": find("pad", eos), "mask": eos}
+
+
+def _wrap(
+    backend: tokenizers.Tokenizer, for_decoder: bool = False, declared: dict[str, Any] | None = None
+) -> Tokenizer:
     """Find the control tokens, add those that are missing, and make `backend` keep all text."""
-    spelled = {}
-    for role, spellings in _SPELLINGS.items():
-        known = (spelling for spelling in spellings if backend.token_to_id(spelling) is not None)
-        spelling = next(known, spellings[0])
+    if for_decoder:
+        spelled = _decoder_controls(backend, declared or {})
+    else:
+        spelled = {role: _known(backend, names, names[0]) for role, names in _SPELLINGS.items()}
+    for spelling in spelled.values():
         backend.add_special_tokens([_control(spelling)])
-        spelled[role] = spelling
     backend.no_truncation()
     backend.no_padding()
     backend.post_processor = None
@@ -67,7 +96,8 @@ def _wrap(backend: tokenizers.Tokenizer) -> Tokenizer:
     if isinstance(backend.model, models.Unigram):
         _break_up(backend, spelled.values())
     vocab = backend.get_vocab()
-    return Tokenizer(backend=backend, **{role: vocab[name] for role, name in spelled.items()})
+    ids = {role: vocab[name] for role, name in spelled.items()}
+    return Tokenizer(backend=backend, for_decoder=for_decoder, **ids)
 
 
 def _byte_level(model: models.Model) -> tokenizers.Tokenizer:
@@ -90,19 +120,26 @@ def train_bpe(documents: Iterable[str], vocab_size: int) -> Tokenizer:
     return _wrap(backend)
 
 
+def numbers_tokenizer(size: int, *, for_decoder: bool = False) -> Tokenizer:
+    """A stand-in where only ids are known. It spells each as its number; control tokens follow."""
+    backend = tokenizers.Tokenizer(models.WordLevel({str(id): id for id in range(size)}))
+    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return _wrap(backend, for_decoder)
+
+
 def has_tokenizer(folder: Path) -> bool:
     """Whether `load_tokenizer` finds its files in `folder`."""
     whole, vocab, merges = ((folder / name).is_file() for name in _FILES)
     return whole or (vocab and merges)
 
 
-def load_tokenizer(name: str) -> Tokenizer:
+def load_tokenizer(name: str, *, for_decoder: bool = False) -> Tokenizer:
     """The tokenizer in a file, a folder or a hub model, or one token a byte for "bytes"."""
     if name == "bytes":
-        return train_bpe([], vocab_size=0)
-    path = Path(name).expanduser()
+        return _wrap(train_bpe([], vocab_size=0).backend, for_decoder)
+    path = storage.locate(name)
     if not path.is_file():
-        folder = hub.model_folder(name, _FILES)
+        folder = path if storage.in_bucket(path) else hub.model_folder(name, [*_FILES, _SETTINGS])
         if not has_tokenizer(folder):
             raise UserError(
                 f"{name} has no tokenizer.json, nor a vocab.json with a merges.txt; "
@@ -111,9 +148,13 @@ def load_tokenizer(name: str) -> Tokenizer:
         path = folder / "tokenizer.json"
     try:
         if path.is_file():
-            return _wrap(tokenizers.Tokenizer.from_file(str(path)))
-        files = (str(path.with_name(file)) for file in ("vocab.json", "merges.txt"))
-        return _wrap(_byte_level(models.BPE.from_file(*files)))
+            backend = tokenizers.Tokenizer.from_buffer(path.read_bytes())
+        else:
+            files = (str(path.with_name(file)) for file in ("vocab.json", "merges.txt"))
+            backend = _byte_level(models.BPE.from_file(*files))
+        settings = path.with_name(_SETTINGS)
+        declared = json.loads(settings.read_bytes()) if for_decoder and settings.exists() else {}
+        return _wrap(backend, for_decoder, declared)
     except Exception as error:  # tokenizers raises nothing narrower.
         raise UserError(
             f"{name} does not load as a tokenizer ({error}); give a Hugging Face tokenizer.json."
@@ -121,13 +162,20 @@ def load_tokenizer(name: str) -> Tokenizer:
 
 
 def save_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
-    """Write the files from which transformers encodes a text as training did: BOS, text, EOS."""
+    """Write the files from which transformers encodes a text as training did: BOS, text, EOS.
+
+    A decoder's leaves out the EOS, so that what it encodes can be continued.
+    """
     backend = tokenizers.Tokenizer.from_str(tokenizer.backend.to_str())
     names = {role: str(backend.id_to_token(getattr(tokenizer, role))) for role in _SPELLINGS}
-    backend.post_processor = processors.RobertaProcessing(
-        (names["eos"], tokenizer.eos), (names["bos"], tokenizer.bos), add_prefix_space=False
-    )
-    backend.save(str(folder / "tokenizer.json"))
+    bos, eos = (names["bos"], tokenizer.bos), (names["eos"], tokenizer.eos)
+    if tokenizer.for_decoder:
+        backend.post_processor = processors.TemplateProcessing(
+            [bos[0], "$A"], [bos[0], "$A", "$B"], special_tokens=[bos]
+        )
+        del names["mask"]
+    else:
+        backend.post_processor = processors.RobertaProcessing(eos, bos, add_prefix_space=False)
     settings = {
         # The generic class follows tokenizer.json. BART's own would rebuild it as a byte-level BPE.
         "tokenizer_class": "PreTrainedTokenizerFast",
@@ -135,4 +183,5 @@ def save_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
         "clean_up_tokenization_spaces": False,
         **{f"{role}_token": name for role, name in names.items()},
     }
-    (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2))
+    storage.write(folder / _SETTINGS, json.dumps(settings, indent=2))
+    storage.write(folder / "tokenizer.json", backend.to_str(pretty=True))

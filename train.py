@@ -9,16 +9,19 @@ from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax import Array, lax
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
+from jax.typing import ArrayLike
 
 import convert
 import data
+import hosts
 import model
 import optim
 import utils
@@ -30,55 +33,98 @@ from run import Run, open_run
 Metrics = dict[str, Array]
 
 _INIT, _DROPOUT = 0, 1  # These keep the random streams apart.
+# The type of the activations, and how exact a product of float32 matrices is. Unless told
+# otherwise, accelerators round its inputs.
+_PRECISIONS = {
+    "fp32": (jnp.float32, "highest"),
+    "tf32": (jnp.float32, "tensorfloat32"),
+    "bf16": (jnp.bfloat16, "default"),
+    "fp16": (jnp.float16, "default"),
+}
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, kw_only=True)
 class State:
-    """All that an update changes. Every device holds the whole of it."""
+    """All that an update changes. Under FSDP, a device holds a shard of each large array."""
 
     params: Params
-    opt_state: optax.OptState
+    opt_state: Any
     step: Array  # updates done
+    loss_scale: optim.LossScale | None = None  # only in fp16
 
 
 # --- The step ---
 
 
-def _loss_sums(
+def _objective(
     cfg: Config, mesh: Mesh, params: Params, batch: Batch, keys: Array | None
-) -> Metrics:
-    bf16 = utils.precision(cfg, mesh) == "bf16"
-    # Unless told otherwise, accelerators round the inputs of a float32 matmul.
-    with jax.default_matmul_precision("default" if bf16 else "highest"):
-        dtype = jnp.bfloat16 if bf16 else jnp.float32
-        return model.loss_sums(params, cfg.model, batch, dropout_keys=keys, dtype=dtype)
+) -> tuple[Array, Metrics]:
+    (dtype, matmuls), fsdp = _PRECISIONS[utils.precision(cfg, mesh)], utils.fsdp_size(mesh)
+    with jax.default_matmul_precision(matmuls):
+        return model.objective(params, cfg.model, batch, dropout_keys=keys, dtype=dtype, fsdp=fsdp)
+
+
+def _partitions(cfg: Config, mesh: Mesh) -> Params:
+    table = model.param_table(cfg.model)
+    return jax.tree.map(lambda spec: spec.partition(utils.fsdp_size(mesh)), table)
+
+
+def _copies(mesh: Mesh, partition: P) -> tuple[str, ...]:
+    """The axes along which devices hold the same part of a weight."""
+    return tuple(axis for axis in mesh.axis_names if axis not in partition)
+
+
+def _as_own(mesh: Mesh, partitions: Params, params: Params) -> Params:
+    """Mark the weights as each device's own.
+
+    Otherwise autodiff adds up their gradients across the copies by itself, and a pmean after that
+    would be N times too large.
+    """
+    return jax.tree.map(
+        lambda w, part: lax.pcast(w, _copies(mesh, part), to="varying"), params, partitions
+    )
+
+
+def _micro_batches(cfg: Config, rows: Any) -> Any:
+    return jax.tree.map(lambda x: x.reshape(cfg.accum, -1, *x.shape[1:]), rows)
 
 
 def gradients(
-    cfg: Config, mesh: Mesh, params: Params, batch: Batch, key: Array
+    cfg: Config, mesh: Mesh, params: Params, batch: Batch, key: Array, loss_scale: ArrayLike = 1.0
 ) -> tuple[Params, Metrics]:
-    """The gradient of the mean loss over all target tokens of `batch`, and that mean."""
-    # Devices hold different numbers of targets, so a mean of their means would be wrong.
-    # Each divides its sum by the same count instead: the targets of an average device.
+    """The gradient of the mean loss over all target tokens of `batch`, and the means to log."""
+    # Devices and micro-batches hold different numbers of targets, so a mean of their means would
+    # be wrong. Each divides its sum by the same count instead: the targets of an average device.
     tokens = batch.weights.sum()
     share = jnp.maximum(tokens, 1) / mesh.size
     keys = jax.random.split(key, len(batch.weights))
+    weights, rows = _partitions(cfg, mesh), P(mesh.axis_names)
 
-    @jax.shard_map(mesh=mesh, in_specs=(P(), P("data"), P("data"), P()), out_specs=P())
-    def on_each_device(params: Params, batch: Batch, keys: Array, share: Array) -> tuple:
-        def loss(params: Params) -> tuple[Array, Metrics]:
-            sums = _loss_sums(cfg, mesh, params, batch, keys)
-            return sums["loss"] / share, {name: total / share for name, total in sums.items()}
+    def mean_over_devices(grad: Array, partition: P) -> Array:
+        # The gradient of a gather has summed over "fsdp" already.
+        summed = utils.fsdp_size(mesh) if "fsdp" in partition else 1
+        return lax.pmean(grad, _copies(mesh, partition)) / summed
 
-        # Mark the weights as each device's own first. Otherwise autodiff adds up their
-        # gradients across devices by itself, and the pmean would be N times too large.
-        params = lax.pcast(params, "data", to="varying")
-        grads, metrics = jax.grad(loss, has_aux=True)(params)
-        return lax.pmean((grads, metrics), "data")
+    @jax.shard_map(mesh=mesh, in_specs=(weights, rows, rows, P()), out_specs=(weights, P()))
+    def on_each_device(params: Params, batch: Batch, keys: Array, factor: ArrayLike) -> tuple:
+        def loss(params: Params, batch: Batch, keys: Array) -> tuple[Array, Metrics]:
+            total, sums = _objective(cfg, mesh, params, batch, keys)
+            return total * factor, sums
 
-    grads, metrics = on_each_device(params, batch, keys, share)
-    return grads, metrics | {"tokens": tokens}
+        def accumulate(grads: Params, micro_batch: tuple) -> tuple[Params, Metrics]:
+            more, sums = jax.grad(loss, has_aux=True)(params, *micro_batch)
+            return optax.tree.add(grads, more), sums
+
+        params = _as_own(mesh, weights, params)
+        zeros = optax.tree.zeros_like(params)
+        grads, sums = lax.scan(accumulate, zeros, _micro_batches(cfg, (batch, keys)))
+        sums = lax.pmean(jax.tree.map(jnp.sum, sums), mesh.axis_names)
+        return jax.tree.map(mean_over_devices, grads, weights), sums
+
+    grads, sums = on_each_device(params, batch, keys, loss_scale / share)
+    metrics = {name: total / share for name, total in sums.items()} | {"tokens": tokens}
+    return jax.tree.map(lambda grad: grad / loss_scale, grads), metrics
 
 
 def make_train_step(
@@ -87,31 +133,50 @@ def make_train_step(
     """One update in a run of `steps`. It reuses the memory of the state that it is given."""
     optimizer = optim.make_optimizer(cfg.optim, model.param_table(cfg.model), steps)
 
-    @partial(jax.jit, donate_argnames="state", out_shardings=NamedSharding(mesh, P()))
+    @partial(jax.jit, donate_argnames="state")
     def train_step(state: State, batch: Batch) -> tuple[State, Metrics]:
-        key = jax.random.fold_in(_key(cfg, _DROPOUT), state.step)
-        grads, metrics = gradients(cfg, mesh, state.params, batch, key)
+        key, scale = jax.random.fold_in(_key(cfg, _DROPOUT), state.step), state.loss_scale
+        grads, metrics = gradients(cfg, mesh, state.params, batch, key, scale.value if scale else 1)
+        grad_norm = optax.tree.norm(grads)
+
+        # Both numbers come from all devices, so all take the update or all leave it out.
+        finite_loss = jnp.isfinite(metrics["loss"])
+        finite = finite_loss & jnp.isfinite(grad_norm)
         with jax.named_scope("optimizer"):
             updates, opt_state = optimizer.update(grads, state.opt_state, state.params)
-            params = optax.apply_updates(state.params, updates)
+            new = optax.apply_updates(state.params, updates), opt_state
+            params, opt_state = optax.tree.where(finite, new, (state.params, state.opt_state))
+            opt_state["rate"] = new[1]["rate"]  # The schedule goes by the step in any case.
+
+        if scale:  # An overflow is ordinary as long as a lower scale could mend it.
+            overflowed = finite_loss & ~finite & (scale.value > 1)
+            metrics |= {"loss_scale": scale.value, "overflowed": overflowed}
+            scale = optim.next_loss_scale(cfg.optim, scale, overflowed)
+            metrics["skipped_updates"] = scale.skipped
         metrics |= {
             "learning_rate": optim.learning_rate(cfg.optim, steps, state.step),
-            "grad_norm": optax.tree.norm(grads),
+            "grad_norm": grad_norm,
             "param_norm": optax.tree.norm(params),
         }
-        return State(params=params, opt_state=opt_state, step=state.step + 1), metrics
+        state = State(params=params, opt_state=opt_state, step=state.step + 1, loss_scale=scale)
+        return _placed(cfg, mesh, (state, metrics))
 
     return train_step
 
 
 def make_eval_step(cfg: Config, mesh: Mesh) -> Callable[[Params, Batch], Metrics]:
     """A batch's sums without dropout, and as "tokens" the count to divide them by."""
+    weights = _partitions(cfg, mesh)
 
     @jax.jit
-    @jax.shard_map(mesh=mesh, in_specs=(P(), P("data")), out_specs=P())
+    @jax.shard_map(mesh=mesh, in_specs=(weights, P(mesh.axis_names)), out_specs=P())
     def eval_step(params: Params, batch: Batch) -> Metrics:
-        sums = _loss_sums(cfg, mesh, lax.pcast(params, "data", to="varying"), batch, None)
-        return lax.psum(sums | {"tokens": batch.weights.sum()}, "data")
+        params = _as_own(mesh, weights, params)
+        _, sums = lax.map(
+            lambda micro_batch: _objective(cfg, mesh, params, micro_batch, None),
+            _micro_batches(cfg, batch),
+        )
+        return lax.psum(jax.tree.map(jnp.sum, sums | {"tokens": batch.weights}), mesh.axis_names)
 
     return eval_step
 
@@ -120,16 +185,36 @@ def _key(cfg: Config, stream: int) -> Array:
     return jax.random.fold_in(jax.random.key(cfg.seed), stream)
 
 
+def _placed(cfg: Config, mesh: Mesh, tree: Any) -> Any:
+    return lax.with_sharding_constraint(tree, utils.shardings(tree, cfg.model, mesh))
+
+
 def init_state(cfg: Config, mesh: Mesh, params: Params | None = None) -> State:
-    """The state before the first update, with `params` or with fresh weights."""
+    """The state before the first update, with `params` or with weights made in their shards."""
     optimizer = optim.make_optimizer(cfg.optim, model.param_table(cfg.model), steps=0)
 
-    @partial(jax.jit, out_shardings=NamedSharding(mesh, P()))
+    @jax.jit
     def init(params: Params | None) -> State:
         params = params or model.init_params(cfg.model, _key(cfg, _INIT))
-        return State(params=params, opt_state=optimizer.init(params), step=jnp.int32(0))
+        state = State(
+            params=params,
+            opt_state=optimizer.init(params),
+            step=jnp.int32(0),
+            loss_scale=optim.init_loss_scale(cfg.optim) if cfg.precision == "fp16" else None,
+        )
+        return _placed(cfg, mesh, state)
 
-    return init(params)
+    return init(jax.device_put(params, utils.shardings(params, cfg.model, mesh)))
+
+
+def state_shapes(cfg: Config, mesh: Mesh) -> State:
+    """The state's shapes, types and shardings, without its memory."""
+    shapes = jax.eval_shape(lambda: init_state(cfg, mesh))
+    return jax.tree.map(
+        lambda x, sharding: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
+        shapes,
+        utils.shardings(shapes, cfg.model, mesh),
+    )
 
 
 # --- The loop ---
@@ -137,7 +222,8 @@ def init_state(cfg: Config, mesh: Mesh, params: Params | None = None) -> State:
 
 def _evaluate(run: Run, mesh: Mesh, eval_step: Callable, params: Params) -> dict[str, float]:
     """Means over the target tokens of every held-out row."""
-    batches = data.prefetch(data.eval_batches(run.eval_rows, run.batch_size), mesh)
+    own = data.host_rows(mesh, run.batch_size)
+    batches = data.prefetch(data.eval_batches(run.eval_rows, run.batch_size, only=own), mesh)
     totals: Counter = Counter()
     count = math.ceil(run.eval_rows.count / run.batch_size)
     with utils.progress_bar("evaluating", count, unit="batch", leave=False) as bar:
@@ -151,32 +237,35 @@ def _evaluate(run: Run, mesh: Mesh, eval_step: Callable, params: Params) -> dict
 
 def _starting_point(run: Run, mesh: Mesh, checkpoints: Checkpoints) -> tuple[State, dict | None]:
     """The latest checkpoint, else the weights of --init, else fresh ones."""
+    cfg = run.cfg
     if checkpoints.latest is None:
-        params = convert.load_params(run.init_folder, run.cfg.model) if run.init_folder else None
-        return init_state(run.cfg, mesh, params), None
+        shardings = utils.shardings(model.param_table(cfg.model), cfg.model, mesh)
+        folder = run.init_folder
+        params = convert.load_params(folder, cfg.model, shardings) if folder else None
+        return init_state(cfg, mesh, params), None
     if 0 < run.steps < checkpoints.latest:
         raise UserError(
             f"{run.out} has done {checkpoints.latest:,} steps, more than the {run.steps:,} asked "
             "for. Ask for more to extend it, or give another --out for a new run."
         )
-    shapes = jax.eval_shape(lambda: init_state(run.cfg, mesh))
-    return checkpoints.restore(checkpoints.latest, shapes, mesh)
+    return checkpoints.restore(checkpoints.latest, state_shapes(cfg, mesh), mesh)
 
 
 def train(cfg: Config) -> State:
     """Run or resume what `cfg` describes, and leave the result in its folder."""
-    mesh = utils.make_mesh()
+    mesh = utils.make_mesh(fsdp=cfg.mesh.fsdp)
     run = open_run(cfg, mesh)
     cfg = run.cfg
     train_step, eval_step = make_train_step(cfg, mesh, run.steps), make_eval_step(cfg, mesh)
     if cfg.jax_smi:
-        utils.track_memory(run.out / "jax-smi")
+        utils.track_memory(run.local / "jax-smi")
 
     with Checkpoints(run.out / "checkpoints") as checkpoints:
         state, progress = _starting_point(run, mesh, checkpoints)
         start = int(state.step)
         utils.print_summary(run, mesh, start)
-        load = partial(data.train_batch, run.train_rows, run.batch_size, cfg.seed)
+        own = data.host_rows(mesh, run.batch_size)
+        load = partial(data.train_batch, run.train_rows, run.batch_size, cfg.seed, only=own)
         batches = data.prefetch(map(load, range(start, run.steps)), mesh)
         unread: deque[tuple[int, Metrics]] = deque()
 
@@ -196,7 +285,8 @@ def train(cfg: Config) -> State:
                     report.update(*unread.popleft())
                 if evaluating:
                     report.evaluation(step, _evaluate(run, mesh, eval_step, state.params))
-                if saving:  # Last, so that a step which has a checkpoint has all its metrics.
+                if saving:  # Last, so that only a state which has passed every check is saved.
+                    report.saving(step)
                     checkpoints.save(step, state, report.progress)
                 if evaluating or saving:
                     report.start_clock()
@@ -212,7 +302,10 @@ def train(cfg: Config) -> State:
 def main(args: Sequence[str] | None = None) -> None:
     """Train as the command line says. What a user can mend ends in one message."""
     try:
-        train(parse_args(args))
+        cfg = parse_args(args)
+        hosts.connect(cfg.hosts)
+        with hosts.only_first_prints():
+            train(cfg)
     except (UserError, OSError) as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:

@@ -12,21 +12,46 @@ from pathlib import Path
 from typing import Any
 
 import jax
-from jax.sharding import AxisType, Mesh
+from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
 from tqdm import tqdm
 
-from config import Config, UserError
-from model import count_params
+import hosts
+import storage
+from config import Config, ModelConfig, UserError
+from model import count_params, param_table
 from run import Run
 from store import Corpus
+
+_UPLOAD_SECONDS = 60
 
 # --- Devices ---
 
 
-def make_mesh(devices: list[Any] | None = None) -> Mesh:
-    """`devices`, or all there are, along the axis "data"."""
+def make_mesh(devices: list[Any] | None = None, *, fsdp: int = 1) -> Mesh:
+    """`devices`, or all there are: copies of the model along "data", its shards along "fsdp"."""
     devices = devices or jax.devices()
-    return jax.make_mesh((len(devices),), ("data",), (AxisType.Auto,), devices=devices)
+    count, fsdp = len(devices), fsdp or len(devices)
+    if count % fsdp:
+        fitting = [str(size) for size in range(1, count + 1) if count % size == 0]
+        raise UserError(
+            f"--mesh.fsdp {fsdp} does not divide the number of devices, {count}; "
+            f"give {' or '.join(fitting)}."
+        )
+    shape, types = (count // fsdp, fsdp), (AxisType.Auto, AxisType.Auto)
+    return jax.make_mesh(shape, ("data", "fsdp"), types, devices=devices)
+
+
+def fsdp_size(mesh: Mesh) -> int:
+    """How many devices share one copy of the model."""
+    return mesh.shape.get("fsdp", 1)
+
+
+def shardings(tree: Any, cfg: ModelConfig, mesh: Mesh) -> Any:
+    """Where each array of `tree` lies: like the parameter of its shape, else on every device."""
+    specs = jax.tree.leaves(param_table(cfg))
+    by_shape = {spec.shape: spec.partition(fsdp_size(mesh)) for spec in specs}
+    return jax.tree.map(lambda x: NamedSharding(mesh, by_shape.get(x.shape, P())), tree)
 
 
 def precision(cfg: Config, mesh: Mesh) -> str:
@@ -40,35 +65,58 @@ def track_memory(folder: Path) -> None:
     """Keep a profile for `jax-smi --dir_prefix FOLDER` fresh, until the process ends."""
     import jax_smi
 
-    folder.mkdir(exist_ok=True)
+    if not hosts.is_first():
+        folder = folder.with_name(f"{folder.name}-{jax.process_index()}")
+    folder.mkdir(parents=True, exist_ok=True)
     jax_smi.initialise_tracking(dir_prefix=str(folder.resolve()))
 
 
 # --- The summary ---
 
 
+def _describe_devices(cfg: Config, mesh: Mesh) -> str:
+    parts = [f"{mesh.size} x {mesh.devices.flat[0].device_kind}", precision(cfg, mesh)]
+    if jax.process_count() > 1:
+        parts.append(f"on {jax.process_count()} hosts")
+    if (fsdp := fsdp_size(mesh)) > 1:
+        specs = jax.tree.leaves(param_table(cfg.model))
+        held = sum(math.prod(s.shape) / (fsdp if s.partition(fsdp) else 1) for s in specs)
+        parts.append(f"FSDP over {fsdp}: each holds {held / count_params(cfg.model):.1%}")
+    return ", ".join(parts)
+
+
+def _describe_model(cfg: Config) -> str:
+    model = cfg.model
+    layers = f"{model.encoder_layers}+{model.decoder_layers}".removeprefix("0+")
+    parts = [f"{count_params(model):,} parameters", f"{layers} layers of width {model.width}"]
+    if model.experts:
+        parts.append(f"{model.experts_per_token} of {model.experts} experts")
+    parts.append(f"vocabulary {model.vocab_size:,}")
+    return ", ".join(parts + ([f"from {cfg.init}"] if cfg.init else []))
+
+
+def _describe_corpus(corpus: Corpus, rows: int) -> str:
+    few = {None: "ids from .bin", 0: "the end of the only document", 1: "1 document"}
+    documents = few.get(corpus.documents) or f"{corpus.documents:,} documents"
+    return f"{documents}, {len(corpus):,} tokens, {rows:,} rows"
+
+
 def print_summary(run: Run, mesh: Mesh, start: int) -> None:
     """Say what is about to happen, and every choice that was made for the user."""
-    cfg, model = run.cfg, run.cfg.model
-
-    def size(corpus: Corpus, rows: int) -> str:
-        few = {0: "the end of the only document", 1: "1 document"}
-        documents = few.get(corpus.documents, f"{corpus.documents:,} documents")
-        return f"{documents}, {len(corpus):,} tokens, {rows:,} rows"
-
-    epochs = run.steps * run.batch_size / run.train_rows.count
+    cfg, epochs = run.cfg, run.steps * run.batch_size / run.train_rows.count
+    micro = f" in {cfg.accum} micro-batches" if cfg.accum > 1 else ""
     lines = {
-        "devices": f"{mesh.size} x {mesh.devices.flat[0].device_kind}, {precision(cfg, mesh)}",
-        "model": f"{count_params(model):,} parameters, {model.encoder_layers}+"
-        f"{model.decoder_layers} layers of width {model.width}, vocabulary {model.vocab_size:,}"
-        + (f", from {cfg.init}" if cfg.init else ""),
-        "data": size(run.text.train, run.train_rows.count),
-        "held out": size(run.text.held_out, run.eval_rows.count),
-        "steps": f"{run.steps:,} of {run.batch_size} rows x {cfg.seq_len} tokens "
+        "devices": _describe_devices(cfg, mesh),
+        "model": _describe_model(cfg),
+        "data": _describe_corpus(run.text.train, run.train_rows.count),
+        "held out": _describe_corpus(run.text.held_out, run.eval_rows.count),
+        "steps": f"{run.steps:,} of {run.batch_size} rows x {cfg.seq_len} tokens{micro} "
         f"({epochs:.1f} epochs), {cfg.optim.name} at {cfg.optim.lr:g}",
         "output": str(run.out),
     }
     notes = list(run.notes)
+    if run.local != run.out:
+        notes.append(f"wandb and jax-smi keep their files in {run.local}.")
     if not cfg.data:
         notes.append(
             "No --data was given, so this trains on a small sample: Python's own language "
@@ -125,7 +173,7 @@ def _wandb_run(run: Run) -> Iterator[Any]:
             name=os.environ.get("WANDB_NAME", run.out.resolve().name),
             id=run.id,
             resume="allow" if run.cfg.wandb == "online" else None,
-            dir=run.out,
+            dir=run.local,
             config=asdict(run.cfg) | {"batch_size": run.batch_size, "steps": run.steps},
         )
     except wandb.Error as error:
@@ -137,19 +185,22 @@ def _wandb_run(run: Run) -> Iterator[Any]:
 
 
 class Reporter:
-    """Takes each update's and evaluation's metrics to the bar, metrics.jsonl and wandb."""
+    """Takes each update's and evaluation's metrics to the bar, metrics.jsonl and wandb.
+
+    Every host checks them, so that all stop at the same step. Only the first files them.
+    """
 
     def __init__(self, run: Run, start: int, progress: dict[str, Any] | None = None) -> None:
         self._run, self._start, self._open = run, start, ExitStack()
         # The counters that a checkpoint must carry for a resumed run to report the same.
         self.progress = progress or {"tokens": 0, "epoch_loss_sum": 0.0, "epoch_tokens": 0}
+        self._saved = start  # the step of the latest checkpoint; 0 is none
 
     def __enter__(self) -> "Reporter":
-        run, path = self._run, self._run.out / "metrics.jsonl"
-        self._wandb = run.cfg.wandb != "disabled" and self._open.enter_context(_wandb_run(run))
-        self._evaluated = {row["step"] for row in _rewind(path, self._start) if "eval_loss" in row}
-        self._file = self._open.enter_context(path.open("a", buffering=1))
+        self._evaluated: set[int] = set()
         self._bar: tqdm | None = None
+        if hosts.is_first():
+            self._open_logs(self._run)
         self._since_row = {"steps": 0, "tokens": 0, "seconds": 0.0}
         self.start_clock()
         return self
@@ -157,10 +208,49 @@ class Reporter:
     def __exit__(self, *error: Any) -> None:
         self._open.__exit__(*error)
 
+    def _open_logs(self, run: Run) -> None:
+        path, stored = run.local / "metrics.jsonl", run.out / "metrics.jsonl"
+        if storage.in_bucket(stored):
+            storage.write(path, stored.read_bytes() if stored.exists() else b"")
+        self._wandb = run.cfg.wandb != "disabled" and self._open.enter_context(_wandb_run(run))
+        self._evaluated = {row["step"] for row in _rewind(path, self._start) if "eval_loss" in row}
+        self._file = self._open.enter_context(path.open("a", buffering=1))
+        self._uploaded = time.monotonic()
+        self._open.callback(self._upload)
+
+    def _upload(self) -> None:
+        """A bucket's file cannot grow, so it gets a whole copy of the local one now and then."""
+        if hosts.is_first() and storage.in_bucket(self._run.out):
+            storage.write(self._run.out / "metrics.jsonl", Path(self._file.name).read_bytes())
+        self._uploaded = time.monotonic()
+
     def _log(self, row: dict[str, Any]) -> None:
+        if not hosts.is_first():
+            return
         self._file.write(json.dumps(row) + "\n")
         if self._wandb:
             self._wandb.log(row)
+        if time.monotonic() - self._uploaded > _UPLOAD_SECONDS:
+            self._upload()
+
+    def saving(self, step: int) -> None:
+        """Call before a save, so that a step which has a checkpoint has all its metrics stored."""
+        self._upload()
+        self._saved = step
+
+    def _stop_unless_finite(self, step: int, metrics: dict[str, Any]) -> None:
+        if bad := [f"{k} is {v}" for k, v in metrics.items() if v and not math.isfinite(v)]:
+            folder = self._run.out / "checkpoints" / str(self._saved)
+            last = (
+                f"The last good checkpoint is {folder}"
+                if self._saved
+                else "There is no checkpoint yet"
+            )
+            mend = " or --precision bf16" if self._run.cfg.precision == "fp16" else ""
+            raise UserError(
+                f"training diverged at step {step} ({', '.join(bad)}); nothing of it was saved. "
+                f"{last}. Try a lower --optim.lr{mend}."
+            )
 
     def start_clock(self) -> None:
         """Leave the time since the last update, spent evaluating or saving, out of the speed."""
@@ -169,11 +259,11 @@ class Reporter:
     def update(self, step: int, device_metrics: dict[str, jax.Array]) -> None:
         """File the metrics of update `step`. This waits for the update to finish."""
         metrics = {name: value.item() for name, value in jax.device_get(device_metrics).items()}
-        if not all(map(math.isfinite, metrics.values())):
-            raise UserError(
-                f"training diverged at step {step} (loss {metrics['loss']}, gradient norm "
-                f"{metrics['grad_norm']}); nothing of it was saved. Try a lower --optim.lr."
-            )
+        if metrics.pop("overflowed", False):
+            metrics["grad_norm"] = None
+            scale = metrics["loss_scale"]
+            tqdm.write(f"step {step:,}: skipped, fp16 overflowed at a loss scale of {scale:g}")
+        self._stop_unless_finite(step, metrics)
         tokens = round(metrics.pop("tokens"))
         self.progress["tokens"] += tokens
         speed = self._speed(tokens)
@@ -216,8 +306,10 @@ class Reporter:
 
     def evaluation(self, step: int, metrics: dict[str, float]) -> None:
         """File an evaluation after `step` updates. A step that has one is not filed again."""
+        row = {f"eval_{name}": value for name, value in metrics.items()}
+        self._stop_unless_finite(step, row)
         if step not in self._evaluated:
-            self._log({"step": step} | {f"eval_{name}": value for name, value in metrics.items()})
+            self._log({"step": step} | row)
         loss, accuracy = metrics["loss"], metrics["accuracy"]
         tqdm.write(f"step {step:,}: held-out loss {loss:.4f}, accuracy {accuracy:.1%}")
         sys.stdout.flush()

@@ -135,7 +135,8 @@ def main(files: list[str], /, rows: int = 4, rounds: int = 6, preset: str = "bar
 
         ids = np.random.default_rng(0).integers(5, 250, (rows, 2, cfg.seq_len)).tolist()
         full = one_a_row(ids, cfg.seq_len, tokenizer)
-        many = round(rows * corpus.documents / packed.count)
+        sentence = len(corpus) / (corpus.documents or 1)
+        many = round(rows * len(corpus) / sentence / packed.count)
         to_pack, to_pad, few, as_many = batches(packed), *map(in_groups, (rows, rows, many))
         cases = {
             "plaintrain, full rows": lambda: ours(full),
@@ -148,7 +149,7 @@ def main(files: list[str], /, rows: int = 4, rounds: int = 6, preset: str = "bar
         results = measure(cases, rounds)
 
     print(f"jax {jax.__version__}, torch {torch.__version__}, {torch.get_num_threads()} threads")
-    print(f"A sentence has {len(corpus) / corpus.documents:.1f} tokens on average.")
+    print(f"A sentence has {sentence:.1f} tokens on average.")
     print(f"{'':36}{'tokens/step':>12}{'s/step':>9}{'(range)':>15}{'tokens/s':>10}{'ratio':>8}")
     for name, steps in results.items():
         tokens, seconds = zip(*steps, strict=True)

@@ -1,9 +1,15 @@
 """Settings that must be made before JAX and wandb are imported, and the shared fixtures."""
 
 import os
+from importlib.metadata import version
 
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["JAX_NUM_CPU_DEVICES"] = "8"
+# Tiny models spend their time compiling, which these make four times quicker. A test that needs
+# the compiler's real output runs the script with XLA_FLAGS="". An unknown flag would abort XLA.
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+if version("jaxlib").startswith("0.10."):
+    os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 # Keep wandb from looking at the machine or reporting anywhere.
 for name in ("STATS", "META", "MACHINE_INFO"):
     os.environ[f"WANDB_X_DISABLE_{name}"] = "true"
@@ -11,7 +17,7 @@ os.environ["WANDB_ERROR_REPORTING"] = "false"
 
 import pytest  # noqa: E402
 
-from helpers import prose, write_jsonl  # noqa: E402
+from helpers import prose, published, write_jsonl  # noqa: E402
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -44,10 +50,4 @@ def corpus_file(tmp_path):
 @pytest.fixture(scope="session")
 def bart_base():
     """The folder of facebook/bart-base."""
-    import convert
-    from config import UserError
-
-    try:
-        return convert.find_model("facebook/bart-base")
-    except UserError as error:
-        pytest.skip(f"the hub refused: {error}")
+    return published("facebook/bart-base")

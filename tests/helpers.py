@@ -5,16 +5,20 @@ import os
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 
 import jax
 import numpy as np
+import pytest
 
+import convert
 import data
 import model
 import store
 import train
-from config import ModelConfig, parse_args
+from config import PRESETS, ModelConfig, UserError, parse_args
 from tokenizer import load_tokenizer
 
 ROOT = Path(__file__).parent.parent
@@ -29,11 +33,20 @@ MODEL = ModelConfig(
     max_positions=64,
     loss_chunk=50,
 )
+_SIZES = {"vocab_size": BYTES.vocab_size, "width": 32, "mlp_width": 48, "max_positions": 64}
+FAMILIES = {
+    "bart": MODEL,
+    **{
+        family: replace(PRESETS[f"{family}_tiny"].model, **_SIZES, loss_chunk=50)
+        for family in ("gpt", "llama", "moe")
+    },
+}
 # A run that compiles and steps quickly, with dropout on. Later flags override these.
 SMALL = """--preset bart_tiny --data data.jsonl --tokenizer bytes --seq-len 48 --batch-size 8
 --model.width 16 --model.heads 2 --model.mlp-width 32 --model.encoder-layers 1
 --model.decoder-layers 1 --model.max-positions 64 --model.dropout 0.1 --log-every 1
 --no-jax-smi""".split()  # noqa: SIM905
+SMALL_GPT = [*SMALL, "--preset", "gpt_tiny", "--model.encoder-layers", "0"]
 
 _WORDS = "the a of river stone light moves over under small grey town near old field".split()  # noqa: SIM905
 
@@ -95,6 +108,58 @@ def batch_of(rows, seq_len, tokenizer=BYTES):
     return data.stack_rows(built)
 
 
+def decoder_batch(rows, seq_len):
+    """A batch from rows that are each a list of documents, laid out without data.py."""
+    arrays = np.zeros((5, len(rows), seq_len), np.int32)
+    for number, documents in enumerate(rows):
+        places = [
+            (token, target, 1, position, segment)
+            for segment, document in enumerate(documents, 1)
+            for position, (token, target) in enumerate(pairwise(document))
+        ]
+        arrays[:, number, : len(places)] = np.array(places).reshape(-1, 5).T
+    tokens, targets, weights, positions, segments = arrays
+    return model.Batch(
+        tokens=tokens,
+        targets=targets,
+        weights=weights.astype(np.float32),
+        positions=positions,
+        segments=segments,
+    )
+
+
+def uneven_batch(cfg=MODEL):
+    """Two rows for each of 8 devices. The first device has only padding, the last has none."""
+    rng = np.random.default_rng(0)
+    lengths = [0, 0, 3, 0, 4, 5, 3, 30, 9, 9, 20, 3, 25, 31, 32, 32]
+    if not cfg.encoder_layers:
+        return decoder_batch([[random_document(rng, n + 1)] if n else [] for n in lengths], 32)
+    documents = [[random_document(rng, n)] if n else [] for n in lengths]
+    return batch_of([[(d[::-1], d) for d in row] for row in documents], 32)
+
+
+def published(name):
+    """The folder of a model on the hub."""
+    try:
+        return convert.find_model(name)
+    except UserError as error:
+        pytest.skip(f"the hub refused: {error}")
+
+
+def norm(tree):
+    return np.linalg.norm(np.concatenate(jax.tree.leaves(tree), None, dtype=float))
+
+
+def untimed(rows):
+    return [
+        {k: v for k, v in row.items() if k not in ("step_time", "tokens_per_s")} for row in rows
+    ]
+
+
+def snapshot(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
 def assert_trees_close(actual, expected, tolerance):
     def check(path, a, b):
         np.testing.assert_allclose(a, b, rtol=0, atol=tolerance, err_msg=str(path))
@@ -104,6 +169,10 @@ def assert_trees_close(actual, expected, tolerance):
 
 def run_small(*flags):
     return train.train(parse_args([*SMALL, *map(str, flags)]))
+
+
+def run_gpt(*flags):
+    return train.train(parse_args([*SMALL_GPT, *map(str, flags)]))
 
 
 def run_script(*flags, devices=8, command=(sys.executable, ROOT / "train.py"), **env):

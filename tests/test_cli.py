@@ -60,7 +60,17 @@ def test_every_setting_is_a_flag_with_help(capsys):
         ("--init .", "has no config.json"),
         ("--out data.jsonl", "is a file"),
         ("--out data.jsonl/run", "Not a directory"),
-        ("--out gs://bucket/run", "not a folder on this machine"),
+        ("--out ftp://host/run", "not a folder on this machine"),
+        ("--tokens 1e6 --steps 3", "give only one"),
+        ("--accum 2", r"8 devices x 2 micro-batches.*--batch-size 16"),
+        ("--mesh.fsdp 3", "does not divide the number of devices, 8; give 1 or 2 or 4 or 8"),
+        ("--model.kv-heads 3", "--model.kv-heads 3 does not divide --model.heads 2"),
+        ("--model.experts 4 --model.experts-per-token 5", "between 1 and 4"),
+        ("--model.positions rope --model.heads 16", "heads of even width"),
+        ("--model.rope-factor 4", "needs --model.rope-scaling"),
+        ("--hosts.count 2", "give all of --hosts.coordinator"),
+        ("--hosts.count 2 --hosts.index 2 --hosts.coordinator a:1", "between 0 and 1"),
+        ("--hosts.count 2 --hosts.index 0 --hosts.coordinator a", "give ADDRESS:PORT"),
     ],
 )
 def test_a_mistake_gets_one_message_and_starts_no_run(corpus_file, flags, message):

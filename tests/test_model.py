@@ -35,7 +35,15 @@ def loss_and_grads(cfg, batch, **options):
 
 
 @pytest.mark.parametrize(
-    ("preset", "count"), [("bart_base", 139_420_416), ("bart_large", 406_291_456)]
+    ("preset", "count"),
+    [
+        ("bart_base", 139_420_416),
+        ("bart_large", 406_291_456),
+        ("gpt2_small", 124_439_808),
+        ("llama_1b", 1_100_048_384),
+        ("llama_7b", 6_738_415_616),
+        ("mixtral_8x7b", 46_702_792_704),
+    ],
 )
 def test_presets_have_the_published_number_of_parameters(preset, count):
     assert model.count_params(PRESETS[preset].model) == count

@@ -1,17 +1,30 @@
+"""One update: what it reports, and what it keeps from the weights."""
+
 from dataclasses import replace
 from functools import partial
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
+from jax import lax
 
+import loss
 import model
-import optim
 import train
 import utils
-from config import OPTIMIZERS, Config, OptimConfig
-from helpers import BYTES, MODEL, assert_trees_close, batch_of, random_document, random_params
+from config import Config, OptimConfig
+from helpers import (
+    BYTES,
+    FAMILIES,
+    MODEL,
+    assert_trees_close,
+    batch_of,
+    norm,
+    random_document,
+    random_params,
+    uneven_batch,
+)
 
 CFG = Config(model=MODEL)
 KEY = jax.random.key(3)
@@ -19,39 +32,6 @@ KEY = jax.random.key(3)
 
 def mesh_of(devices):
     return utils.make_mesh(jax.devices()[:devices])
-
-
-def norm(tree):
-    return np.linalg.norm(np.concatenate(jax.tree.leaves(tree), None, dtype=float))
-
-
-def uneven_batch():
-    """Two rows for each of 8 devices. The first device has only padding, the last has none."""
-    rng = np.random.default_rng(0)
-    lengths = [0, 0, 3, 0, 4, 5, 3, 30, 9, 9, 20, 3, 25, 31, 32, 32]
-    documents = [[random_document(rng, n)] if n else [] for n in lengths]
-    return batch_of([[(d[::-1], d) for d in row] for row in documents], 32)
-
-
-@pytest.mark.parametrize("dropout", [0.0, 0.1])
-def test_raw_gradients_are_the_same_on_1_and_8_devices_and_without_a_mesh(dropout):
-    cfg = Config(model=replace(MODEL, dropout=dropout))
-    params, batch = random_params(), uneven_batch()
-
-    def mean_loss(params):
-        keys = jax.random.split(KEY, 16)
-        sums = model.loss_sums(params, cfg.model, batch, dropout_keys=keys)
-        return sums["loss"] / batch.weights.sum()
-
-    loss, expected = jax.jit(jax.value_and_grad(mean_loss))(params)
-    assert norm(expected) > 1
-    for devices in (1, 8):
-        mesh = mesh_of(devices)
-        assert mesh.size == devices
-        grads, metrics = jax.jit(partial(train.gradients, cfg, mesh))(params, batch, KEY)
-        assert_trees_close(grads, expected, 1e-5)
-        assert metrics["loss"] == pytest.approx(float(loss), abs=1e-5)
-        assert metrics["tokens"] == 206
 
 
 def test_a_step_donates_its_state_and_reports_the_norm_before_clipping():
@@ -87,44 +67,99 @@ def test_eos_is_learned_and_padding_is_not():
     assert probs[..., BYTES.pad].max() < 0.01
 
 
-# --- Optimizers ---
+# --- Precision ---
 
 
-def rates(cfg, steps):
-    return [float(optim.learning_rate(cfg, steps, done)) for done in range(steps)]
+@pytest.mark.parametrize(
+    ("precision", "marks"),
+    [("fp32", "precision = [HIGHEST"), ("tf32", "precision = [HIGH,"), ("fp16", "xf16>")],
+)
+def test_the_precision_reaches_every_product_with_a_weight(precision, marks):
+    cfg, mesh = Config(model=FAMILIES["llama"], precision=precision), mesh_of(1)
+    step = train.make_train_step(cfg, mesh, 10)
+    text = step.lower(train.state_shapes(cfg, mesh), uneven_batch(cfg.model)).as_text()
+    products = [line for line in text.splitlines() if "dot_general" in line]
+    if precision == "fp16":  # The gradient of the attention scores stays float32.
+        products = [line for line in products if "batching_dims" not in line]
+    assert len(products) > 20 and all(marks in line for line in products)
 
 
-def updates_of(cfg, params, grads):
-    optimizer = optim.make_optimizer(cfg, model.param_table(MODEL), 100)
-    return jax.jit(optimizer.update)(grads, optimizer.init(params), params)[0]
-
-
-def test_the_rate_warms_up_and_follows_a_cosine_to_its_floor():
-    cfg = OptimConfig(lr=1, warmup_steps=4, final_lr_ratio=0.1)
-    cosine = [0.1 + 0.9 * (1 + np.cos(np.pi * n / 4)) / 2 for n in (1, 2, 3, 4)]
-    assert rates(cfg, 8) == pytest.approx([0.25, 0.5, 0.75, 1, *cosine])
-    assert rates(cfg, 2) == pytest.approx([0.25, 0.5])
-    assert rates(OPTIMIZERS["sgd_agc"], 3) == pytest.approx([0.03] * 3)
-
-
-def test_adamw_is_optaxs_with_decay_on_matrices_and_embeddings_alone():
-    params, grads = random_params(), random_params(seed=1)
-    cfg = OptimConfig(lr=0.1, warmup_steps=0, weight_decay=0.5)
-    decays = jax.tree.map_with_path(lambda path, _: path[-1].key not in ("bias", "scale"), params)
-    reference = optax.chain(
-        optax.clip_by_global_norm(1), optax.adamw(0.1, 0.9, 0.98, weight_decay=0.5, mask=decays)
+@pytest.mark.parametrize(("precision", "error"), [("bf16", 0.05), ("fp16", 0.005)])
+def test_half_precision_gradients_are_close_and_unscaled(precision, error):
+    # Every token goes to every expert, so that rounding cannot pick another.
+    cfg = Config(model=replace(FAMILIES["moe"], experts=2))
+    arguments = random_params(cfg.model), uneven_batch(cfg.model), KEY, 1024.0
+    exact, rough = (
+        jax.jit(partial(train.gradients, replace(cfg, precision=name), mesh_of(1)))(*arguments)[0]
+        for name in ("fp32", precision)
     )
-    expected, _ = jax.jit(reference.update)(grads, reference.init(params), params)
-    assert_trees_close(updates_of(cfg, params, grads), expected, 1e-6)
+    assert 0 < norm(jax.tree.map(np.subtract, rough, exact)) < error * norm(exact)
 
 
-def test_sgd_agc_clips_each_unit_of_each_layer_by_its_own_weights():
-    params, grads = random_params(), random_params(seed=1)
-    weight, grad = (tree["decoder"]["layers"]["mlp"]["up"]["weight"] for tree in (params, grads))
-    grad[0] *= 1e-3  # Too small to be clipped.
-    weight[1] *= 1e-6  # Under eps.
+def test_fp16_keeps_the_gradient_of_improbable_tokens():
+    head = np.zeros((3, 2), np.float32)
+    head[1:, 0] = -19  # A probability of 6e-9 rounds to 0 in float16.
+    x, targets = np.ones((1, 1, 2), np.float16), np.zeros((1, 1), np.int32)
+    grad = jax.grad(lambda w: loss.cross_entropy(w, x, targets, np.ones((1, 1), "f"), 8)[0])(head)
+    np.testing.assert_allclose(grad[1:], np.exp(-19), rtol=0.01)
 
-    limit = 0.1 * np.maximum(np.linalg.norm(weight, axis=1, keepdims=True), 1e-3)
-    expected = -0.03 * grad * np.minimum(1, limit / np.linalg.norm(grad, axis=1, keepdims=True))
-    actual = updates_of(OPTIMIZERS["sgd_agc"], params, grads)["decoder"]["layers"]["mlp"]["up"]
-    np.testing.assert_allclose(actual["weight"], expected, rtol=1e-5)
+
+# --- Numbers that are not finite ---
+
+
+def poisoned(monkeypatch, poison):
+    """Add `poison(weight)` to the loss of any device that holds the token 3."""
+    objective = model.objective
+
+    def planted(params, cfg, batch, **options):
+        total, sums = objective(params, cfg, batch, **options)
+        extra = lax.cond((batch.tokens == 3).any(), poison, lambda w: 0 * w, params["embed"][0, 0])
+        return total + extra, sums | {"loss": sums["loss"] + extra}
+
+    monkeypatch.setattr(model, "objective", planted)
+    clean = uneven_batch(FAMILIES["gpt"])
+    bad = replace(clean, tokens=clean.tokens.copy())
+    bad.tokens[-1, 5] = 3  # Only on the last device.
+    return clean, bad
+
+
+def infinite_gradient(w):
+    return jnp.sqrt(w - lax.stop_gradient(w))
+
+
+def nan_loss(w):
+    return w + jnp.nan
+
+
+@pytest.mark.parametrize(("precision", "poison"), [("fp32", infinite_gradient), ("fp16", nan_loss)])
+def test_what_is_not_finite_on_one_device_reaches_no_weight(precision, poison, monkeypatch):
+    _, bad = poisoned(monkeypatch, poison)
+    cfg, mesh = Config(model=FAMILIES["gpt"], precision=precision), utils.make_mesh(fsdp=4)
+    state = train.init_state(cfg, mesh, random_params(cfg.model))
+    before = jax.tree.map(np.array, (state.params, state.opt_state["direction"]))
+    state, metrics = train.make_train_step(cfg, mesh, 10)(state, bad)
+    assert_trees_close((state.params, state.opt_state["direction"]), before, 0)
+    assert not np.isfinite(metrics["loss"] + metrics["grad_norm"])
+    assert not metrics.get("overflowed")
+
+
+def test_an_fp16_overflow_on_one_device_is_skipped_on_all_and_the_scale_recovers(monkeypatch):
+    clean, bad = poisoned(monkeypatch, infinite_gradient)
+    recipe = OptimConfig(loss_scale=4, loss_scale_interval=2)
+    cfg = Config(model=FAMILIES["gpt"], precision="fp16", optim=recipe)
+    mesh = utils.make_mesh(fsdp=4)
+    step, state = train.make_train_step(cfg, mesh, 10), train.init_state(cfg, mesh)
+    seen = []
+    for batch in (clean, bad, clean, clean, bad, bad, bad):
+        before = jax.tree.map(np.array, state.params)
+        state, metrics = step(state, batch)
+        moved = [
+            not np.array_equal(shard.data, before["embed"][shard.index])
+            for shard in state.params["embed"].addressable_shards
+        ]
+        assert moved == [batch is clean] * 8
+        seen.append((metrics["loss_scale"].item(), metrics["overflowed"].item()))
+    # At a scale of 1, an overflow is no longer an ordinary one.
+    assert seen == [(4, 0), (4, 1), (2, 0), (2, 0), (4, 1), (2, 1), (1, 0)]
+    assert state.loss_scale.skipped == state.opt_state["direction"].count == 3
+    assert state.opt_state["rate"].count == state.step == 7

@@ -17,20 +17,20 @@ import model
 import train
 import utils
 from config import PRESETS, UserError, parse_args
-from helpers import SMALL, assert_trees_close, metrics_of, prose, run_script, run_small, write_jsonl
+from helpers import (
+    SMALL,
+    assert_trees_close,
+    metrics_of,
+    prose,
+    run_script,
+    run_small,
+    snapshot,
+    untimed,
+    write_jsonl,
+)
 from run import open_run
 
 pytestmark = pytest.mark.usefixtures("corpus_file")
-
-
-def untimed(rows):
-    return [
-        {k: v for k, v in row.items() if k not in ("step_time", "tokens_per_s")} for row in rows
-    ]
-
-
-def snapshot(folder):
-    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
 def opened(*flags):
@@ -196,7 +196,7 @@ def test_evaluation_counts_each_held_out_token_once_whatever_the_batch_size():
 
 def test_the_first_command_learns_from_the_sample_and_says_what_it_does():
     flags = ("--preset", "bart_tiny", "--steps", 200, "--wandb", "offline")
-    done = run_script(*flags, devices=1, HF_HUB_OFFLINE="1")
+    done = run_script(*flags, devices=1, HF_HUB_OFFLINE="1", XLA_FLAGS="")
     assert done.returncode == 0 and "Traceback" not in done.stderr, done.stderr
     (out,) = Path("runs").iterdir()
     for part in ("1 x cpu, fp32", "parameters", "small sample", "--data", "On a CPU", str(out)):
@@ -235,7 +235,7 @@ def test_bart_base_as_init_already_denoises(bart_base):
     write_jsonl(Path("valid.jsonl"), [text])
     flags = "--preset bart_base --data data.jsonl --eval-data valid.jsonl --seq-len 24 --steps 0"
     flags += " --batch-size 1 --init facebook/bart-base --out run"
-    done = run_script(*flags.split(), devices=1)
+    done = run_script(*flags.split(), devices=1, XLA_FLAGS="")
     assert "139,420,416 parameters" in done.stdout, done.stderr
     (row,) = metrics_of("run")
     assert row["eval_loss"] < 3 and row["eval_accuracy"] > 0.5

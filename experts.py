@@ -1,0 +1,46 @@
+"""A mixture of experts as in Mixtral: each token goes to its best few, and none is dropped."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+# B batch, T length, D model width, E experts, X experts a token, A assignments (B * T * X)
+
+
+def route(router_DE: Array, x_BTD: Array, per_token: int) -> tuple[Array, Array]:
+    """Each token's probabilities of all experts, (B, T, E), and its best ones, (B, T, X)."""
+    # In full precision: rounding here would not shift the output a little, but pick other experts.
+    logits_BTE = jnp.matmul(x_BTD.astype(jnp.float32), router_DE, precision="highest")
+    return jax.nn.softmax(logits_BTE), lax.top_k(logits_BTE, per_token)[1]
+
+
+def mix(
+    mlp: Callable[[Array, Array], Array], x_BTD: Array, probs_BTE: Array, chosen_BTX: Array
+) -> Array:
+    """The chosen experts' outputs, weighted by their renormalised probabilities.
+
+    `mlp` gets the inputs sorted by expert, (A, D), and how many each expert has, (E,).
+    """
+    (B, T, D), E, X = x_BTD.shape, probs_BTE.shape[-1], chosen_BTX.shape[-1]
+    order_A = jnp.argsort(chosen_BTX.ravel())
+    sizes_E = jax.nn.one_hot(chosen_BTX.ravel(), E, dtype=jnp.int32).sum(0)
+    y_AD = mlp(x_BTD.reshape(B * T, D)[order_A // X], sizes_E)
+    y_BTXD = y_AD[jnp.argsort(order_A)].reshape(B, T, X, D)
+
+    gates_BTX = jnp.take_along_axis(probs_BTE, chosen_BTX, axis=-1)
+    gates_BTX /= gates_BTX.sum(-1, keepdims=True)
+    return (gates_BTX[..., None] * y_BTXD).sum(2).astype(x_BTD.dtype)
+
+
+def load_balance(probs_BTE: Array, chosen_BTX: Array, real_BT: Array) -> Array:
+    """For each row, E * sum(share of assignments * mean probability). It is 1 when even.
+
+    A product of two means does not split into parts. Over a device's rows together, it would
+    change with the mesh and with accumulation; over each row, it cannot.
+    """
+    E = probs_BTE.shape[-1]
+    counts_BT1 = (real_BT / jnp.maximum(real_BT.sum(-1, keepdims=True), 1))[..., None]
+    shares_BE = (counts_BT1 * jax.nn.one_hot(chosen_BTX, E).mean(2)).sum(1)
+    return E * (shares_BE * (counts_BT1 * probs_BTE).sum(1)).sum(-1)
