@@ -1,0 +1,182 @@
+"""Two real processes on loopback, and run folders in a stand-in for a bucket."""
+
+import json
+import socket
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+import convert
+from bucket import serve_bucket
+from helpers import (
+    ROOT,
+    SMALL_GPT,
+    assert_trees_close,
+    metrics_of,
+    prose,
+    run_gpt,
+    run_script,
+    untimed,
+    write_jsonl,
+)
+
+pytestmark = pytest.mark.usefixtures("corpus_file")
+# SGD, because Adam would turn the rounding of a gradient near 0 into a whole step.
+FLAGS = [*SMALL_GPT, "--optim.name", "sgd_agc", "--eval-fraction", "0.3", "--eval-every", "3"]
+
+
+def free_address():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return f"127.0.0.1:{probe.getsockname()[1]}"
+
+
+def on_two_hosts(*flags, second=(), slurm=False, **options):
+    """Each has two devices and a token cache of its own."""
+    address = free_address()
+
+    def host(index):
+        own = ["--cache-dir", f"cache-{index}", *(second if index else ())]
+        env = {}
+        if slurm:
+            env = {"SLURM_JOB_ID": "1", "SLURM_STEP_NODELIST": "127.0.0.1", "SLURM_NTASKS": "2"}
+            env |= {"SLURM_PROCID": str(index), "SLURM_LOCALID": str(index)}
+            env |= {"JAX_COORDINATOR_PORT": address.split(":")[1]}
+            env |= {"JAX_COORDINATOR_BIND_ADDRESS": address}
+        else:
+            own += ["--hosts.coordinator", address, "--hosts.count", 2, "--hosts.index", index]
+        return run_script(*FLAGS, *flags, *own, devices=2, **env, **options)
+
+    with ThreadPoolExecutor(2) as threads:
+        return list(threads.map(host, (0, 1)))
+
+
+def succeeded(hosts):
+    assert [host.returncode for host in hosts] == [0] * len(hosts), "".join(h.stderr for h in hosts)
+    return hosts
+
+
+def assert_same_run(folder, state, reference):
+    expected = [pytest.approx(row, abs=1e-5) for row in untimed(metrics_of(reference))]
+    assert untimed(metrics_of(folder)) == expected
+    model = Path(folder, "model")
+    assert_trees_close(convert.load_params(model, convert.load_config(model)), state.params, 1e-6)
+
+
+def test_two_hosts_train_evaluate_save_and_resume_as_one_process_does(capsys):
+    state = run_gpt(*FLAGS, "--steps", 6, "--out", "one")
+    held_out = next(line for line in capsys.readouterr().out.splitlines() if "held out" in line)
+    assert int(held_out.split()[-2]) % 8 == 4  # In the last batch, one host has only padding.
+
+    first, second = succeeded(on_two_hosts("--steps", 3, "--mesh.fsdp", 4, "--out", "two"))
+    assert "4 x cpu, fp32, on 2 hosts, FSDP over 4" in first.stdout
+    assert "step" not in second.stdout + second.stderr
+    assert len(list(Path("two/checkpoints/3/state").glob("ocdbt.process_*"))) == 2
+
+    flags = ("--steps", 6, "--mesh.fsdp", 2, "--accum", 2, "--out", "two")
+    first, _ = succeeded(on_two_hosts(*flags, slurm=True))
+    assert "on 2 hosts" in first.stdout and "checkpoint of step 3" in first.stdout
+    assert_same_run("two", state, "one")
+
+
+PLANT = f"""
+import sys
+sys.path.insert(0, {str(ROOT)!r})
+import data, hosts, train
+
+def train_batch(rows, size, seed, step, real=data.train_batch, **only):
+    batch = real(rows, size, seed, step, **only)
+    if step == 3 and not hosts.is_first():
+        batch.weights[-1, 0] = float("nan")
+    return batch
+
+data.train_batch = train_batch
+train.main()
+"""
+
+
+def test_a_nan_on_one_host_stops_both_and_the_checkpoint_before_it_goes_on():
+    flags = ("--steps", 6, "--save-every", 2, "--out", "two")
+    for host in on_two_hosts(*flags, command=(sys.executable, "-c", PLANT)):
+        assert host.returncode == 1 and "Traceback" not in host.stderr, host.stderr
+        assert "diverged at step 4 (" in host.stderr
+        assert "The last good checkpoint is two/checkpoints/2." in host.stderr
+    assert [path.name for path in Path("two/checkpoints").iterdir()] == ["2"]
+    run_gpt(*FLAGS, *flags)
+    assert_same_run("two", run_gpt(*FLAGS, "--steps", 6, "--out", "one"), "one")
+
+
+@pytest.mark.parametrize(
+    ("second", "message"),
+    [
+        ("--seed 1 --data other.jsonl", "hosts 0 and 1 differ in --data, --seed"),
+        ("--data nowhere", "on host 1, no .txt"),
+    ],
+)
+def test_a_mistake_on_one_host_stops_both_with_its_message(second, message):
+    write_jsonl(Path("other.jsonl"), prose(60, seed=1))
+    for host in on_two_hosts("--steps", 1, "--out", "run", second=second.split()):
+        assert host.returncode == 1 and message in host.stderr, host.stderr
+        assert "Traceback" not in host.stderr
+    assert not Path("run").exists()
+
+
+def test_hosts_that_do_not_share_the_folder_are_refused():
+    apart = 'mkdir -p "$$" && cd "$$" && exec "$@"'
+    command = ("sh", "-c", apart, "sh", sys.executable, ROOT / "train.py")
+    for host in on_two_hosts("--data", Path("data.jsonl").resolve(), command=command):
+        assert host.returncode == 1 and "shared disk or in a gs:// bucket" in host.stderr
+
+
+# --- A bucket ---
+
+
+@pytest.fixture
+def bucket():
+    with serve_bucket() as server:
+        yield server
+
+
+def download(bucket, folder):
+    for name, content in bucket.files.items():
+        if not name.endswith("/"):
+            Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
+            Path(folder, name).write_bytes(content)
+
+
+def test_a_run_in_a_bucket_saves_resumes_logs_and_exports_there(bucket, tmp_path):
+    flags = ("--tokenizer", "bpe:300", "--save-every", 1, "--out", "gs://bucket/runs/a")
+    for name in ("first", "second"):  # The run goes on on machines that have nothing of it.
+        Path(name).mkdir()
+    env = bucket.env | {"TMPDIR": str(tmp_path / "first")}
+    succeeded([run_script(*FLAGS, *flags, "--steps", 3, devices=1, **env)])
+    env = bucket.env | {"TMPDIR": str(tmp_path / "second")}
+    first, _ = succeeded(on_two_hosts(*flags, "--steps", 6, "--mesh.fsdp", 4, **env))
+    assert "checkpoint of step 3" in first.stdout and "gs://bucket/runs/a/model" in first.stdout
+    assert not list(Path().glob("gs*"))
+
+    download(bucket, "copy")
+    assert sorted(path.name for path in Path("copy/runs/a/checkpoints").iterdir()) == ["5", "6"]
+    state = run_gpt(*FLAGS, "--tokenizer", "bpe:300", "--steps", 6, "--out", "one")
+    assert_same_run("copy/runs/a", state, "one")
+    assert json.loads(bucket.files["runs/a/model/tokenizer.json"])["model"]["merges"]
+
+    # A save that was cut off lacks its last file.
+    del bucket.files["runs/a/checkpoints/6/commit_success.txt"]
+    del bucket.generations["runs/a/checkpoints/6/commit_success.txt"]
+    (done,) = succeeded([run_script(*FLAGS, *flags, "--steps", 6, devices=1, **env)])
+    assert "checkpoint of step 5" in done.stdout
+    download(bucket, "again")
+    assert_same_run("again/runs/a", state, "one")
+
+
+@pytest.mark.parametrize(
+    ("out", "message"),
+    [("gs://other/run", "the bucket gs://other does not open"), ("gs://bucket/run", "run.json")],
+)
+def test_a_missing_or_read_only_bucket_gets_one_message(bucket, out, message):
+    bucket.read_only = True
+    done = run_script(*FLAGS, "--out", out, **bucket.env)
+    assert done.returncode == 1 and message in done.stderr and "Traceback" not in done.stderr
