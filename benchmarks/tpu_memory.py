@@ -1,10 +1,11 @@
-"""Compile a preset's training step for 8 TPU v5e chips, without a TPU, and print its memory.
+"""Compile a preset's training step for a TPU slice, without a TPU, and print its memory.
 
     pip install "jax[tpu]"
-    python -m benchmarks.tpu_memory --preset bart_base
+    python -m benchmarks.tpu_memory --preset llama_7b --topology v5e:4x8
 
-It takes train.py's flags but reads no tokenizer, so bart_tiny needs --model.vocab-size.
-The compiler refuses a step that does not fit a chip's 16 GiB.
+The slice is 8 v5e chips unless --topology names another. All other flags are train.py's, but no
+tokenizer is read, so the tiny presets need --model.vocab-size. The compiler refuses a step that
+does not fit a chip.
 """
 
 import os
@@ -17,6 +18,8 @@ os.environ.update(
     TPU_ACCELERATOR_TYPE="v5litepod-8",
 )
 
+import argparse
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -32,21 +35,24 @@ from tokenizer import load_tokenizer
 
 
 def main() -> None:
-    cfg = parse_args()
-    mesh = utils.make_mesh(get_topology_desc("v5e:2x4", platform="tpu").devices)
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--topology", default="v5e:2x4")
+    known, flags = parser.parse_known_args()
+    cfg = parse_args(flags)
+    devices = get_topology_desc(known.topology, platform="tpu").devices
+    mesh = utils.make_mesh(devices, fsdp=cfg.mesh.fsdp)
     rows = cfg.batch_size or cfg.rows_per_accelerator * mesh.size
 
-    def shapes(tree: Any, spec: P, *leading: int) -> Any:
-        sharding = NamedSharding(mesh, spec)
-        return jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct((*leading, *x.shape), x.dtype, sharding=sharding), tree
-        )
-
-    state = shapes(jax.eval_shape(lambda: train.init_state(cfg, mesh)), P())
-    batch = shapes(data.pack_pairs([], [], cfg.seq_len, load_tokenizer("bytes")), P("data"), rows)
+    row = data.pack_pairs([], [], cfg.seq_len, load_tokenizer("bytes"))
+    sharding = NamedSharding(mesh, P(mesh.axis_names))
+    batch = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct((rows, *x.shape), x.dtype, sharding=sharding),
+        row if cfg.model.encoder_layers else replace(row, source=None),
+    )
     step: Any = train.make_train_step(cfg, mesh, steps=100_000)
-    memory = step.lower(state, batch).compile().memory_analysis()
+    memory = step.lower(train.state_shapes(cfg, mesh), batch).compile().memory_analysis()
     print(f"{rows // mesh.size} rows of {cfg.seq_len} tokens a chip, {utils.precision(cfg, mesh)}")
+    print(f"state: {memory.argument_size_in_bytes / 2**30:.1f} GiB")
     print(f"peak memory: {memory.peak_memory_in_bytes / 2**30:.1f} GiB")
 
 
