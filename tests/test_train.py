@@ -22,6 +22,7 @@ from helpers import (
     assert_trees_close,
     metrics_of,
     prose,
+    run_gpt,
     run_script,
     run_small,
     snapshot,
@@ -68,6 +69,37 @@ def test_a_run_cut_off_between_checkpoints_ends_as_an_unbroken_one(optimizer):
     Path("cut/metrics.jsonl").write_bytes(Path("straight/metrics.jsonl").read_bytes()[:-20])
     assert_trees_close(run_small(*flags, "--out", "cut"), straight, 0)
     assert untimed(metrics_of("cut")) == untimed(metrics_of("straight"))
+
+
+@pytest.mark.parametrize("optimizer", ["lion", "adafactor", "muon"])
+def test_a_run_resumes_on_another_mesh_and_with_other_accumulation(optimizer):
+    flags = ("--optim.name", optimizer, "--batch-size", 16, "--model.width", 128)
+    straight = run_gpt(*flags, "--steps", 4, "--save-every", 2, "--mesh.fsdp", 4, "--out", "run")
+    shutil.rmtree("run/checkpoints/4")
+    resumed = run_gpt(*flags, "--steps", 4, "--mesh.fsdp", 2, "--accum", 2, "--out", "run")
+    assert len(resumed.params["embed"].sharding.device_set) == 8
+    assert resumed.params["embed"].addressable_shards[0].data.shape == (261, 64)
+    # The true gradient of a key's bias is 0, so its update is rounding noise, scaled up.
+    for state in (straight, resumed):
+        del state.params["decoder"]["layers"]["self_attention"]["k"]["bias"]
+    assert_trees_close(resumed.params, straight.params, 1e-5)
+
+
+def test_an_fp16_run_skips_its_overflows_learns_and_resumes_with_its_scale(capsys):
+    flags = ("--precision", "fp16", "--optim.loss-scale", 2**26, "--mesh.fsdp", 2)
+    flags += ("--optim.loss-scale-interval", 8, "--optim.warmup-steps", 5, "--steps", 30)
+    straight = run_gpt(*flags, "--save-every", 17, "--out", "run")
+    assert "step 1: skipped, fp16 overflowed" in capsys.readouterr().out
+    rows = metrics_of("run", "loss")
+    assert [row["loss_scale"] for row in rows[:2]] == [2**26, 2**25]
+    assert rows[0]["param_norm"] == rows[1]["param_norm"]
+    assert 2 <= sum(row["grad_norm"] is None for row in rows) == rows[-1]["skipped_updates"] < 15
+    first, last = metrics_of("run", "eval_loss")
+    assert last["eval_loss"] < first["eval_loss"] - 0.5
+
+    shutil.rmtree("run/checkpoints/30")
+    assert_trees_close(run_gpt(*flags, "--out", "run"), straight, 0)
+    assert untimed(metrics_of("run", "loss")) == untimed(rows)
 
 
 def test_a_run_keeps_its_batch_size_and_its_data_on_other_devices():
