@@ -8,6 +8,7 @@ import jax
 import pytest
 
 import convert
+import run
 import store
 import train
 from config import UserError, parse_args
@@ -18,6 +19,10 @@ STORED = Path(__file__).parent / "stored"
 FLAGS = """--preset bart_tiny --data data.jsonl --tokenizer bytes --seq-len 16 --batch-size 8
 --model.width 4 --model.heads 2 --model.mlp-width 4 --model.encoder-layers 1
 --model.decoder-layers 1 --model.max-positions 16 --no-jax-smi --out run"""
+# The same for format-1/decoder-run, which was on 8 devices with --mesh.fsdp 2.
+DECODER_FLAGS = """--preset moe_tiny --data data.jsonl --tokenizer bytes --seq-len 16 --batch-size 8
+--model.width 4 --model.heads 2 --model.kv-heads 1 --model.mlp-width 4 --model.decoder-layers 1
+--model.experts 3 --model.biases --optim.name muon --precision fp16 --no-jax-smi --out decoder-run"""
 
 
 @pytest.fixture(autouse=True)
@@ -25,8 +30,8 @@ def format_1(tmp_path):
     shutil.copytree(STORED / "format-1", tmp_path, dirs_exist_ok=True)
 
 
-def go_on(steps):
-    return train.train(parse_args([*FLAGS.split(), "--steps", str(steps)]))
+def go_on(steps, flags=FLAGS):
+    return train.train(parse_args([*flags.split(), "--steps", str(steps)]))
 
 
 def test_a_token_store_of_format_1_opens():
@@ -52,6 +57,28 @@ def test_a_run_of_format_1_opens_whole_and_goes_on():
     assert metrics_of("run")[: len(before)] == before
     *_, second, third = metrics_of("run", "loss")
     assert 0 < third["tokens"] - second["tokens"] <= 8 * 16
+
+
+def test_a_decoders_run_of_format_1_opens_whole_and_goes_on():
+    folder = Path("decoder-run/model")
+    weights = convert.load_params(folder, convert.load_config(folder))
+    state = go_on(2, DECODER_FLAGS)
+    assert_trees_close(state.params, weights, 0)
+    assert state.loss_scale == (65536, 2, 0)
+    muon = state.opt_state["direction"].inner_states["muon"].inner_state[0]
+    assert muon.count == 2 and muon.mu["decoder"]["layers"]["mlp"]["up"]["weight"].any()
+    assert go_on(3, DECODER_FLAGS).loss_scale.streak == 3
+
+
+@pytest.mark.parametrize(
+    ("flags", "folder"),
+    [
+        ("--preset bart_tiny", "bart_tiny-50a59c6a"),
+        ("--preset bart_base --data a --optim.name sgd_agc", "bart_base-c42eb976"),
+    ],
+)
+def test_a_released_command_still_finds_its_default_folder(flags, folder):
+    assert run._folder(parse_args(flags.split())) == Path("runs", folder)
 
 
 @pytest.mark.parametrize("name", ["run/run.json", "run/checkpoints/2/header/metadata"])
