@@ -354,7 +354,7 @@ PRESETS = {
         ),
         optim=OptimConfig(lr=1e-4, warmup_steps=4000),
     ),
-    # The three tiny decoders: two CPU cores, about a minute each, nothing to download.
+    # The three tiny decoders: two CPU cores, one to three minutes, nothing to download.
     "gpt_tiny": replace(
         _TINY_DECODER,
         preset="gpt_tiny",

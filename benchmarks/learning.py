@@ -6,7 +6,7 @@ Run it where the runs were started, since it opens their data again.
 """
 
 import json
-from dataclasses import is_dataclass
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -30,8 +30,8 @@ def reopen(folder: Path) -> Run:
     """The run in `folder`, from the settings that it recorded."""
     settings = json.loads((folder / "run.json").read_text())["config"]
     for name, default in vars(Config()).items():
-        if is_dataclass(default):
-            settings[name] = type(default)(**settings.get(name, {}))
+        if isinstance(settings.get(name), dict):
+            settings[name] = replace(default, **settings[name])
     return open_run(Config(**settings | {"out": str(folder)}), utils.make_mesh())
 
 

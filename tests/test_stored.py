@@ -22,7 +22,8 @@ FLAGS = """--preset bart_tiny --data data.jsonl --tokenizer bytes --seq-len 16 -
 # The same for format-1/decoder-run, which was on 8 devices with --mesh.fsdp 2.
 DECODER_FLAGS = """--preset moe_tiny --data data.jsonl --tokenizer bytes --seq-len 16 --batch-size 8
 --model.width 4 --model.heads 2 --model.kv-heads 1 --model.mlp-width 4 --model.decoder-layers 1
---model.experts 3 --model.biases --optim.name muon --precision fp16 --no-jax-smi --out decoder-run"""
+--model.experts 3 --model.biases --optim.name muon --precision fp16 --no-jax-smi
+--out decoder-run"""
 
 
 @pytest.fixture(autouse=True)
