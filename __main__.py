@@ -1,19 +1,27 @@
-"""The installed `plaintrain` command.
+"""The installed `plaintrain` and `plaintrain-generate` commands.
 
 The modules import each other by their plain names, so that a checkout runs with no installing.
 Installed, they lie in one package, and this puts that package's folder on the path.
 """
 
+import importlib
 import sys
 from pathlib import Path
 
 
+def _run(module: str) -> None:
+    sys.path.insert(0, str(Path(__file__).parent))
+    importlib.import_module(module).main()
+
+
 def main() -> None:
     """Run train.py's command line."""
-    sys.path.insert(0, str(Path(__file__).parent))
-    import train
+    _run("train")
 
-    train.main()
+
+def generate() -> None:
+    """Run generate.py's command line."""
+    _run("generate")
 
 
 if __name__ == "__main__":

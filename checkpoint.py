@@ -4,6 +4,8 @@ A save goes on in the background and counts only once it is whole, so a kill at 
 the checkpoint before it usable.
 """
 
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import is_dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -27,11 +29,35 @@ def _stored(state: Any) -> Any:
     return state
 
 
+@contextmanager
+def _naming(folder: Path, instead: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Orbax passes on whatever its storage layers raise.
+        raise UserError(
+            f"the checkpoint {folder} does not open ({str(error).splitlines()[0][:300]}). "
+            f"Move it away to {instead}."
+        ) from error
+
+
+class _LatestAndOne(ocp.checkpoint_managers.PreservationPolicy):
+    """Orbax's own policy for the best would keep for ever every save that has no metrics."""
+
+    step: int | None = None
+
+    def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
+        kept = {*sorted(saved.step for saved in checkpoints)[-2:], self.step}
+        return [saved.step in kept for saved in checkpoints]
+
+
 class Checkpoints:
-    """The two latest checkpoints of a run. Leaving its `with` waits for a save in progress."""
+    """A run's two latest checkpoints and its best. Leaving its `with` waits for a save to end."""
 
     def __init__(self, folder: Path) -> None:
-        options = ocp.CheckpointManagerOptions(max_to_keep=2, cleanup_tmp_directories=True)
+        self._policy = _LatestAndOne()
+        options = ocp.CheckpointManagerOptions(
+            preservation_policy=self._policy, cleanup_tmp_directories=True
+        )
         folder = folder if storage.in_bucket(folder) else folder.resolve()
         self._manager = ocp.CheckpointManager(folder, options=options)
 
@@ -46,8 +72,14 @@ class Checkpoints:
         """The step of the latest checkpoint, if there is one."""
         return self._manager.latest_step()
 
-    def save(self, step: int, state: Any, progress: dict[str, Any]) -> None:
-        """Start to save a pytree of arrays, and beside it the host's counters as JSON."""
+    def save(
+        self, step: int, state: Any, progress: dict[str, Any], *, keep: int | None = None
+    ) -> None:
+        """Start to save a pytree of arrays, and beside it the host's counters as JSON.
+
+        The checkpoint of the step `keep` stays, however old it is.
+        """
+        self._policy.step = keep
         header = ocp.args.JsonSave({"format": FORMAT, "progress": dict(progress)})
         items = ocp.args.Composite(state=ocp.args.StandardSave(_stored(state)), header=header)
         self._manager.save(step, args=items, force=True)
@@ -60,13 +92,8 @@ class Checkpoints:
         folder = self._manager.directory / str(step)
 
         def read(name: str, args: Any) -> Any:
-            try:
+            with _naming(folder, "go on from the one before it"):
                 return self._manager.restore(step, args=ocp.args.Composite(**{name: args}))[name]
-            except Exception as error:  # Orbax passes on whatever its storage layers raise.
-                raise UserError(
-                    f"the checkpoint {folder} does not open ({str(error).splitlines()[0][:300]}). "
-                    "Move it away to go on from the one before it."
-                ) from error
 
         header = read("header", ocp.args.JsonRestore())
         if header["format"] != FORMAT:
@@ -82,3 +109,14 @@ class Checkpoints:
         if _stored(like) is not like:
             state = replace(like, **state)  # type: ignore[type-var]
         return state, header["progress"]
+
+    def restore_params(self, step: int, like: Any) -> Any:
+        """The weights alone, placed as `like` is. None if that checkpoint is gone."""
+        self._manager.wait_until_finished()
+        if step not in self._manager.all_steps():
+            return None
+        folder, item = self._manager.directory / str(step), {"params": like}
+        places = ocp.checkpoint_utils.construct_restore_args(item)
+        args = ocp.args.PyTreeRestore(item, restore_args=places, partial_restore=True)
+        with _naming(folder, "export the latest"), ocp.PyTreeCheckpointer() as reader:
+            return reader.restore(folder / "state", args=args)["params"]

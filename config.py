@@ -19,7 +19,7 @@ class UserError(Exception):
 def _check_range(section: object, prefix: str, low: float, high: float, *names: str) -> None:
     for name in names:
         value = getattr(section, name)
-        if value is not None and not (math.isfinite(value) and low <= value <= high):
+        if value not in (None, "epoch") and not (math.isfinite(value) and low <= value <= high):
             allowed = f"at least {low}" if high == math.inf else f"between {low} and {high}"
             raise UserError(f"--{prefix}{name.replace('_', '-')} is {value}; it must be {allowed}.")
 
@@ -76,6 +76,35 @@ class ModelConfig:
     # Experts that each token goes to.
     experts_per_token: int = 2
 
+    # Side of the square that pictures are resized to. 0 is a model without an image encoder.
+    image_size: int = 0
+    # Channels in each stage of the image encoder. The next six also have a number for each stage.
+    image_widths: tuple[int, ...] = (128, 256, 512, 1024)
+    # Layers, each of which attends in windows and then across channels.
+    image_depths: tuple[int, ...] = (1, 1, 9, 1)
+    # Heads of the attention in windows.
+    image_heads: tuple[int, ...] = (4, 8, 16, 32)
+    # Groups of the attention across channels.
+    image_groups: tuple[int, ...] = (4, 8, 16, 32)
+    # Side of the convolution that opens the stage.
+    image_kernels: tuple[int, ...] = (7, 3, 3, 3)
+    # Its stride.
+    image_strides: tuple[int, ...] = (4, 2, 2, 2)
+    # Its padding.
+    image_paddings: tuple[int, ...] = (3, 1, 1, 1)
+    # Side of a window.
+    image_window: int = 12
+    # The most rows and columns that the last stage may have.
+    image_positions: int = 50
+    # Subtracted from red, green and blue, which run from 0 to 1.
+    image_mean: tuple[float, float, float] = (0.485, 0.456, 0.406)
+    # What they are then divided by.
+    image_std: tuple[float, float, float] = (0.229, 0.224, 0.225)
+
+    # Train all but the image encoder. Its projector still learns.
+    freeze_image_encoder: bool = False
+    # How often the image encoder's last block skips a branch. It falls to 0 towards the first.
+    drop_path: float = 0.1
     # Weight of the experts' load-balancing loss.
     load_balance_weight: float = 0.01
     # Dropout on the embeddings and on the output of every attention and MLP.
@@ -98,7 +127,9 @@ class ModelConfig:
         check(0, math.inf, "init_std", "norm_eps", "load_balance_weight", "rope_low_turns")
         check(self.rope_low_turns + 1e-6, math.inf, "rope_high_turns")
         check(1, self.experts or math.inf, "experts_per_token")
-        check(0, 0.99, "dropout")
+        check(0, math.inf, "image_size")
+        check(1, math.inf, "image_window", "image_positions")
+        check(0, 0.99, "dropout", "drop_path")
         for part, whole in (("heads", "width"), ("kv_heads", "heads")):
             if getattr(self, whole) % (getattr(self, part) or 1):
                 raise UserError(
@@ -111,6 +142,56 @@ class ModelConfig:
             )
         if self.rope_scaling == "none" and self.rope_factor != 1:
             raise UserError("--model.rope-factor needs --model.rope-scaling linear or llama3.")
+        if self.image_size:
+            self._check_image_encoder()
+
+    def _check_image_encoder(self) -> None:
+        if not self.encoder_layers:
+            raise UserError("--model.image-size needs --model.encoder-layers to read the picture.")
+        stages = len(self.image_widths) or 1
+        for name in ("widths", "depths", "heads", "groups", "kernels", "strides", "paddings"):
+            values, least = getattr(self, f"image_{name}"), int(name != "paddings")
+            if len(values) != stages or min(values) < least:
+                raise UserError(
+                    f"--model.image-{name} needs a number of {least} or more for each of the "
+                    f"{stages} stages of --model.image-widths."
+                )
+        parts = zip(self.image_widths, self.image_heads, self.image_groups, strict=True)
+        if any(width % math.lcm(2, heads, groups) for width, heads, groups in parts):
+            raise UserError(
+                "each of --model.image-widths must be even, and divide by its --model.image-heads "
+                "and its --model.image-groups."
+            )
+        if not all(map(math.isfinite, self.image_mean + self.image_std)) or 0 in self.image_std:
+            raise UserError(
+                "--model.image-mean and --model.image-std must be finite, the std not 0."
+            )
+        if not 1 <= self.image_grid <= self.image_positions:
+            raise UserError(
+                f"--model.image-size {self.image_size} ends as {self.image_grid} rows, and the "
+                f"model has positions for 1 to {self.image_positions}; change the size."
+            )
+        if self.image_tokens + 3 > self.max_positions:
+            raise UserError(
+                f"--model.image-size {self.image_size} makes {self.image_tokens} tokens, too many "
+                f"for the model's {self.max_positions} positions; lower it."
+            )
+
+    @property
+    def image_grid(self) -> int:
+        """Rows, and columns, of the image encoder's last stage."""
+        side, stages = (
+            self.image_size,
+            (self.image_kernels, self.image_strides, self.image_paddings),
+        )
+        for kernel, stride, padding in zip(*stages, strict=True):
+            side = (side + 2 * padding - kernel) // stride + 1
+        return side
+
+    @property
+    def image_tokens(self) -> int:
+        """How many places of a source its picture takes."""
+        return self.image_grid**2 + 1 if self.image_size else 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -166,6 +247,9 @@ class OptimConfig:
     loss_scale: float = 65536.0
     # fp16: updates without an overflow after which the loss scale doubles.
     loss_scale_interval: int = 2000
+    # adamw with --gradient-release: micro-batches that each go into Adam's moments before the
+    # weights move once. This only approximates --accum, and so changes the result.
+    accum: int = 1
 
     def __post_init__(self) -> None:
         _check_range(self, "optim.", 0, math.inf, "lr", "warmup_steps", "weight_decay")
@@ -173,7 +257,7 @@ class OptimConfig:
         _check_range(self, "optim.", 0, 1, "final_lr_ratio", "decay_fraction")
         _check_range(self, "optim.", 0, 0.999999, "beta1", "beta2", "muon_momentum")
         _check_range(self, "optim.", 1, 1e30, "loss_scale")
-        _check_range(self, "optim.", 1, 2**31 - 1, "loss_scale_interval")
+        _check_range(self, "optim.", 1, 2**31 - 1, "loss_scale_interval", "accum")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -213,18 +297,26 @@ class Config:
     """Train a transformer. The same command again resumes the run."""
 
     # The recipe that the other flags change: bart_tiny, bart_base, bart_large, gpt_tiny,
-    # gpt2_small, llama_tiny, llama_1b, llama_7b, moe_tiny or mixtral_8x7b.
+    # gpt2_small, llama_tiny, llama_1b, llama_7b, moe_tiny, mixtral_8x7b, finetune, florence_tiny,
+    # florence2_base or florence2_large.
     preset: str = "custom"
     # Text to train on: .txt, .jsonl or .parquet files (gzipped too), folders, globs,
     # hf://datasets/OWNER/NAME/PATH or "wikipedia"; or the .bin token files of nanoGPT and llm.c.
-    # Without it, a small built-in sample.
+    # Records with a source and a target are pairs. A model with an image encoder takes a folder
+    # of pictures with .txt captions, or a .jsonl that names them. Without it, a built-in sample.
     data: tuple[str, ...] = ()
     # Text to evaluate on. Without it, whole documents are held out of --data.
     eval_data: tuple[str, ...] = ()
-    # Share of the tokens held out when there is no --eval-data, up to a million tokens.
+    # Share held out when there is no --eval-data, up to a million tokens or 2,000 examples.
     eval_fraction: float = 0.02
     # The JSON field or Parquet column that holds the text.
     text_field: str = "text"
+    # The field that holds a pair's source, in records that lack --text-field.
+    source_field: str = "source"
+    # The field that holds a pair's target.
+    target_field: str = "target"
+    # The prompt of pictures that have none of their own: a task such as <OCR>, or any text.
+    prompt: str = "<CAPTION>"
     # What a document is in a .txt file. auto: a paragraph if it has blank lines, else a line.
     txt_document: Literal["auto", "paragraph", "line", "file"] = "auto"
     # A hub name, a folder or tokenizer.json, "bytes", or "bpe:SIZE" to train one on --data.
@@ -245,6 +337,8 @@ class Config:
     tokens: float | None = None
     # Micro-batches that an update is computed in. More take less memory, for the same result.
     accum: int = 1
+    # Update each layer as soon as its gradient exists: less memory, for the same result.
+    gradient_release: bool = False
     # Rows in one update, over all devices and micro-batches. Without it, one of the next two.
     batch_size: int | None = None
     # Rows for each TPU chip or GPU when there is no --batch-size.
@@ -260,10 +354,16 @@ class Config:
 
     # Updates between training rows in the metrics; 0 logs only the first and the last.
     log_every: int = 10
-    # Updates between evaluations; 0 evaluates only at the start and the end.
-    eval_every: int = 1000
-    # Updates between checkpoints; 0 saves only at the end.
-    save_every: int = 1000
+    # Updates between evaluations, or "epoch"; 0 evaluates only at the start and the end.
+    eval_every: int | Literal["epoch"] = 1000
+    # Updates between checkpoints, or "epoch"; 0 saves only the best and the last.
+    save_every: int | Literal["epoch"] = 1000
+    # Keep the checkpoint with the lowest held-out loss, and export it rather than the last.
+    keep_best: bool = True
+    # Stop after this many evaluations in a row without a lower held-out loss; 0 never does.
+    patience: int = 0
+    # Held-out examples to generate for and show at each evaluation.
+    predictions: int = 3
     # Also log to Weights & Biases. Only "online" can ask for a login.
     wandb: Literal["disabled", "offline", "online"] = "disabled"
     # Keep a device memory profile in OUT/jax-smi for the jax-smi viewer.
@@ -280,12 +380,33 @@ class Config:
         _check_range(self, "", 0, math.inf, "tokens", "log_every", "eval_every", "save_every")
         _check_range(self, "", 1, math.inf, "batch_size", "rows_per_accelerator", "rows_on_cpu")
         _check_range(self, "", 1, math.inf, "accum")
+        _check_range(self, "", 0, math.inf, "patience", "predictions")
         _check_range(self, "", 4, math.inf, "seq_len")
         _check_range(self, "", 0, 0.5, "eval_fraction")
         if [self.steps, self.epochs, self.tokens].count(None) < 2:
             raise UserError("--steps, --epochs and --tokens each set the length; give only one.")
+        if self.optim.accum > 1 and not (self.gradient_release and self.optim.name == "adamw"):
+            raise UserError("--optim.accum needs --gradient-release and adamw; else give --accum.")
+        if self.gradient_release:
+            self._check_release()
+
+    def _check_release(self) -> None:
+        name, whole = self.optim.name, "needs the whole gradient before any update"
+        conflicts = {
+            f"global clipping, which {whole}; give --optim.clip-norm 0": self.optim.clip_norm > 0,
+            f"fp16's loss scaling, which {whole}; give --precision bf16": self.precision == "fp16",
+            "--accum, which adds up whole gradients; give --optim.accum": self.accum > 1,
+            f"{name} under FSDP, where it would take norms of shards; give --mesh.fsdp 1": (
+                self.mesh.fsdp != 1 and name not in ("adamw", "lion")
+            ),
+        }
+        if found := [conflict for conflict, present in conflicts.items() if present]:
+            raise UserError(f"--gradient-release cannot work with {', nor with '.join(found)}.")
 
 
+_BART_LARGE = ModelConfig(
+    vocab_size=50265, width=1024, heads=16, mlp_width=4096, encoder_layers=12, decoder_layers=12
+)
 _GPT = ModelConfig(encoder_layers=0, norm_place="pre", activation="gelu_tanh", dropout=0.0)
 _LLAMA = replace(
     _GPT, norm="rms", activation="swiglu", positions="rope", biases=False, tie_embeddings=False
@@ -310,6 +431,23 @@ _LARGE_DECODER = Config(
     rows_on_cpu=1,
     mesh=MeshConfig(fsdp=0),
     optim=OptimConfig(lr=3e-4, warmup_steps=2000, weight_decay=0.1, beta2=0.95),
+)
+_FINETUNE = Config(
+    eval_fraction=0.1,
+    epochs=20,
+    rows_per_accelerator=16,
+    seq_len=512,
+    eval_every="epoch",
+    save_every="epoch",
+    patience=5,
+    optim=OptimConfig(lr=3e-5, warmup_steps=100, beta2=0.999),
+)
+_FLORENCE = replace(
+    _FINETUNE,
+    rows_per_accelerator=8,
+    rows_on_cpu=1,
+    seq_len=256,
+    optim=replace(_FINETUNE.optim, lr=1e-5),
 )
 
 PRESETS = {
@@ -344,14 +482,7 @@ PRESETS = {
         epochs=12,
         rows_per_accelerator=32,
         rows_on_cpu=2,
-        model=ModelConfig(
-            vocab_size=50265,
-            width=1024,
-            heads=16,
-            mlp_width=4096,
-            encoder_layers=12,
-            decoder_layers=12,
-        ),
+        model=_BART_LARGE,
         optim=OptimConfig(lr=1e-4, warmup_steps=4000),
     ),
     # The three tiny decoders: two CPU cores, one to three minutes, nothing to download.
@@ -424,6 +555,55 @@ PRESETS = {
             max_positions=32768,
             rope_base=1e6,
             remat="full",
+        ),
+    ),
+    # A recipe for pairs. Any other --init works too, a decoder included.
+    "finetune": replace(_FINETUNE, preset="finetune", init="facebook/bart-base"),
+    # Two CPU cores, about two minutes, nothing to download.
+    "florence_tiny": replace(
+        _FINETUNE,
+        preset="florence_tiny",
+        tokenizer="bpe:1024",
+        epochs=12,
+        rows_per_accelerator=32,
+        rows_on_cpu=32,
+        seq_len=64,
+        model=ModelConfig(
+            width=64,
+            heads=4,
+            mlp_width=128,
+            encoder_layers=1,
+            decoder_layers=1,
+            init_std=0.1,
+            image_size=32,
+            image_widths=(32, 64),
+            image_depths=(1, 1),
+            image_heads=(2, 4),
+            image_groups=(2, 4),
+            image_kernels=(7, 3),
+            image_strides=(4, 2),
+            image_paddings=(3, 1),
+            image_window=4,
+        ),
+        optim=OptimConfig(lr=2e-3, warmup_steps=50, weight_decay=0.1),
+    ),
+    # 231M parameters: the shape of Florence-2-base. This recipe and the next expect --init.
+    "florence2_base": replace(
+        _FLORENCE, preset="florence2_base", model=ModelConfig(vocab_size=51289, image_size=768)
+    ),
+    # 770M parameters: the shape of Florence-2-large.
+    "florence2_large": replace(
+        _FLORENCE,
+        preset="florence2_large",
+        rows_per_accelerator=4,
+        mesh=MeshConfig(fsdp=0),
+        model=replace(
+            _BART_LARGE,
+            vocab_size=51289,
+            image_size=768,
+            image_widths=(256, 512, 1024, 2048),
+            image_heads=(8, 16, 32, 64),
+            image_groups=(8, 16, 32, 64),
         ),
     ),
 }

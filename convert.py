@@ -9,6 +9,7 @@ is executed.
 import hashlib
 import json
 import math
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -22,13 +23,14 @@ import numpy as np
 import safetensors.numpy
 from jax.sharding import NamedSharding, PartitionSpec
 
+import florence
 import hosts
 import hub
 import layouts
 import storage
 from config import ModelConfig, UserError
 from model import Params, ParamSpec, param_table
-from tokenizer import Tokenizer, save_tokenizer
+from tokenizer import Tokenizer, save_tokenizer, with_image_token
 
 SIZES = layouts.KEYS["bart"]
 
@@ -46,6 +48,15 @@ class _Part:
     outer: tuple[int, ...]
     shape: tuple[int, ...]
     transposed: bool
+    kernel: int = 0
+
+    def their_shape(self, parts: int = 1) -> tuple[int, ...]:
+        """Of the tensor that has so many of these side by side."""
+        *rows, columns = self.shape
+        if self.kernel:
+            return columns, rows[0] // self.kernel**2, self.kernel, self.kernel
+        shape = (*rows, columns * parts)
+        return shape[::-1] if self.transposed else shape
 
 
 def _by_path(tree: Params) -> dict[str, Any]:
@@ -56,15 +67,16 @@ def _by_path(tree: Params) -> dict[str, Any]:
 def _parts(cfg: ModelConfig) -> dict[str, list[_Part]]:
     """For each tensor of theirs, the parts that lie in it side by side: one, or GPT-2's q, k, v."""
     kind = layouts.model_type(cfg)
-    if kind in ("bart", "gpt2"):  # These have biases in any case.
+    if kind in ("bart", "florence2", "gpt2"):  # These have biases in any case.
         cfg = replace(cfg, biases=True)
     tensors = defaultdict(list)
     table = _by_path(param_table(cfg))
     for path in sorted(table, key=lambda path: path.replace(".q.", ".a.")):  # q before k and v
         spec = table[path]
-        transposed = spec.role == "matrix" and kind not in ("gpt2", "plaintrain")
+        kernel = 0 if kind == "plaintrain" else spec.kernel
+        transposed = kernel > 0 or (spec.role == "matrix" and kind not in ("gpt2", "plaintrain"))
         for outer in np.ndindex(spec.shape[: spec.outer_axes]):
-            part = _Part(path, outer, spec.shape[spec.outer_axes :], transposed)
+            part = _Part(path, outer, spec.shape[spec.outer_axes :], transposed, kernel)
             tensors[layouts.weight_name(kind, path, outer)].append(part)
     return tensors
 
@@ -74,7 +86,7 @@ def _parts(cfg: ModelConfig) -> dict[str, list[_Part]]:
 
 def find_model(name: str) -> Path:
     """The folder of a model that is given by its folder, its run's folder or its hub name."""
-    files = ["config.json", "model*.safetensors*", "tokenizer*.json", "vocab.json", "merges.txt"]
+    files = ["*config.json", "model*.safetensors*", "tokenizer*.json", "vocab.json", "merges.txt"]
     folder = hub.model_folder(name, files)
     for candidate in (folder, folder / "model"):
         if (candidate / "config.json").is_file():
@@ -82,17 +94,32 @@ def find_model(name: str) -> Path:
     raise UserError(f"{name} has no config.json; give a Hugging Face model or a finished run.")
 
 
-def load_config(folder: Path, recipe: ModelConfig | None = None) -> ModelConfig:
-    """The architecture in `folder`. Dropout and the other training settings are `recipe`'s."""
-    path = folder / "config.json"
+def _read_json(path: Path) -> dict[str, Any]:
+    """A file that is missing counts as empty."""
     try:
-        theirs = dict(json.loads(path.read_bytes()))
+        return dict(json.loads(path.read_bytes())) if path.exists() else {}
     except (ValueError, TypeError) as error:
         raise UserError(f"{path} is not a JSON object ({error}); mend or replace it.") from error
+
+
+def load_config(folder: Path, recipe: ModelConfig | None = None) -> ModelConfig:
+    """The architecture in `folder`. Dropout and the other training settings are `recipe`'s."""
+    path, beside = folder / "config.json", ""
+    theirs = _read_json(path)
+    if theirs.get("model_type") == "florence2":
+        nested = _read_json(folder / "processor_config.json").get("image_processor")
+        theirs["image_processor"] = nested or _read_json(folder / "preprocessor_config.json")
+        beside = " or its processor's"
     try:
         return layouts.read_config(theirs, recipe or ModelConfig())
     except UserError as error:
-        raise UserError(f"{path} {error}; choose another model.") from error
+        raise UserError(f"{path}{beside} {error}; choose another model.") from error
+
+
+def load_generation(folder: Path) -> dict[str, Any]:
+    """The model's own settings for generating, under transformers' keys."""
+    theirs = _read_json(folder / "generation_config.json") or _read_json(folder / "config.json")
+    return layouts.read_generation(theirs)
 
 
 class _OnDisk:
@@ -135,7 +162,7 @@ def _open_weights(folder: Path) -> Iterator[dict[str, Any]]:
 
 def _bare(name: str) -> str:
     """A name as a model without a head saves it."""
-    return name.removeprefix("model.").removeprefix("transformer.")
+    return re.sub(r"^(model\.)?(transformer\.|language_model\.)?", "", name)
 
 
 def _sources(tensors: Mapping[str, Any], cfg: ModelConfig) -> dict[tuple, tuple[Any, _Part, int]]:
@@ -143,6 +170,9 @@ def _sources(tensors: Mapping[str, Any], cfg: ModelConfig) -> dict[tuple, tuple[
     tensors = {_bare(name): tensor for name, tensor in tensors.items()}
     if "final_logits_bias" in tensors and np.any(tensors["final_logits_bias"][:]):
         raise UserError("its final_logits_bias is not zero, and plaintrain's head has no bias")
+    frames = tensors.get(_bare(florence.FRAME_POSITIONS))
+    if frames is not None and not np.array_equal(frames[:1], florence.frame_positions(cfg)[:1]):
+        raise UserError(f"its {florence.FRAME_POSITIONS} is not the sinusoid")
     names = [f"{name}.weight" for name in _TIED if cfg.tie_embeddings]
     if tied := [tensors[name] for name in names if name in tensors]:
         if not all(np.array_equal(tied[0][:], table[:]) for table in tied[1:]):
@@ -153,12 +183,12 @@ def _sources(tensors: Mapping[str, Any], cfg: ModelConfig) -> dict[tuple, tuple[
     for name, parts in _parts(cfg).items():
         if (tensor := tensors.get(_bare(name))) is None:
             raise UserError(f"it has no weight {_bare(name)}")
-        *rows, columns = parts[0].shape
-        shape = (*rows, columns * len(parts))
-        if tensor.shape != (shape[::-1] if parts[0].transposed else shape):
+        if tensor.shape != parts[0].their_shape(len(parts)):
             raise UserError(f"{_bare(name)} has the shape {tensor.shape}, against config.json")
+        if parts[0].kernel:
+            tensor = tensor[:].reshape(tensor.shape[0], -1)
         for number, part in enumerate(parts):
-            sources[part.path, part.outer] = (tensor, part, number * columns)
+            sources[part.path, part.outer] = (tensor, part, number * part.shape[-1])
     return sources
 
 
@@ -229,18 +259,24 @@ def _tensor(params: dict[str, Any], parts: list[_Part]) -> np.ndarray:
     ]
     joined = np.concatenate(arrays, axis=-1, dtype=np.float32)
     # safetensors would write a transposed view's memory as it lies.
-    return np.ascontiguousarray(joined.T if parts[0].transposed else joined)
+    joined = np.ascontiguousarray(joined.T if parts[0].transposed else joined)
+    return joined.reshape(parts[0].their_shape(len(parts)))
 
 
-def _all_parts(cfg: ModelConfig) -> dict[str, list[_Part]]:
-    logits_bias = {"final_logits_bias": [_Part("", (), (1, cfg.vocab_size), False)]}
-    return _parts(cfg) | (logits_bias if layouts.model_type(cfg) == "bart" else {})
+def _constants(cfg: ModelConfig) -> dict[str, np.ndarray]:
+    """The tensors that transformers stores and does not learn."""
+    match layouts.model_type(cfg):
+        case "bart":
+            return {"final_logits_bias": np.zeros((1, cfg.vocab_size), np.float32)}
+        case "florence2":
+            return {florence.FRAME_POSITIONS: florence.frame_positions(cfg)}
+    return {}
 
 
 def to_transformers(params: Params, cfg: ModelConfig) -> dict[str, np.ndarray]:
     """The state dict as transformers saves it, with a tied table once."""
     params = _by_path(params)
-    return {name: _tensor(params, parts) for name, parts in _all_parts(cfg).items()}
+    return {name: _tensor(params, parts) for name, parts in _parts(cfg).items()} | _constants(cfg)
 
 
 def _files(sizes: dict[str, int]) -> dict[str, list[str]]:
@@ -257,22 +293,36 @@ def _files(sizes: dict[str, int]) -> dict[str, list[str]]:
     return {f"model-{n:05}-of-{len(groups):05}.safetensors": g for n, g in enumerate(groups, 1)}
 
 
-def export(folder: Path, params: Params, cfg: ModelConfig, tokenizer: Tokenizer) -> None:
+def export(
+    folder: Path,
+    params: Params,
+    cfg: ModelConfig,
+    tokenizer: Tokenizer,
+    generation: dict[str, Any] | None = None,
+) -> None:
     """Write a folder that transformers loads. All hosts call this, and the first one writes.
 
     Files are replaced one by one, so that what the user has added, such as a model card, stays.
+    `generation` is settings for generating to pass on, as `load_generation` gives them.
     """
-    params, parts = _by_path(params), _all_parts(cfg)
+    params, parts, constants = _by_path(params), _parts(cfg), _constants(cfg)
     sizes = {name: 4 * sum(math.prod(part.shape) for part in parts[name]) for name in parts}
+    sizes |= {name: tensor.nbytes for name, tensor in constants.items()}
     files = _files(sizes)
     if hosts.is_first() and len(files) > 1:  # Half old and half new, the folder must not load.
         (folder / "config.json").unlink(missing_ok=True)
     for file, names in files.items():
-        tensors = {name: _tensor(params, parts[name]) for name in names}
+        tensors = {
+            name: _tensor(params, parts[name]) if name in parts else constants[name]
+            for name in names
+        }
         if hosts.is_first():
             storage.write(folder / file, safetensors.numpy.save(tensors, {"format": "pt"}))
 
+    if cfg.image_size:
+        tokenizer = with_image_token(tokenizer)
     documents = layouts.write_configs(cfg, tokenizer)
+    documents["generation_config.json"] = (generation or {}) | documents["generation_config.json"]
     if len(files) > 1:
         weight_map = {name: file for file, names in files.items() for name in names}
         index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}

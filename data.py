@@ -5,11 +5,12 @@ to save, and a run goes on with the same data on any number of devices.
 """
 
 import math
+import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import pairwise
 
 import jax
@@ -32,6 +33,7 @@ class Rows:
 
     count: int
     build: Callable[[int, Generator], Batch]
+    in_threads: bool = False  # worth it where `build` decodes a picture, outside Python's lock
 
 
 # --- Packing for denoising ---
@@ -156,7 +158,7 @@ def add_noise(
 # --- Denoising rows ---
 
 
-def _pack(documents: list[list[int]], seq_len: int, pad: int) -> Source:
+def pack(documents: list[list[int]], seq_len: int, pad: int) -> Source:
     """Documents side by side in one row."""
     tokens = np.full(seq_len, pad, np.int32)
     positions, segments = np.zeros((2, seq_len), np.int32)
@@ -174,7 +176,7 @@ def pack_pairs(
     sources: list[list[int]], targets: list[list[int]], seq_len: int, tokenizer: Tokenizer
 ) -> Batch:
     """One row in which each target is predicted from its source. Both come with BOS and EOS."""
-    packed = _pack(targets, seq_len, tokenizer.pad)
+    packed = pack(targets, seq_len, tokenizer.pad)
     # The decoder reads its targets one place late. BART fills the first place with EOS.
     shifted = np.where(packed.positions == 0, tokenizer.eos, np.roll(packed.tokens, 1))
     return Batch(
@@ -183,7 +185,7 @@ def pack_pairs(
         weights=(packed.segments > 0).astype(np.float32),
         positions=packed.positions,
         segments=packed.segments,
-        source=_pack(sources, seq_len, tokenizer.pad),
+        source=pack(sources, seq_len, tokenizer.pad),
     )
 
 
@@ -268,6 +270,13 @@ def stack_rows(rows: list[Batch]) -> Batch:
     return jax.tree.map(lambda *arrays: np.stack(arrays), *rows)
 
 
+def _stack_built(rows: Rows, build: Callable[[int], Batch], numbers: Iterable[int]) -> Batch:
+    if not rows.in_threads:
+        return stack_rows(list(map(build, numbers)))
+    with ThreadPoolExecutor(os.cpu_count()) as threads:
+        return stack_rows(list(threads.map(build, numbers)))
+
+
 @lru_cache(maxsize=2)
 def _order(count: int, seed: int, epoch: int) -> np.ndarray:
     return default_rng([_ORDER, seed, epoch]).permutation(count)
@@ -296,26 +305,29 @@ def train_batch(
 
     Epochs run on into each other, so all batches are full.
     """
-    built = []
-    for row in only or range(batch_size):
+
+    def build(row: int) -> Batch:
         epoch, place = divmod(step * batch_size + row, rows.count)
         index = int(_order(rows.count, seed, epoch)[place])
-        built.append(rows.build(index, default_rng([_TRAIN_NOISE, seed, epoch, index])))
-    return stack_rows(built)
+        return rows.build(index, default_rng([_TRAIN_NOISE, seed, epoch, index]))
+
+    return _stack_built(rows, build, only or range(batch_size))
+
+
+def eval_row(rows: Rows, index: int) -> Batch:
+    """A row with noise that never changes. Past the last, one of no weight."""
+    if index >= rows.count:
+        return jax.tree.map(np.zeros_like, eval_row(rows, 0))
+    return rows.build(index, default_rng([_EVAL_NOISE, index]))
 
 
 def eval_batches(
     rows: Rows, batch_size: int, *, only: Sequence[int] | None = None
 ) -> Iterator[Batch]:
-    """Every row once, with noise that never changes. Rows of no weight fill the last batch."""
-
-    def build(index: int) -> Batch:
-        if index >= rows.count:
-            return jax.tree.map(np.zeros_like, build(0))
-        return rows.build(index, default_rng([_EVAL_NOISE, index]))
-
+    """Every row once. Rows of no weight fill the last batch."""
     for start in range(0, rows.count, batch_size):
-        yield stack_rows([build(start + row) for row in only or range(batch_size)])
+        indexes = (start + row for row in only or range(batch_size))
+        yield _stack_built(rows, partial(eval_row, rows), indexes)
 
 
 def prefetch(batches: Iterable[Batch], mesh: Mesh) -> Iterator[Batch]:

@@ -1,17 +1,19 @@
 """How transformers describes each family: the keys of config.json and the names of the weights.
 
-A model that is none of its four is described in our own terms, under the type "plaintrain".
+A model that is none of its five is described in our own terms, under the type "plaintrain".
 """
 
 from dataclasses import fields, replace
 from typing import Any
 
+import florence
 from config import ModelConfig, UserError
 from tokenizer import Tokenizer
 
 FORMAT = 1  # of the "plaintrain" type
 
-_RECIPE = ("load_balance_weight", "dropout", "init_std", "remat", "unroll", "loss_chunk")
+_RECIPE = ["load_balance_weight", "dropout", "init_std", "remat", "unroll", "loss_chunk"]
+_RECIPE += ["freeze_image_encoder", "drop_path"]
 # The settings that a model's folder decides.
 ARCHITECTURE = [field.name for field in fields(ModelConfig) if field.name not in _RECIPE]
 
@@ -112,6 +114,7 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
 }
 _CLASSES = {
     "bart": "BartForConditionalGeneration",
+    "florence2": "Florence2ForConditionalGeneration",
     "gpt2": "GPT2LMHeadModel",
     "llama": "LlamaForCausalLM",
     "mixtral": "MixtralForCausalLM",
@@ -127,7 +130,7 @@ def model_type(cfg: ModelConfig) -> str:
     }
     for name, block in _BLOCKS.items():
         if possible.get(name, True) and all(getattr(cfg, key) == block[key] for key in block):
-            return name
+            return "florence2" if cfg.image_size else name
     return "plaintrain"
 
 
@@ -140,18 +143,25 @@ def _require(theirs: dict[str, Any], key: str, *allowed: object) -> Any:
 
 def _value(theirs: dict[str, Any], key: str, ours: str) -> Any:
     """`theirs[key]`, if it can be the setting `ours`."""
-    kind, value = type(getattr(ModelConfig(), ours)), theirs.get(key)
-    if type(value) is not kind and (kind, type(value)) != (float, int):
+    like, value = getattr(ModelConfig(), ours), theirs.get(key)
+    several = isinstance(like, tuple)
+    kind, items = (type(like[0]), value) if several else (type(like), [value])
+    fitting = (int, float) if kind is float else (kind,)
+    if not isinstance(items, list | tuple) or any(type(item) not in fitting for item in items):
         wanted = {int: "whole number", float: "number", bool: "true or false", str: "name"}[kind]
-        raise UserError(f"gives no {wanted} for {key}")
-    return kind(value)
+        raise UserError(f"gives no {f'list of {wanted}s' if several else wanted} for {key}")
+    return tuple(map(kind, items)) if several else kind(value)
+
+
+def _section(theirs: dict[str, Any], key: str) -> dict[str, Any]:
+    if not isinstance(section := theirs.get(key) or {}, dict):
+        raise UserError(f"gives no object for {key}")
+    return section
 
 
 def _read_rope(theirs: dict[str, Any]) -> dict[str, Any]:
     """From the keys of transformers 4 or 5."""
-    given = theirs.get("rope_scaling") or theirs.get("rope_parameters") or {}
-    if not isinstance(given, dict):
-        raise UserError("gives no object for rope_scaling or rope_parameters")
+    given = _section(theirs, "rope_scaling") or _section(theirs, "rope_parameters")
     rope = theirs | {"rope_type": given.get("type", "default")} | given
     _require(rope, "partial_rotary_factor", 1, None)
     _require(rope, "rope_interleaved", False, None)
@@ -161,11 +171,47 @@ def _read_rope(theirs: dict[str, Any]) -> dict[str, Any]:
     return scaling | {ours: _value(rope, key, ours) for ours, key in keys.items()}
 
 
+def _read_processing(theirs: dict[str, Any]) -> dict[str, Any]:
+    """From the settings of an image processor."""
+    theirs = florence.FIXED_PROCESSING | theirs
+    for key, value in florence.FIXED_PROCESSING.items():
+        _require(theirs, key, value)
+    side = _value(_section(theirs, "size"), "height", "image_size")
+    size = _require(theirs, "size", {"height": side, "width": side})
+    if theirs.get("do_center_crop", True):
+        _require(theirs, "crop_size", size)
+    colours = {name: _value(theirs, name, name) for name in ("image_mean", "image_std")}
+    return colours | {"image_size": side}
+
+
+def _read_florence(theirs: dict[str, Any]) -> dict[str, Any]:
+    defaults = dict(florence.VISION_KEYS.values()) | {"patch_prenorm": [False, True, True, True]}
+    vision = defaults | florence.FIXED | _section(theirs, "vision_config")
+    if "dim_embed" in vision and "embed_dim" not in theirs["vision_config"]:
+        raise UserError(
+            "is in the layout of Florence-2's remote code, and plaintrain reads transformers' own, "
+            "as in florence-community/Florence-2-base"
+        )
+    text = {"model_type": "bart"} | _section(theirs, "text_config")
+    _require(text, "model_type", "bart")
+    _require(theirs, "tie_word_embeddings", True, None)
+    _require(theirs, "quantization_config", None)
+    settings = _read_settings(text)
+    settings |= {ours: _value(vision, key, ours) for ours, (key, _) in florence.VISION_KEYS.items()}
+    prenorm = [stage > 0 for stage in range(len(settings["image_widths"]))]
+    for key, value in (florence.FIXED | {"patch_prenorm": prenorm}).items():
+        _require(vision, key, value)
+    processing = _section(theirs, "image_processor")
+    return settings | (_read_processing(processing) if processing else {})
+
+
 def _read_settings(theirs: dict[str, Any]) -> dict[str, Any]:
+    if theirs.get("model_type") == "florence2":
+        return _read_florence(theirs)
     if theirs.get("model_type") == "plaintrain":
         _require(theirs, "format", FORMAT)
         return {name: _value(theirs, name, name) for name in ARCHITECTURE if name in theirs}
-    kind = _require(theirs, "model_type", *_BLOCKS)
+    kind = _require(theirs, "model_type", *_BLOCKS, "florence2")
     theirs = _FIXED[kind] | _DEFAULTS[kind] | theirs
     for key, value in (_FIXED[kind] | {"quantization_config": None}).items():
         _require(theirs, key, value)
@@ -189,8 +235,13 @@ def _read_settings(theirs: dict[str, Any]) -> dict[str, Any]:
 
 
 def read_config(theirs: dict[str, Any], recipe: ModelConfig) -> ModelConfig:
-    """The architecture of a config.json, with the training settings of `recipe`."""
+    """The architecture of a config.json, with the training settings of `recipe`.
+
+    For Florence-2, the image processor's settings go under "image_processor", if there are any.
+    """
     settings = _read_settings(theirs)
+    if theirs["model_type"] == "florence2":
+        settings.setdefault("image_size", recipe.image_size or 768)
     try:
         return ModelConfig(**settings, **{name: getattr(recipe, name) for name in _RECIPE})
     except UserError as error:
@@ -198,7 +249,7 @@ def read_config(theirs: dict[str, Any], recipe: ModelConfig) -> ModelConfig:
 
 
 def write_configs(cfg: ModelConfig, tokenizer: Tokenizer) -> dict[str, dict[str, Any]]:
-    """The content of generation_config.json and of config.json."""
+    """The content of each JSON file but the tokenizer's, with config.json last."""
     kind = model_type(cfg)
     ids = {"bos_token_id": tokenizer.bos, "eos_token_id": tokenizer.eos}
     generation = ids | {"pad_token_id": tokenizer.pad}
@@ -208,6 +259,12 @@ def write_configs(cfg: ModelConfig, tokenizer: Tokenizer) -> dict[str, dict[str,
         generation |= {"forced_eos_token_id": tokenizer.eos}
     theirs = {"model_type": kind, "dtype": "float32", **ids}
 
+    if kind == "florence2":
+        text = write_configs(replace(cfg, image_size=0), tokenizer)
+        del text["config.json"]["architectures"]
+        theirs |= {"architectures": [_CLASSES[kind]], "image_token_id": tokenizer.image}
+        theirs |= {"text_config": text["config.json"], "vision_config": florence.vision_config(cfg)}
+        return florence.processor_configs(cfg) | text | {"config.json": theirs}
     if kind == "plaintrain":
         theirs |= {"format": FORMAT} | {name: getattr(cfg, name) for name in ARCHITECTURE}
     else:
@@ -230,6 +287,35 @@ def _particulars(kind: str, cfg: ModelConfig) -> dict[str, Any]:
         scaling = {key: getattr(cfg, ours) for ours, key in _ROPE_KEYS[cfg.rope_scaling].items()}
         theirs["rope_scaling"] = {"rope_type": cfg.rope_scaling} | scaling
     return theirs
+
+
+# --- generation_config.json ---
+
+# Their keys, and our names for them. Whether to sample and the EOS ids come beside these.
+GENERATION = {
+    "num_beams": "beams",
+    "no_repeat_ngram_size": "no_repeat_ngram",
+    "forced_bos_token_id": "forced_bos",
+    "forced_eos_token_id": "forced_eos",
+    **{key: key for key in ("temperature", "top_k", "top_p", "length_penalty", "early_stopping")},
+    **{key: key for key in ("max_new_tokens", "min_new_tokens", "max_length", "min_length")},
+}
+# What generate.py does not do, with the value that asks for nothing.
+UNAPPLIED = {
+    "repetition_penalty": 1,
+    "encoder_no_repeat_ngram_size": 0,
+    "bad_words_ids": [],
+    "suppress_tokens": [],
+    "typical_p": 1,
+    "min_p": 0,
+}
+
+
+def read_generation(theirs: dict[str, Any]) -> dict[str, Any]:
+    """The settings for generating that a generation_config.json or a config.json has."""
+    keys = [*GENERATION, *UNAPPLIED, "do_sample", "eos_token_id"]
+    theirs = _section(theirs, "text_config") | {k: v for k, v in theirs.items() if v is not None}
+    return {key: theirs[key] for key in keys if theirs.get(key) not in (None, UNAPPLIED.get(key))}
 
 
 # --- The weights' names ---
@@ -286,7 +372,12 @@ def weight_name(kind: str, path: str, outer: tuple[int, ...]) -> str:
     """What the type `kind` calls our parameter `path`, at the layer and expert `outer`."""
     if kind == "plaintrain":
         return ".".join([path, *map(str, outer)])
-    modules, parts = _MODULES[kind] | {"head": "lm_head"}, path.split(".")
+    parts, ending = path.split("."), ".bias" if path.endswith("bias") else ".weight"
+    if path.startswith("image_"):
+        return florence.module_name(parts, outer) + ending
+    if kind == "florence2":
+        return weight_name("bart", path, outer).replace("model.", "model.language_model.", 1)
+    modules = _MODULES[kind] | {"head": "lm_head"}
     match parts:
         case [table] | [_, table]:
             module = modules[table]
@@ -294,4 +385,4 @@ def weight_name(kind: str, path: str, outer: tuple[int, ...]) -> str:
             module = modules["layers"] + modules[f"{branch}.{part}"]
         case _:
             module = modules[parts[1]]
-    return module.format(*outer, stack=parts[0]) + (".bias" if parts[-1] == "bias" else ".weight")
+    return module.format(*outer, stack=parts[0]) + ending

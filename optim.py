@@ -14,7 +14,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from config import OptimConfig
-from model import Params, ParamSpec
+from layers import Params, ParamSpec
 
 # --- Schedules ---
 
@@ -93,8 +93,24 @@ def _muon(cfg: OptimConfig, table: Params) -> optax.GradientTransformation:
     return optax.partition(parts, labels)
 
 
+def _only(names: list[str], inner: optax.GradientTransformation) -> optax.GradientTransformation:
+    """`inner` on these parts of the model. The others have no state, no update and no decay."""
+
+    def chosen(tree: Params) -> Params:
+        return {name: tree[name] for name in names}
+
+    def update(grads: Params, state: Any, params: Params) -> tuple[Params, Any]:
+        updates, state = inner.update(chosen(grads), state, chosen(params))
+        return optax.tree.zeros_like(grads) | updates, state
+
+    return optax.GradientTransformation(lambda params: inner.init(chosen(params)), update)
+
+
 def make_optimizer(cfg: OptimConfig, table: Params, steps: int) -> optax.GradientTransformation:
     """The optimizer for the parameters that `table` declares, over a run of `steps`."""
+    trained = {k: part for k, part in table.items() if not jax.tree.leaves(part)[0].frozen}
+    if len(trained) < len(table):
+        return _only(list(trained), make_optimizer(cfg, trained, steps))
     direction = {
         "adamw": optax.scale_by_adam(cfg.beta1, cfg.beta2, cfg.eps),
         "sgd_agc": _adaptive_clip(cfg, table),
@@ -128,11 +144,22 @@ def init_loss_scale(cfg: OptimConfig) -> LossScale:
     return LossScale(jnp.float32(cfg.loss_scale), jnp.int32(0), jnp.int32(0))
 
 
-def next_loss_scale(cfg: OptimConfig, scale: LossScale, overflowed: Array) -> LossScale:
-    """Half after an overflow, and double after long enough without one."""
+def adapt_loss_scale(
+    cfg: OptimConfig, scale: LossScale, metrics: dict[str, Array]
+) -> tuple[LossScale, dict[str, Array]]:
+    """Half after an overflow, double after long enough without one; and `metrics`, saying so."""
+    # An overflow is ordinary as long as a lower scale could mend it.
+    overflowed = (
+        jnp.isfinite(metrics["loss"]) & ~jnp.isfinite(metrics["grad_norm"]) & (scale.value > 1)
+    )
     grows = scale.streak + 1 >= cfg.loss_scale_interval
-    return LossScale(
+    new = LossScale(
         value=scale.value * jnp.where(overflowed, 0.5, jnp.where(grows, 2, 1)),
         streak=jnp.where(overflowed | grows, 0, scale.streak + 1),
         skipped=scale.skipped + overflowed,
     )
+    return new, metrics | {
+        "loss_scale": scale.value,
+        "overflowed": overflowed,
+        "skipped_updates": new.skipped,
+    }

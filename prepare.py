@@ -16,10 +16,20 @@ from pathlib import Path
 from tqdm import tqdm
 
 import bins
+import captions
+import examples
 import readers
 import store
 from config import Config, UserError
-from tokenizer import Tokenizer, load_tokenizer, numbers_tokenizer, save_tokenizer, train_bpe
+from tokenizer import (
+    Tokenizer,
+    load_tokenizer,
+    numbers_tokenizer,
+    save_tokenizer,
+    train_bpe,
+    with_image_token,
+    with_markup,
+)
 
 _BPE_SIZE = 8192
 _BPE_CHARACTERS = 100_000_000  # The trainer holds every distinct word, so it reads no more.
@@ -30,8 +40,8 @@ class Prepared:
     """A run's text, tokenised."""
 
     tokenizer: Tokenizer
-    train: store.Corpus
-    held_out: store.Corpus
+    train: store.Corpus | examples.Examples
+    held_out: store.Corpus | examples.Examples
     fingerprints: dict[str, str]  # For each setting that names content, a hash of that content.
 
 
@@ -40,6 +50,9 @@ class _Text:
     files: list[Path]  # None of them: the built-in sample.
     digest: str
     largest_ids: dict[Path, int] = field(default_factory=dict)  # only for .bin files
+    paired: bool = False  # Then its documents are sources and targets in turn.
+    captioned: list[captions.Caption] = field(default_factory=list)
+    pictures: list[str] = field(default_factory=list)  # a hash of each caption's
 
 
 def _digest(*parts: object) -> str:
@@ -64,7 +77,34 @@ def _survey(cfg: Config, path: Path) -> tuple[str, int]:
     return digest, largest
 
 
+def _captioned(cfg: Config, files: list[Path]) -> _Text:
+    files = files or [_cached(cfg, "shapes-1", captions.draw_sample) / "captions.jsonl"]
+    found = captions.read(files, cfg.text_field, cfg.prompt)
+    pictures = captions.digests(found)
+    _cached(cfg, f"checked-{_digest(pictures)}", lambda _: captions.check(found))
+    digest = _digest(pictures, [(caption.prompt, caption.text) for caption in found])
+    return _Text([], digest, paired=True, captioned=found, pictures=pictures)
+
+
+def _pair_fields(cfg: Config) -> dict[str, str]:
+    if cfg.source_field == cfg.target_field:
+        raise UserError("--source-field and --target-field are the same; change one of them.")
+    return {cfg.source_field: "--source-field", cfg.target_field: "--target-field"}
+
+
+def _holds_pairs(cfg: Config, path: Path) -> bool:
+    """Many corpora of plain text have a field "source" too, so the text's field goes first."""
+    fields = readers.first_fields(path)
+    if "image" in fields and cfg.text_field in fields:
+        print(f"This model has no image encoder, so only the text of {path} is read.")
+    if (cfg.source_field, cfg.target_field) != (Config.source_field, Config.target_field):
+        return True
+    return cfg.text_field not in fields and set(_pair_fields(cfg)) <= set(fields)
+
+
 def _text(cfg: Config, files: list[Path]) -> _Text:
+    if cfg.model.image_size:
+        return _captioned(cfg, files)
     if token_files := [path for path in files if readers.file_format(path) == ".bin"]:
         if token_files != files:
             raise UserError(f"{token_files[0]} holds ids, and other files text; give one kind.")
@@ -76,15 +116,22 @@ def _text(cfg: Config, files: list[Path]) -> _Text:
         with path.open("rb") as file:
             digest = hashlib.file_digest(file, "sha256").hexdigest()
         contents.append([readers.file_format(path), digest])
+    if files and _holds_pairs(cfg, files[0]):
+        return _Text(files, _digest(contents, list(_pair_fields(cfg))), paired=True)
     content = contents or readers.sample_documents()
     return _Text(files, _digest(content, cfg.text_field, cfg.txt_document))
 
 
-def _documents(cfg: Config, files: list[Path], label: str) -> Iterator[str]:
+def _documents(cfg: Config, text: _Text, files: list[Path], label: str) -> Iterator[str]:
+    """Those of `text` that are in `files`."""
+    if text.captioned:
+        return (part for caption in text.captioned for part in (caption.prompt, caption.text))
+    if text.paired:
+        records = readers.read_records(files, _pair_fields(cfg), label=label)
+        return (part for _, _, pair in records for part in pair)
     if not files:
-        yield from readers.sample_documents()
-        return
-    yield from readers.read_documents(
+        return iter(readers.sample_documents())
+    return readers.read_documents(
         files, field=cfg.text_field, txt_document=cfg.txt_document, label=label
     )
 
@@ -113,7 +160,7 @@ def _bpe_documents(cfg: Config, text: _Text) -> Iterator[str]:
     total = max(sum(file.stat().st_size for file in text.files), 1)
     for files in [[file] for file in text.files] or [[]]:
         share = _BPE_CHARACTERS * (files[0].stat().st_size / total if files else 1)
-        for document in _documents(cfg, files, "training the tokenizer"):
+        for document in _documents(cfg, text, files, "training the tokenizer"):
             yield document
             share -= len(document)
             if share < 0:
@@ -153,8 +200,12 @@ def _controls(tokenizer: Tokenizer) -> list[int]:
 
 
 def _store(cfg: Config, text: _Text, tokenizer: Tokenizer) -> Path:
+    if text.paired:
+        tokenizer = with_markup(tokenizer)
+
     def build(folder: Path) -> None:
-        store.write_store(folder, _documents(cfg, text.files, "tokenising"), tokenizer)
+        documents = _documents(cfg, text, text.files, "tokenising")
+        store.write_store(folder, documents, tokenizer, keep_empty=text.paired)
         if store.open_store(folder).documents == 0:
             others = " or the files after it" if len(text.files) > 1 else ""
             raise UserError(f"there is no text in {text.files[0]}{others}; give other data.")
@@ -178,26 +229,9 @@ def _corpus(cfg: Config, text: _Text, tokenizer: Tokenizer) -> store.Corpus:
     return bins.open_corpus(list(map(bins.open_file, text.files)), tokenizer, separated=separated)
 
 
-def prepare(cfg: Config) -> Prepared:
-    """Find, tokenise and split the text that `cfg` names, or take it from the cache."""
-    files, eval_files = readers.find_files(cfg.data), readers.find_files(cfg.eval_data)
-    # A folder often holds its own validation file, which must not be trained on.
-    evaluated = {file.resolve() for file in eval_files}
-    others = [file for file in files if file.resolve() not in evaluated]
-    if len(others) < len(files):
-        outcome = "left out of training" if others else "trained on too: there is nothing else"
-        print(f"The files of --data that are also in --eval-data are {outcome}.")
-
-    text = _text(cfg, others or files)
-    eval_text = _text(cfg, eval_files) if eval_files else None
-    tokenizer = _tokenizer(cfg, text, eval_text)
-    fingerprints = {
-        "data": text.digest,
-        "eval_data": eval_text.digest if eval_text else "",
-        # Not the saved file's hash, which changes with the version of the library that writes it.
-        "tokenizer": _digest(sorted(tokenizer.backend.get_vocab().items()), *_controls(tokenizer)),
-    }
-
+def _split_text(
+    cfg: Config, text: _Text, eval_text: _Text | None, tokenizer: Tokenizer
+) -> tuple[store.Corpus, store.Corpus]:
     if eval_text:  # These first: they are few, and a mistake in them should not wait for hours.
         held_out = _corpus(cfg, eval_text, tokenizer)
         train = _corpus(cfg, text, tokenizer)
@@ -210,4 +244,52 @@ def prepare(cfg: Config) -> Prepared:
         raise UserError(f"--data is too short to {reason}; give more text.")
     if len(held_out) < 2:
         raise UserError("--eval-data has only one token; give more.")
+    return train, held_out
+
+
+def _split_examples(
+    cfg: Config, text: _Text, eval_text: _Text | None, tokenizer: Tokenizer
+) -> tuple[examples.Examples, examples.Examples]:
+    def opened(text: _Text) -> examples.Examples:
+        pictures = [caption.picture for caption in text.captioned]
+        return examples.open_examples(_store(cfg, text, tokenizer), pictures)
+
+    if eval_text:
+        held_out = opened(eval_text)
+        return opened(text), held_out
+    return examples.split(opened(text), cfg.eval_fraction, text.pictures)
+
+
+def prepare(cfg: Config) -> Prepared:
+    """Find, tokenise and split the text that `cfg` names, or take it from the cache."""
+    find = captions.find_files if cfg.model.image_size else readers.find_files
+    files, eval_files = find(cfg.data), find(cfg.eval_data)
+    # A folder often holds its own validation file, which must not be trained on.
+    evaluated = {file.resolve() for file in eval_files}
+    others = [file for file in files if file.resolve() not in evaluated]
+    if len(others) < len(files):
+        outcome = "left out of training" if others else "trained on too: there is nothing else"
+        print(f"The files of --data that are also in --eval-data are {outcome}.")
+
+    text = _text(cfg, others or files)
+    eval_text = _text(cfg, eval_files) if eval_files else None
+    if eval_text and eval_text.paired != text.paired:
+        if cfg.data or text.paired:
+            raise UserError(
+                "one of --data and --eval-data holds pairs and one text; give one kind."
+            )
+        raise UserError(
+            "--eval-data holds pairs, so give pairs as --data too; they may be the same."
+        )
+    tokenizer = _tokenizer(cfg, text, eval_text)
+    if cfg.model.image_size:
+        tokenizer = with_image_token(tokenizer)
+    fingerprints = {
+        "data": text.digest,
+        "eval_data": eval_text.digest if eval_text else "",
+        # Not the saved file's hash, which changes with the version of the library that writes it.
+        "tokenizer": _digest(sorted(tokenizer.backend.get_vocab().items()), *_controls(tokenizer)),
+    }
+    split = _split_examples if text.paired else _split_text
+    train, held_out = split(cfg, text, eval_text, tokenizer)
     return Prepared(tokenizer=tokenizer, train=train, held_out=held_out, fingerprints=fingerprints)

@@ -8,7 +8,8 @@ import itertools
 import json
 import re
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -25,38 +26,41 @@ _LONGEST_DOCUMENT = 1_000_000
 _BLANK_LINE = r"\n[^\S\n]*\n"
 _SEPARATORS = {"paragraph": _BLANK_LINE, "line": r"\n", "file": r"(?!)"}
 
+# For each field to read, the flag that names it: "" if none does, None if it may be missing.
+_Fields = dict[str, str | None]
+_Record = tuple[str, Sequence[str | None]]  # its place, and each field's text
 
 # --- Finding files ---
 
 
-def find_files(names: Sequence[str]) -> list[Path]:
+def find_files(names: Sequence[str], *, endings: Sequence[str] = _FORMATS) -> list[Path]:
     """The files that paths, folders, globs and hub paths stand for: each once, in a fixed order."""
     files: dict[Path, Path] = {}
     for name in names:
-        found = _expand(name)
+        found = _expand(name, endings)
         if not found:
-            formats = ", ".join((*_FORMATS, ".bin"))
+            formats = ", ".join((*endings, ".bin") if endings == _FORMATS else endings)
             raise UserError(f"no {formats} file was found at {name}; check the path.")
         for file in found:
             files.setdefault(file.resolve(), file)
     return list(files.values())
 
 
-def _expand(name: str) -> list[Path]:
+def _expand(name: str, endings: Sequence[str]) -> list[Path]:
     if name == "wikipedia" and not Path(name).exists():
         name = _WIKIPEDIA
     if not name.startswith("hf://"):
-        return _matches(Path(), str(Path(name).expanduser())) if name else []
+        return _matches(Path(), str(Path(name).expanduser()), endings) if name else []
     match = re.fullmatch(r"hf://datasets/([^/]+/[^/]+)/?(.*?)/?", name)
     if not match:
         raise UserError(f"{name} is not of the form hf://datasets/OWNER/NAME[@REVISION][/PATH].")
     repo, path = match.groups()
     # The hub's * crosses folders, and its **/ would demand at least one.
     wanted = path.replace("**/", "*") or "*"
-    return _matches(hub.download(repo, [wanted, f"{wanted}/*"], dataset=True), path)
+    return _matches(hub.download(repo, [wanted, f"{wanted}/*"], dataset=True), path, endings)
 
 
-def _matches(root: Path, pattern: str) -> list[Path]:
+def _matches(root: Path, pattern: str, endings: Sequence[str]) -> list[Path]:
     """A named file is read whatever it is called; a folder gives only its data files."""
     if (root / pattern).is_file():
         return [root / pattern]
@@ -71,7 +75,7 @@ def _matches(root: Path, pattern: str) -> list[Path]:
         else:
             files.append(path)
     # Many other things are called .bin, so those count only where there is no text.
-    text = [file for file in files if file_format(file) in (*_FORMATS, ".json")]
+    text = [file for file in files if file_format(file) in (*endings, ".json")]
     return sorted(text or (file for file in files if file_format(file) == ".bin"))
 
 
@@ -94,31 +98,84 @@ def read_documents(
 ) -> Iterator[str]:
     """Every document of `files` that has any text, with a progress bar."""
     empty = 0
+    for _, (_, (text,)) in _read_files(files, {field: "--text-field"}, txt_document, label):
+        if text and not text.isspace():
+            yield from _cut(text)
+        else:
+            empty += 1
+    if empty:
+        tqdm.write(f"{label}: skipped {empty:,} records whose {field!r} is empty")
+
+
+def read_records(
+    files: Sequence[Path],
+    fields: dict[str, str],
+    *,
+    optional: Sequence[str] = (),
+    label: str = "reading",
+) -> Iterator[tuple[Path, str, list[str]]]:
+    """The file, the place and the texts of every record in which none of `fields` is empty.
+
+    `fields` has for each the flag that names it, if there is one. The `optional` ones follow them.
+    """
+    empty, wanted = 0, {**fields, **dict.fromkeys(optional)}
+    for file, (place, texts) in _read_files(files, wanted, "auto", label):
+        if all(text and not text.isspace() for text in texts[: len(fields)]):
+            yield file, place, [text or "" for text in texts]
+        else:
+            empty += 1
+    if empty:
+        names = " or ".join(map(repr, fields))
+        tqdm.write(f"{label}: skipped {empty:,} records whose {names} is empty")
+
+
+def first_fields(path: Path) -> list[str]:
+    """The fields of the first record. A fault gives none here, and its message when it is read."""
+    with path.open("rb") as raw, suppress(Exception):
+        if file_format(path) == ".parquet":
+            import pyarrow.parquet
+
+            return pyarrow.parquet.read_schema(_unzipped(raw)).names
+        if file_format(path) in (".jsonl", ".json"):
+            return list(next(_json_records(path, _decoded(raw)))[1].keys())
+    return []
+
+
+def read_text(path: Path) -> str:
+    """A small text file, without the space around its text."""
+    with path.open("rb") as raw:
+        return " ".join(str(text) for _, (text,) in _read_file(path, raw, {"": None}, "file"))
+
+
+def _read_files(
+    files: Sequence[Path], fields: _Fields, txt_document: str, label: str
+) -> Iterator[tuple[Path, _Record]]:
     size = sum(file.stat().st_size for file in files)
     with tqdm(desc=label, total=size, unit="B", unit_scale=True, leave=False) as bar:
         for file in files:
             start = bar.n
             with file.open("rb") as raw:
-                for text in _read_file(file, raw, field, txt_document):
-                    if text and not text.isspace():
-                        yield from _cut(text)
-                    else:
-                        empty += 1
+                for record in _read_file(file, raw, fields, txt_document):
+                    yield file, record
                     if not raw.closed:
                         bar.update(start + raw.tell() - bar.n)
-    if empty:
-        tqdm.write(f"{label}: skipped {empty:,} records whose {field!r} is empty")
 
 
-def _read_file(path: Path, raw: IO[bytes], field: str, txt_document: str) -> Iterator[str | None]:
+def _read_file(path: Path, raw: IO[bytes], fields: _Fields, txt_document: str) -> Iterator[_Record]:
     try:
         match file_format(path):
             case ".parquet":
-                yield from _read_parquet(path, _unzipped(raw), field)
+                yield from _read_parquet(path, _unzipped(raw), fields)
             case ".jsonl" | ".json":
-                yield from _read_json(path, _decoded(raw), field)
+                yield from _read_json(path, _decoded(raw), fields)
+            case ".txt" if len(fields) > 1:
+                raise UserError(
+                    f"{path} is plain text, and the files before it hold pairs; leave it out."
+                )
             case ".txt":
-                yield from _read_txt(path, _decoded(raw), txt_document)
+                yield from (
+                    (str(path), [text]) for text in _read_txt(path, _decoded(raw), txt_document)
+                )
             case _:
                 raise UserError(
                     f"{path}: the name does not say what it holds. Give it one of the endings "
@@ -184,14 +241,15 @@ def _read_txt(path: Path, file: IO[str], document: str) -> Iterator[str]:
     yield from filter(None, [rest.strip()])
 
 
-def _read_json(path: Path, file: IO[str], field: str) -> Iterator[str | None]:
+def _read_json(path: Path, file: IO[str], fields: _Fields) -> Iterator[_Record]:
     for place, record in _json_records(path, file):
         if not isinstance(record, dict):
-            raise UserError(f'{place}: a record must be an object, such as {{"{field}": "..."}}.')
-        _check_field(place, field, record)
-        text = _string(place, field, record[field])
+            example = json.dumps({next(iter(fields)): "..."})
+            raise UserError(f"{place}: a record must be an object, such as {example}.")
+        _check_fields(place, fields, list(record))
         # JSON can spell half of a surrogate pair, which no tokenizer accepts.
-        yield text and re.sub("[\ud800-\udfff]", "\ufffd", text)
+        texts = _strings(place, fields, record)
+        yield place, [text and re.sub("[\ud800-\udfff]", "\ufffd", text) for text in texts]
 
 
 def _json_records(path: Path, file: IO[str]) -> Iterator[tuple[str, Any]]:
@@ -214,36 +272,38 @@ def _json_records(path: Path, file: IO[str]) -> Iterator[tuple[str, Any]]:
             yield f"{path}, line {number}", value
 
 
-def _read_parquet(path: Path, file: IO[bytes], field: str) -> Iterator[str | None]:
+def _read_parquet(path: Path, file: IO[bytes], fields: _Fields) -> Iterator[_Record]:
     import pyarrow
     import pyarrow.parquet
 
     try:
         table = pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
-        _check_field(str(path), field, table.schema_arrow.names)
-        batches = table.iter_batches(batch_size=256, columns=[field])
-        values = itertools.chain.from_iterable(batch.column(0).to_pylist() for batch in batches)
-        for row, value in enumerate(values, 1):
-            yield _string(f"{path}, row {row}", field, value)
+        _check_fields(str(path), fields, present := table.schema_arrow.names)
+        batches = table.iter_batches(256, columns=[field for field in fields if field in present])
+        records = itertools.chain.from_iterable(batch.to_pylist() for batch in batches)
+        for row, record in enumerate(records, 1):
+            yield (place := f"{path}, row {row}"), _strings(place, fields, record)
     except pyarrow.ArrowException as error:
         raise OSError(error) from error
 
 
-def _check_field(place: str, field: str, present: Iterable[str]) -> None:
-    if field not in present:
-        raise UserError(
-            f"{place}: there is no field {field!r}, only {list(present)}. "
-            "Choose one with --text-field."
-        )
+def _check_fields(place: str, fields: _Fields, present: list[str]) -> None:
+    for field, flag in fields.items():
+        if flag is not None and field not in present:
+            pairs = ", or a pair with --source-field and --target-field" if len(fields) == 1 else ""
+            mend = f"Choose one with {flag}{pairs}" if flag else "Every record needs it"
+            raise UserError(f"{place}: there is no field {field!r}, only {present}. {mend}.")
 
 
-def _string(place: str, field: str, value: object) -> str | None:
-    if value is None or isinstance(value, str):
-        return value
-    raise UserError(
-        f"{place}: {field!r} holds {type(value).__name__}, not text. "
-        "Mend the record, or choose another field with --text-field."
-    )
+def _strings(place: str, fields: _Fields, record: dict[str, Any]) -> list[str | None]:
+    for field, flag in fields.items():
+        if not isinstance(value := record.get(field), str | None):
+            other = f", or choose another field with {flag}" if flag else ""
+            raise UserError(
+                f"{place}: {field!r} holds {type(value).__name__}, not text. "
+                f"Mend the record{other}."
+            )
+    return [record.get(field) for field in fields]
 
 
 def sample_documents() -> list[str]:

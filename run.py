@@ -5,7 +5,7 @@ import json
 import math
 import tempfile
 import uuid
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +14,12 @@ from jax.sharding import Mesh
 
 import convert
 import data
+import examples
 import hosts
 import layouts
 import storage
 from config import PRESETS, Config, UserError
+from examples import Examples
 from prepare import Prepared, prepare
 from store import Corpus
 from tokenizer import Tokenizer, has_tokenizer, save_tokenizer
@@ -29,9 +31,10 @@ _PER_HOST = {"cache_dir", "wandb", "jax_smi", "hosts.coordinator", "hosts.count"
 # These may change when a run goes on. All other settings define it.
 _FREE = _PER_HOST | {"out", "steps", "epochs", "tokens", "log_every", "eval_every", "save_every"}
 _FREE |= {"accum", "mesh.fsdp", "model.remat", "model.unroll", "model.loss_chunk"}
+_FREE |= {"gradient_release", "keep_best", "patience", "predictions"}
 # These are compared by what they hold, so that files may move.
 _BY_CONTENT = {"data", "eval_data", "tokenizer"}
-_OUTPUTS = ("checkpoints", "metrics.jsonl", "model", "tokenizer")
+_OUTPUTS = ("checkpoints", "metrics.jsonl", "predictions.jsonl", "model", "tokenizer")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +51,11 @@ class Run:
     eval_rows: data.Rows
     init_folder: Path | None
     notes: list[str]  # choices that the user should hear about
+    generation: dict[str, Any] = field(default_factory=dict)  # the result's generation_config.json
+
+    def epoch(self, step: int) -> int:
+        """The passes over the data that are whole after `step` updates."""
+        return step * self.batch_size // self.train_rows.count
 
     @property
     def local(self) -> Path:
@@ -166,13 +174,16 @@ def _with_init(cfg: Config, folder: Path, notes: list[str]) -> Config:
     """`cfg` with the architecture and the tokenizer of the model in `folder`."""
     preset = PRESETS.get(cfg.preset, Config())
     model = convert.load_config(folder, cfg.model)
+    if cfg.model.image_size and not model.image_size:
+        raise UserError(f"--init {cfg.init} has no image encoder; give a Florence-2 model.")
     stretched = {}
     for name in layouts.ARCHITECTURE:
         asked, loaded = getattr(cfg.model, name), getattr(model, name)
         left_open = asked == 0 and name in ("vocab_size", "max_positions", "kv_heads")
         if left_open or asked in (loaded, getattr(preset.model, name)):
             continue
-        if model.positions != "rope" or not name.startswith(("rope_", "max_positions")):
+        for_rope = model.positions == "rope" and name.startswith(("rope_", "max_positions"))
+        if not for_rope and name != "image_size":
             flag = _flag(f"model.{name}")
             raise UserError(f"{flag} is {asked}, but --init brings {loaded}; leave {flag} out.")
         stretched[name] = asked  # No weight has a shape that depends on these.
@@ -198,19 +209,35 @@ def _batch_size(cfg: Config, mesh: Mesh, notes: list[str]) -> int:
             f"On a CPU, a batch is {rows} rows; a TPU chip or a GPU would take "
             f"{cfg.rows_per_accelerator}. --batch-size changes that."
         )
-    if rows % (mesh.size * cfg.accum):
-        micro = f" x {cfg.accum} micro-batches (--accum)" if cfg.accum > 1 else ""
+    parts, flag = max((cfg.accum, "--accum"), (cfg.optim.accum, "--optim.accum"))
+    if rows % (mesh.size * parts):
+        micro = f" x {parts} micro-batches ({flag})" if parts > 1 else ""
         raise UserError(
             f"a batch of {rows} rows does not divide over {mesh.size} devices{micro}; "
-            f"a run with --batch-size {rounded_up(rows, mesh.size * cfg.accum)} would."
+            f"a run with --batch-size {rounded_up(rows, mesh.size * parts)} would."
         )
     return rows
 
 
-def _rows(cfg: Config, corpus: Corpus, tokenizer: Tokenizer, whole: bool) -> data.Rows:
+def _rows(cfg: Config, corpus: Corpus | Examples, tokenizer: Tokenizer, whole: bool) -> data.Rows:
+    if isinstance(corpus, Examples):
+        return examples.example_rows(corpus, tokenizer, cfg.model, cfg.seq_len)
     if cfg.model.encoder_layers:
         return data.denoising_rows(corpus, tokenizer, cfg.noise, cfg.seq_len, whole=whole)
     return data.next_token_rows(corpus, tokenizer, cfg.seq_len, whole=whole)
+
+
+def _truncation(cfg: Config, text: Prepared) -> list[str]:
+    counts = []
+    for kind, part in ("training", text.train), ("held-out", text.held_out):
+        if isinstance(part, Examples):
+            cut = examples.kept_lengths(part, cfg.model, cfg.seq_len) < part.lengths
+            counts.append(f"{cut.any(1).sum():,} of {len(part):,} {kind}")
+    return (
+        [f"Truncated to --seq-len {cfg.seq_len}: {' and '.join(counts)} examples."]
+        if counts
+        else []
+    )
 
 
 def _steps(cfg: Config, rows: data.Rows, batch_size: int) -> int:
@@ -219,7 +246,12 @@ def _steps(cfg: Config, rows: data.Rows, batch_size: int) -> int:
     return cfg.steps or math.ceil((cfg.epochs or 0) * rows.count / batch_size)
 
 
-def _with_vocabulary(cfg: Config, needed: int) -> Config:
+def _with_vocabulary(cfg: Config, text: Prepared) -> Config:
+    needed, tokenizer = text.tokenizer.vocab_size, text.tokenizer
+    if cfg.init and isinstance(text.train, Examples) and tokenizer.mask != tokenizer.eos:
+        needed -= (
+            tokenizer.mask == needed - 1
+        )  # Pairs have no <mask>, and bart-large-cnn no row for it.
     # On a device, an id past the table gives no error, only a wrong row.
     if 0 < cfg.model.vocab_size < needed:
         raise UserError(
@@ -238,6 +270,12 @@ def _settle(cfg: Config, mesh: Mesh) -> Run:
     init_folder = None if cfg.init is None else convert.find_model(cfg.init)
     if init_folder:
         cfg = _with_init(cfg, init_folder, notes)
+    elif cfg.preset.startswith("florence2"):
+        notes.append(
+            f"{cfg.preset} is a recipe for fine-tuning, and without --init has random weights."
+        )
+    if cfg.model.freeze_image_encoder and not cfg.model.image_size:
+        raise UserError("--model.freeze-image-encoder needs a model that has one.")
     if cfg.seq_len > cfg.model.max_positions:
         fixed = cfg.init and cfg.model.positions == "learned"
         raise UserError(
@@ -263,7 +301,9 @@ def _settle(cfg: Config, mesh: Mesh) -> Run:
     if record:
         changed = [k for k, v in record["fingerprints"].items() if v != text.fingerprints[k]]
         _refuse(out, [f"what {_flag(name)} holds has changed" for name in changed])
-    cfg = _with_vocabulary(cfg, text.tokenizer.vocab_size)
+    cfg = _with_vocabulary(cfg, text)
+    notes += _truncation(cfg, text)
+    inherited = convert.load_generation(init_folder) if init_folder else {}
 
     train_rows = _rows(cfg, text.train, text.tokenizer, whole=False)
     return Run(
@@ -277,6 +317,8 @@ def _settle(cfg: Config, mesh: Mesh) -> Run:
         eval_rows=_rows(cfg, text.held_out, text.tokenizer, whole=True),
         init_folder=init_folder,
         notes=notes,
+        generation=inherited
+        | layouts.write_configs(cfg.model, text.tokenizer)["generation_config.json"],
     )
 
 

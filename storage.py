@@ -1,11 +1,15 @@
-"""Paths that are either on this machine or in a Cloud Storage bucket."""
+"""Files that are either on this machine or in a Cloud Storage bucket."""
 
+import json
+import time
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 from etils import epath
 
 from config import UserError
+
+_UPLOAD_SECONDS = 60
 
 
 def in_bucket(path: Path | str) -> bool:
@@ -42,3 +46,50 @@ def write(path: Path, content: bytes | str) -> None:
         draft.unlink(missing_ok=True)
         raise OSError(f"{path} could not be written ({error})") from error
     draft.replace(path)
+
+
+def _rewind(path: Path, step: int) -> list[dict[str, Any]]:
+    """Cut off the rows that a resume from `step` will write again, and return the others."""
+    rows = []
+    with path.open("a+b") as file:
+        file.seek(0)
+        end = 0
+        for line in file:
+            if not step or not line.endswith(b"\n"):  # A kill can leave half a line.
+                break
+            try:
+                row = json.loads(line)
+                if row["step"] > step:
+                    break
+                rows.append(row)
+            except (ValueError, KeyError, TypeError):
+                pass  # Not a row of ours; it does no harm.
+            end += len(line)
+        file.truncate(end)
+    return rows
+
+
+class Journal:
+    """A JSON Lines file of rows with a "step", which goes on after the step `start`.
+
+    A bucket's file cannot grow, so `stored` there gets a whole copy of `local` now and then.
+    """
+
+    def __init__(self, stored: Path, local: Path, start: int) -> None:
+        self._stored, self._local, self._uploaded = stored, local, time.monotonic()
+        if in_bucket(stored):
+            write(local, stored.read_bytes() if stored.exists() else b"")
+        self.earlier = _rewind(local, start)
+
+    def add(self, row: dict[str, Any]) -> None:
+        """Append `row`."""
+        with self._local.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(row, ensure_ascii=False) + "\n")
+        if time.monotonic() - self._uploaded > _UPLOAD_SECONDS:
+            self.flush()
+
+    def flush(self) -> None:
+        """See that every row is in `stored`."""
+        if in_bucket(self._stored):
+            write(self._stored, self._local.read_bytes())
+        self._uploaded = time.monotonic()

@@ -85,7 +85,7 @@ def _word_starts(text: str) -> np.ndarray:
 
 def _mark(text: str, encoding: Encoding) -> np.ndarray:
     """The marks of BOS, the tokens of `text` and EOS."""
-    starts, ends = np.array(encoding.offsets).T
+    starts, ends = np.array(encoding.offsets).reshape(-1, 2).T
     # A character of several bytes can span tokens, and no unit may start inside it.
     whole = np.flatnonzero(starts[1:] >= ends[:-1]) + 1
     marks = np.zeros(len(starts) + 2, np.uint8)
@@ -118,7 +118,9 @@ def _encode(documents: Iterable[str], tokenizer: Tokenizer) -> Iterator[tuple[st
     yield from encoded(batch)
 
 
-def write_store(folder: Path, documents: Iterable[str], tokenizer: Tokenizer) -> None:
+def write_store(
+    folder: Path, documents: Iterable[str], tokenizer: Tokenizer, *, keep_empty: bool = False
+) -> None:
     """Tokenise `documents` into the empty `folder`, in constant memory."""
     dtype = "<u2" if tokenizer.vocab_size <= 2**16 else "<u4"
     length = count = 0
@@ -128,7 +130,7 @@ def write_store(folder: Path, documents: Iterable[str], tokenizer: Tokenizer) ->
         open(folder / "ends.bin", "wb") as ends,
     ):
         for text, encoding in _encode(documents, tokenizer):
-            if len(encoding) == 0:
+            if len(encoding) == 0 and not keep_empty:
                 continue
             length += len(encoding) + 2
             count += 1
@@ -169,6 +171,11 @@ def open_store(folder: Path) -> Corpus:
     """All documents of a store."""
     tokens, marks, ends = _map(folder)
     return Corpus(tokens, marks, np.array([[0, len(tokens)]]), len(ends))
+
+
+def document_ends(folder: Path) -> np.ndarray:
+    """For each document of a store, the place after its EOS."""
+    return _map(folder)[2]
 
 
 def _held_out_tokens(length: int, fraction: float) -> int:

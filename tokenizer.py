@@ -3,13 +3,14 @@
 import json
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 from tokenizers import AddedToken, decoders, models, pre_tokenizers, processors, trainers
 
+import florence
 import hub
 import storage
 from config import UserError
@@ -29,6 +30,7 @@ _DECODER_SPELLINGS = {
     "pad": _SPELLINGS["pad"],
 }
 _BART_CONTROLS = ("<s>", "<pad>", "</s>", "<unk>", "<mask>")
+_OTHER_CONTROLS = ("<unk>", florence.IMAGE_TOKEN)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +44,8 @@ class Tokenizer:
     mask: int
     # Then it needs only an EOS, which stands in for the other three where they are missing.
     for_decoder: bool = False
+    bos_in_prompts: bool = True  # for a decoder: whether transformers puts a BOS before a text
+    image: int | None = None  # what transformers has in the places of a picture
 
     @property
     def vocab_size(self) -> int:
@@ -96,7 +100,7 @@ def _wrap(
     if isinstance(backend.model, models.Unigram):
         _break_up(backend, spelled.values())
     vocab = backend.get_vocab()
-    ids = {role: vocab[name] for role, name in spelled.items()}
+    ids: dict[str, Any] = {role: vocab[name] for role, name in spelled.items()}
     return Tokenizer(backend=backend, for_decoder=for_decoder, **ids)
 
 
@@ -154,11 +158,35 @@ def load_tokenizer(name: str, *, for_decoder: bool = False) -> Tokenizer:
             backend = _byte_level(models.BPE.from_file(*files))
         settings = path.with_name(_SETTINGS)
         declared = json.loads(settings.read_bytes()) if for_decoder and settings.exists() else {}
-        return _wrap(backend, for_decoder, declared)
+        added = backend.encode("").ids
+        tokenizer = _wrap(backend, for_decoder, declared)
+        return replace(tokenizer, bos_in_prompts=added[:1] == [tokenizer.bos])
     except Exception as error:  # tokenizers raises nothing narrower.
         raise UserError(
             f"{name} does not load as a tokenizer ({error}); give a Hugging Face tokenizer.json."
         ) from error
+
+
+def with_image_token(tokenizer: Tokenizer) -> Tokenizer:
+    """`tokenizer` with the token that Florence-2's processor needs, added if it is missing."""
+    backend = tokenizers.Tokenizer.from_str(tokenizer.backend.to_str())
+    backend.add_special_tokens([AddedToken(florence.IMAGE_TOKEN, normalized=False)])
+    backend.encode_special_tokens = True
+    return replace(tokenizer, backend=backend, image=backend.token_to_id(florence.IMAGE_TOKEN))
+
+
+def with_markup(tokenizer: Tokenizer, *, mask: bool = False) -> Tokenizer:
+    """A copy that reads and writes special tokens such as <loc_12>, and `mask` too if asked.
+
+    The spellings of the control tokens stay text, and their ids are left out of decoded text.
+    """
+    controls = {tokenizer.bos, tokenizer.eos, tokenizer.pad} | (set() if mask else {tokenizer.mask})
+    layout = json.loads(tokenizer.backend.to_str())
+    for token in layout["added_tokens"]:
+        token["special"] = token["id"] in controls or token["content"] in _OTHER_CONTROLS
+    backend = tokenizers.Tokenizer.from_str(json.dumps(layout))
+    backend.encode_special_tokens = True
+    return replace(tokenizer, backend=backend)
 
 
 def save_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
@@ -176,12 +204,14 @@ def save_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
         del names["mask"]
     else:
         backend.post_processor = processors.RobertaProcessing(eos, bos, add_prefix_space=False)
-    settings = {
+    settings: dict[str, Any] = {
         # The generic class follows tokenizer.json. BART's own would rebuild it as a byte-level BPE.
         "tokenizer_class": "PreTrainedTokenizerFast",
         "model_input_names": ["input_ids", "attention_mask"],
         "clean_up_tokenization_spaces": False,
         **{f"{role}_token": name for role, name in names.items()},
     }
+    if tokenizer.image is not None:
+        settings["extra_special_tokens"] = {"image_token": florence.IMAGE_TOKEN}
     storage.write(folder / _SETTINGS, json.dumps(settings, indent=2))
     storage.write(folder / "tokenizer.json", backend.to_str(pretty=True))

@@ -24,6 +24,10 @@ import data
 import hosts
 import model
 import optim
+import predictions
+import release
+import sharding
+import stopping
 import utils
 from checkpoint import Checkpoints
 from config import Config, UserError, parse_args
@@ -33,14 +37,6 @@ from run import Run, open_run
 Metrics = dict[str, Array]
 
 _INIT, _DROPOUT = 0, 1  # These keep the random streams apart.
-# The type of the activations, and how exact a product of float32 matrices is. Unless told
-# otherwise, accelerators round its inputs.
-_PRECISIONS = {
-    "fp32": (jnp.float32, "highest"),
-    "tf32": (jnp.float32, "tensorfloat32"),
-    "bf16": (jnp.bfloat16, "default"),
-    "fp16": (jnp.float16, "default"),
-}
 
 
 @jax.tree_util.register_dataclass
@@ -60,30 +56,8 @@ class State:
 def _objective(
     cfg: Config, mesh: Mesh, params: Params, batch: Batch, keys: Array | None
 ) -> tuple[Array, Metrics]:
-    (dtype, matmuls), fsdp = _PRECISIONS[utils.precision(cfg, mesh)], utils.fsdp_size(mesh)
-    with jax.default_matmul_precision(matmuls):
-        return model.objective(params, cfg.model, batch, dropout_keys=keys, dtype=dtype, fsdp=fsdp)
-
-
-def _partitions(cfg: Config, mesh: Mesh) -> Params:
-    table = model.param_table(cfg.model)
-    return jax.tree.map(lambda spec: spec.partition(utils.fsdp_size(mesh)), table)
-
-
-def _copies(mesh: Mesh, partition: P) -> tuple[str, ...]:
-    """The axes along which devices hold the same part of a weight."""
-    return tuple(axis for axis in mesh.axis_names if axis not in partition)
-
-
-def _as_own(mesh: Mesh, partitions: Params, params: Params) -> Params:
-    """Mark the weights as each device's own.
-
-    Otherwise autodiff adds up their gradients across the copies by itself, and a pmean after that
-    would be N times too large.
-    """
-    return jax.tree.map(
-        lambda w, part: lax.pcast(w, _copies(mesh, part), to="varying"), params, partitions
-    )
+    with utils.computing(cfg, mesh) as how:
+        return model.objective(params, cfg.model, batch, dropout_keys=keys, how=how)
 
 
 def _micro_batches(cfg: Config, rows: Any) -> Any:
@@ -99,12 +73,7 @@ def gradients(
     tokens = batch.weights.sum()
     share = jnp.maximum(tokens, 1) / mesh.size
     keys = jax.random.split(key, len(batch.weights))
-    weights, rows = _partitions(cfg, mesh), P(mesh.axis_names)
-
-    def mean_over_devices(grad: Array, partition: P) -> Array:
-        # The gradient of a gather has summed over "fsdp" already.
-        summed = utils.fsdp_size(mesh) if "fsdp" in partition else 1
-        return lax.pmean(grad, _copies(mesh, partition)) / summed
+    weights, rows = sharding.partitions(model.param_table(cfg.model), mesh), P(mesh.axis_names)
 
     @jax.shard_map(mesh=mesh, in_specs=(weights, rows, rows, P()), out_specs=(weights, P()))
     def on_each_device(params: Params, batch: Batch, keys: Array, factor: ArrayLike) -> tuple:
@@ -116,11 +85,11 @@ def gradients(
             more, sums = jax.grad(loss, has_aux=True)(params, *micro_batch)
             return optax.tree.add(grads, more), sums
 
-        params = _as_own(mesh, weights, params)
+        params = sharding.as_own(mesh, weights, params)
         zeros = optax.tree.zeros_like(params)
         grads, sums = lax.scan(accumulate, zeros, _micro_batches(cfg, (batch, keys)))
         sums = lax.pmean(jax.tree.map(jnp.sum, sums), mesh.axis_names)
-        return jax.tree.map(mean_over_devices, grads, weights), sums
+        return sharding.pmean_gradients(mesh, weights, grads), sums
 
     grads, sums = on_each_device(params, batch, keys, loss_scale / share)
     metrics = {name: total / share for name, total in sums.items()} | {"tokens": tokens}
@@ -133,31 +102,33 @@ def make_train_step(
     """One update in a run of `steps`. It reuses the memory of the state that it is given."""
     optimizer = optim.make_optimizer(cfg.optim, model.param_table(cfg.model), steps)
 
-    @partial(jax.jit, donate_argnames="state")
-    def train_step(state: State, batch: Batch) -> tuple[State, Metrics]:
-        key, scale = jax.random.fold_in(_key(cfg, _DROPOUT), state.step), state.loss_scale
-        grads, metrics = gradients(cfg, mesh, state.params, batch, key, scale.value if scale else 1)
-        grad_norm = optax.tree.norm(grads)
+    def update(state: State, batch: Batch, key: Array) -> tuple[tuple[Params, Any], Metrics]:
+        scale = state.loss_scale.value if state.loss_scale else 1
+        grads, metrics = gradients(cfg, mesh, state.params, batch, key, scale)
+        metrics["grad_norm"] = optax.tree.norm(grads)
 
         # Both numbers come from all devices, so all take the update or all leave it out.
-        finite_loss = jnp.isfinite(metrics["loss"])
-        finite = finite_loss & jnp.isfinite(grad_norm)
+        finite = jnp.isfinite(metrics["loss"]) & jnp.isfinite(metrics["grad_norm"])
         with jax.named_scope("optimizer"):
             updates, opt_state = optimizer.update(grads, state.opt_state, state.params)
             new = optax.apply_updates(state.params, updates), opt_state
             params, opt_state = optax.tree.where(finite, new, (state.params, state.opt_state))
             opt_state["rate"] = new[1]["rate"]  # The schedule goes by the step in any case.
+        return (params, opt_state), metrics
 
-        if scale:  # An overflow is ordinary as long as a lower scale could mend it.
-            overflowed = finite_loss & ~finite & (scale.value > 1)
-            metrics |= {"loss_scale": scale.value, "overflowed": overflowed}
-            scale = optim.next_loss_scale(cfg.optim, scale, overflowed)
-            metrics["skipped_updates"] = scale.skipped
-        metrics |= {
-            "learning_rate": optim.learning_rate(cfg.optim, steps, state.step),
-            "grad_norm": grad_norm,
-            "param_norm": optax.tree.norm(params),
-        }
+    @partial(jax.jit, donate_argnames="state")
+    def train_step(state: State, batch: Batch) -> tuple[State, Metrics]:
+        key, scale = jax.random.fold_in(_key(cfg, _DROPOUT), state.step), state.loss_scale
+        if cfg.gradient_release:
+            trained = state.params, state.opt_state
+            (params, opt_state), metrics = release.step(cfg, mesh, steps, trained, batch, key)
+        else:
+            (params, opt_state), metrics = update(state, batch, key)
+
+        if scale:
+            scale, metrics = optim.adapt_loss_scale(cfg.optim, scale, metrics)
+        metrics["learning_rate"] = optim.learning_rate(cfg.optim, steps, state.step)
+        metrics["param_norm"] = optax.tree.norm(params)
         state = State(params=params, opt_state=opt_state, step=state.step + 1, loss_scale=scale)
         return _placed(cfg, mesh, (state, metrics))
 
@@ -166,12 +137,12 @@ def make_train_step(
 
 def make_eval_step(cfg: Config, mesh: Mesh) -> Callable[[Params, Batch], Metrics]:
     """A batch's sums without dropout, and as "tokens" the count to divide them by."""
-    weights = _partitions(cfg, mesh)
+    weights = sharding.partitions(model.param_table(cfg.model), mesh)
 
     @jax.jit
     @jax.shard_map(mesh=mesh, in_specs=(weights, P(mesh.axis_names)), out_specs=P())
     def eval_step(params: Params, batch: Batch) -> Metrics:
-        params = _as_own(mesh, weights, params)
+        params = sharding.as_own(mesh, weights, params)
         _, sums = lax.map(
             lambda micro_batch: _objective(cfg, mesh, params, micro_batch, None),
             _micro_batches(cfg, batch),
@@ -211,7 +182,7 @@ def state_shapes(cfg: Config, mesh: Mesh) -> State:
     """The state's shapes, types and shardings, without its memory."""
     shapes = jax.eval_shape(lambda: init_state(cfg, mesh))
     return jax.tree.map(
-        lambda x, sharding: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
+        lambda x, place: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=place),
         shapes,
         utils.shardings(shapes, cfg.model, mesh),
     )
@@ -251,47 +222,68 @@ def _starting_point(run: Run, mesh: Mesh, checkpoints: Checkpoints) -> tuple[Sta
     return checkpoints.restore(checkpoints.latest, state_shapes(cfg, mesh), mesh)
 
 
+def _loop(
+    run: Run, mesh: Mesh, state: State, checkpoints: Checkpoints, report: utils.Reporter
+) -> State:
+    """Update `state` until the run's length or its patience is used up."""
+    cfg, start, progress = run.cfg, int(state.step), report.progress
+    train_step, eval_step = make_train_step(cfg, mesh, run.steps), make_eval_step(cfg, mesh)
+
+    def evaluate(step: int) -> None:
+        report.evaluation(step, metrics := _evaluate(run, mesh, eval_step, state.params))
+        if step == 0 or step > start:  # A finished run's last evaluation has been counted.
+            stopping.record(progress, step, metrics["loss"])
+        if cfg.predictions and (step or cfg.init):  # Random weights have nothing to show.
+            report.predictions(step, predictions.predict(run, mesh, state.params))
+
+    end = start if stopping.out_of_patience(cfg, progress) else run.steps
+    own = data.host_rows(mesh, run.batch_size)
+    load = partial(data.train_batch, run.train_rows, run.batch_size, cfg.seed, only=own)
+    unread: deque[tuple[int, Metrics]] = deque()
+    if start == 0 or start >= end:
+        evaluate(start)
+        report.start_clock()
+
+    for step, batch in enumerate(data.prefetch(map(load, range(start, end)), mesh), start + 1):
+        state, metrics = train_step(state, batch)
+        unread.append((step, metrics))
+        due = partial(utils.due, step, last=end, ends_epoch=run.epoch(step) > run.epoch(step - 1))
+        evaluating, saving = due(cfg.eval_every), due(cfg.save_every)
+        # To read a step's metrics is to wait for it. So they are read a step late, when the
+        # devices have the next one to work on, unless the loop pauses here anyway.
+        while len(unread) > (0 if evaluating or saving else 1):
+            report.update(*unread.popleft())
+        if evaluating:
+            evaluate(step)
+        best, stop = stopping.kept_step(cfg, progress), stopping.out_of_patience(cfg, progress)
+        if saving or stop or best == step:  # Last, so that only a checked state is saved.
+            report.saving(step)
+            checkpoints.save(step, state, progress, keep=best)
+        if stop:
+            break
+        if evaluating or saving:
+            report.start_clock()
+    return state
+
+
 def train(cfg: Config) -> State:
-    """Run or resume what `cfg` describes, and leave the result in its folder."""
+    """Run or resume what `cfg` describes, export its best weights, and give the last state."""
     mesh = utils.make_mesh(fsdp=cfg.mesh.fsdp)
     run = open_run(cfg, mesh)
     cfg = run.cfg
-    train_step, eval_step = make_train_step(cfg, mesh, run.steps), make_eval_step(cfg, mesh)
     if cfg.jax_smi:
         utils.track_memory(run.local / "jax-smi")
 
     with Checkpoints(run.out / "checkpoints") as checkpoints:
         state, progress = _starting_point(run, mesh, checkpoints)
-        start = int(state.step)
-        utils.print_summary(run, mesh, start)
-        own = data.host_rows(mesh, run.batch_size)
-        load = partial(data.train_batch, run.train_rows, run.batch_size, cfg.seed, only=own)
-        batches = data.prefetch(map(load, range(start, run.steps)), mesh)
-        unread: deque[tuple[int, Metrics]] = deque()
+        utils.print_summary(run, mesh, int(state.step))
+        with utils.Reporter(run, int(state.step), progress) as report:
+            state = _loop(run, mesh, state, checkpoints, report)
+        params = stopping.best_params(
+            cfg, report.progress, checkpoints, state.params, int(state.step)
+        )
 
-        with utils.Reporter(run, start, progress) as report:
-            if start == 0 or start >= run.steps:
-                report.evaluation(start, _evaluate(run, mesh, eval_step, state.params))
-                report.start_clock()
-
-            for step, batch in enumerate(batches, start + 1):
-                state, metrics = train_step(state, batch)
-                unread.append((step, metrics))
-                evaluating = utils.due(step, cfg.eval_every, run.steps)
-                saving = utils.due(step, cfg.save_every, run.steps)
-                # To read a step's metrics is to wait for it. So they are read a step late, when
-                # the devices have the next one to work on, unless the loop pauses here anyway.
-                while len(unread) > (0 if evaluating or saving else 1):
-                    report.update(*unread.popleft())
-                if evaluating:
-                    report.evaluation(step, _evaluate(run, mesh, eval_step, state.params))
-                if saving:  # Last, so that only a state which has passed every check is saved.
-                    report.saving(step)
-                    checkpoints.save(step, state, report.progress)
-                if evaluating or saving:
-                    report.start_clock()
-
-    convert.export(run.out / "model", state.params, cfg.model, run.text.tokenizer)
+    convert.export(run.out / "model", params, cfg.model, run.text.tokenizer, run.generation)
     print(f"The model is in {run.out / 'model'}")
     return state
 

@@ -1,6 +1,5 @@
 """Devices and reporting: the mesh, the summary, metrics, the progress bar, wandb and jax-smi."""
 
-import json
 import math
 import os
 import sys
@@ -14,16 +13,28 @@ from typing import Any
 import jax
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
+from PIL import Image
 from tqdm import tqdm
 
 import hosts
+import images
 import storage
 from config import Config, ModelConfig, UserError
+from examples import Examples
+from layers import Compute
 from model import count_params, param_table
 from run import Run
 from store import Corpus
 
-_UPLOAD_SECONDS = 60
+# The type of the activations, and how exact a product of float32 matrices is. Unless told
+# otherwise, accelerators round its inputs.
+_PRECISIONS = {
+    "fp32": ("float32", "highest"),
+    "tf32": ("float32", "tensorfloat32"),
+    "bf16": ("bfloat16", "default"),
+    "fp16": ("float16", "default"),
+}
+_SHOWN_CHARACTERS = 160
 
 # --- Devices ---
 
@@ -61,6 +72,14 @@ def precision(cfg: Config, mesh: Mesh) -> str:
     return "fp32" if mesh.devices.flat[0].platform == "cpu" else "bf16"
 
 
+@contextmanager
+def computing(cfg: Config, mesh: Mesh) -> Iterator[Compute]:
+    """Inside, products have the precision that `cfg` asks for. It gives the rest of that too."""
+    dtype, matmuls = _PRECISIONS[precision(cfg, mesh)]
+    with jax.default_matmul_precision(matmuls):
+        yield Compute(dtype, fsdp_size(mesh))
+
+
 def track_memory(folder: Path) -> None:
     """Keep a profile for `jax-smi --dir_prefix FOLDER` fresh, until the process ends."""
     import jax_smi
@@ -91,11 +110,20 @@ def _describe_model(cfg: Config) -> str:
     parts = [f"{count_params(model):,} parameters", f"{layers} layers of width {model.width}"]
     if model.experts:
         parts.append(f"{model.experts_per_token} of {model.experts} experts")
+    if model.image_size:
+        frozen = " by a frozen encoder" if model.freeze_image_encoder else ""
+        parts.append(
+            f"pictures of {model.image_size} pixels as {model.image_tokens} tokens{frozen}"
+        )
     parts.append(f"vocabulary {model.vocab_size:,}")
     return ", ".join(parts + ([f"from {cfg.init}"] if cfg.init else []))
 
 
-def _describe_corpus(corpus: Corpus, rows: int) -> str:
+def _describe_corpus(corpus: Corpus | Examples, rows: int) -> str:
+    if isinstance(corpus, Examples):
+        sources, targets = corpus.lengths.sum(0)
+        kind = "captioned pictures" if corpus.pictures else f"pairs, {sources:,} source tokens"
+        return f"{len(corpus):,} {kind}, {targets:,} target tokens"
     few = {None: "ids from .bin", 0: "the end of the only document", 1: "1 document"}
     documents = few.get(corpus.documents) or f"{corpus.documents:,} documents"
     return f"{documents}, {len(corpus):,} tokens, {rows:,} rows"
@@ -104,20 +132,27 @@ def _describe_corpus(corpus: Corpus, rows: int) -> str:
 def print_summary(run: Run, mesh: Mesh, start: int) -> None:
     """Say what is about to happen, and every choice that was made for the user."""
     cfg, epochs = run.cfg, run.steps * run.batch_size / run.train_rows.count
-    micro = f" in {cfg.accum} micro-batches" if cfg.accum > 1 else ""
+    parts = cfg.accum * cfg.optim.accum
+    micro = f" in {parts} micro-batches" if parts > 1 else ""
+    most = "up to " if isinstance(run.text.train, Examples) else ""
     lines = {
         "devices": _describe_devices(cfg, mesh),
         "model": _describe_model(cfg),
         "data": _describe_corpus(run.text.train, run.train_rows.count),
         "held out": _describe_corpus(run.text.held_out, run.eval_rows.count),
-        "steps": f"{run.steps:,} of {run.batch_size} rows x {cfg.seq_len} tokens{micro} "
+        "steps": f"{run.steps:,} of {run.batch_size} rows x {most}{cfg.seq_len} tokens{micro} "
         f"({epochs:.1f} epochs), {cfg.optim.name} at {cfg.optim.lr:g}",
         "output": str(run.out),
     }
     notes = list(run.notes)
     if run.local != run.out:
         notes.append(f"wandb and jax-smi keep their files in {run.local}.")
-    if not cfg.data:
+    if not cfg.data and cfg.model.image_size:
+        notes.append(
+            "No --data was given, so this trains on drawn shapes.\nFor real data, pass --data "
+            "FOLDER, where each picture has its caption in a .txt of the same name."
+        )
+    elif not cfg.data:
         notes.append(
             "No --data was given, so this trains on a small sample: Python's own language "
             "reference.\nFor real data, pass --data FILE_OR_FOLDER or --data wikipedia."
@@ -130,36 +165,25 @@ def print_summary(run: Run, mesh: Mesh, start: int) -> None:
 # --- Metrics ---
 
 
-def due(step: int, every: int, last: int) -> bool:
-    """Whether a thing that is done every so many steps (0: never), and at the last, is due."""
-    return step == last or (every > 0 and step % every == 0)
+def due(step: int, every: int | str, last: int, ends_epoch: bool = False) -> bool:
+    """Whether a thing is due: at the last step, and every "epoch" or so many steps (0: never)."""
+    return step == last or (
+        ends_epoch if isinstance(every, str) else every > 0 and step % every == 0
+    )
+
+
+def _one_line(text: str, *, end: bool) -> str:
+    """The start or the `end` of `text`, quoted so that any terminal can show it."""
+    if len(text) > _SHOWN_CHARACTERS:
+        text = "..." + text[-_SHOWN_CHARACTERS:] if end else text[:_SHOWN_CHARACTERS] + "..."
+    encoding = sys.stdout.encoding or "utf-8"
+    return repr(text).encode(encoding, "backslashreplace").decode(encoding)
 
 
 def progress_bar(label: str, total: int, **options: Any) -> tqdm:
     """A bar that redraws seldom when it goes to a log file."""
     interval = 0.2 if sys.stderr.isatty() else 10
     return tqdm(desc=label, total=total, mininterval=interval, dynamic_ncols=True, **options)
-
-
-def _rewind(path: Path, step: int) -> list[dict[str, Any]]:
-    """Cut off the rows that a resume from `step` will write again, and return the others."""
-    rows = []
-    with path.open("a+b") as file:
-        file.seek(0)
-        end = 0
-        for line in file:
-            if not step or not line.endswith(b"\n"):  # A kill can leave half a line.
-                break
-            try:
-                row = json.loads(line)
-                if row["step"] > step:
-                    break
-                rows.append(row)
-            except (ValueError, KeyError, TypeError):
-                pass  # Not a row of ours; it does no harm.
-            end += len(line)
-        file.truncate(end)
-    return rows
 
 
 @contextmanager
@@ -184,6 +208,20 @@ def _wandb_run(run: Run) -> Iterator[Any]:
         yield logger
 
 
+def _wandb_table(records: list[dict[str, str]]) -> Any:
+    import wandb
+
+    def cell(name: str, text: str) -> Any:
+        return (
+            wandb.Image(Image.fromarray(images.load_image(Path(text), 224)))
+            if name == "image"
+            else text
+        )
+
+    rows = [[cell(*item) for item in record.items()] for record in records]
+    return wandb.Table(list(records[0]), rows)
+
+
 class Reporter:
     """Takes each update's and evaluation's metrics to the bar, metrics.jsonl and wandb.
 
@@ -199,6 +237,7 @@ class Reporter:
     def __enter__(self) -> "Reporter":
         self._evaluated: set[int] = set()
         self._bar: tqdm | None = None
+        self._journals: dict[str, storage.Journal] = {}
         if hosts.is_first():
             self._open_logs(self._run)
         self._since_row = {"steps": 0, "tokens": 0, "seconds": 0.0}
@@ -209,33 +248,25 @@ class Reporter:
         self._open.__exit__(*error)
 
     def _open_logs(self, run: Run) -> None:
-        path, stored = run.local / "metrics.jsonl", run.out / "metrics.jsonl"
-        if storage.in_bucket(stored):
-            storage.write(path, stored.read_bytes() if stored.exists() else b"")
+        run.local.mkdir(parents=True, exist_ok=True)
         self._wandb = run.cfg.wandb != "disabled" and self._open.enter_context(_wandb_run(run))
-        self._evaluated = {row["step"] for row in _rewind(path, self._start) if "eval_loss" in row}
-        self._file = self._open.enter_context(path.open("a", buffering=1))
-        self._uploaded = time.monotonic()
-        self._open.callback(self._upload)
-
-    def _upload(self) -> None:
-        """A bucket's file cannot grow, so it gets a whole copy of the local one now and then."""
-        if hosts.is_first() and storage.in_bucket(self._run.out):
-            storage.write(self._run.out / "metrics.jsonl", Path(self._file.name).read_bytes())
-        self._uploaded = time.monotonic()
+        for name in "metrics", "predictions":
+            file = f"{name}.jsonl"
+            self._journals[name] = storage.Journal(run.out / file, run.local / file, self._start)
+            self._open.callback(self._journals[name].flush)
+        earlier = self._journals["metrics"].earlier
+        self._evaluated = {row["step"] for row in earlier if "eval_loss" in row}
 
     def _log(self, row: dict[str, Any]) -> None:
-        if not hosts.is_first():
-            return
-        self._file.write(json.dumps(row) + "\n")
-        if self._wandb:
-            self._wandb.log(row)
-        if time.monotonic() - self._uploaded > _UPLOAD_SECONDS:
-            self._upload()
+        if hosts.is_first():
+            self._journals["metrics"].add(row)
+            if self._wandb:
+                self._wandb.log(row)
 
     def saving(self, step: int) -> None:
         """Call before a save, so that a step which has a checkpoint has all its metrics stored."""
-        self._upload()
+        for journal in self._journals.values():
+            journal.flush()
         self._saved = step
 
     def _stop_unless_finite(self, step: int, metrics: dict[str, Any]) -> None:
@@ -294,11 +325,10 @@ class Reporter:
 
     def _add_to_epoch(self, step: int, loss: float, tokens: int) -> None:
         """An update that runs on into the next epoch counts for the one that it ends."""
-        progress, rows, batch_size = self.progress, self._run.train_rows.count, self._run.batch_size
+        progress, epoch = self.progress, self._run.epoch(step)
         progress["epoch_loss_sum"] += loss * tokens
         progress["epoch_tokens"] += tokens
-        epoch = step * batch_size // rows
-        if epoch > (step - 1) * batch_size // rows:
+        if epoch > self._run.epoch(step - 1):
             mean = progress["epoch_loss_sum"] / max(progress["epoch_tokens"], 1)
             self._log({"step": step, "epoch": epoch, "epoch_loss": mean})
             tqdm.write(f"step {step:,}: epoch {epoch} had a mean loss of {mean:.4f}")
@@ -313,3 +343,19 @@ class Reporter:
         loss, accuracy = metrics["loss"], metrics["accuracy"]
         tqdm.write(f"step {step:,}: held-out loss {loss:.4f}, accuracy {accuracy:.1%}")
         sys.stdout.flush()
+
+    def predictions(self, step: int, records: list[dict[str, str]]) -> None:
+        """Show and file what the model generates after `step` updates."""
+        # A decoder's prediction follows from the end of its input.
+        ends = ("image",) if self._run.cfg.model.encoder_layers else ("input",)
+        for record in records:
+            lines = (f"  {k:<11}{_one_line(text, end=k in ends)}\n" for k, text in record.items())
+            tqdm.write("".join(lines))
+        sys.stdout.flush()
+        journal = self._journals.get("predictions")
+        if not journal or any(row["step"] == step for row in journal.earlier):
+            return
+        for record in records:
+            journal.add({"step": step} | record)
+        if self._wandb:
+            self._wandb.log({"step": step, "predictions": _wandb_table(records)})

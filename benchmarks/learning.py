@@ -72,10 +72,10 @@ def expert_shares(run: Run, batches: list[model.Batch]) -> np.ndarray:
         return load_balance(probs, chosen, real)
 
     params = convert.load_params(run.out / "model", cfg)
-    forward = jax.jit(lambda batch: model.loss_sums(params, cfg, batch))
+    forward = jax.jit(lambda params, batch: model.loss_sums(params, cfg, batch))
     with mock.patch.object(experts, "load_balance", counting):
         for batch in batches:
-            forward(batch)
+            forward(params, batch)
     jax.effects_barrier()
     totals = np.reshape(counts, (len(batches), -1, cfg.experts)).sum(0)
     return totals / totals.sum(-1, keepdims=True)

@@ -39,6 +39,7 @@ def own_folder(tmp_path, monkeypatch):
     """Each test has its own working folder and token cache."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PLAINTRAIN_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("WANDB_DATA_DIR", str(tmp_path / "wandb-data"))
 
 
 @pytest.fixture

@@ -41,11 +41,19 @@ FAMILIES = {
         for family in ("gpt", "llama", "moe")
     },
 }
+FLORENCE = replace(
+    PRESETS["florence_tiny"].model,
+    **_SIZES,
+    image_size=16,
+    image_widths=(8, 16),
+    image_depths=(1, 2),
+    image_window=3,
+)
 # A run that compiles and steps quickly, with dropout on. Later flags override these.
 SMALL = """--preset bart_tiny --data data.jsonl --tokenizer bytes --seq-len 48 --batch-size 8
 --model.width 16 --model.heads 2 --model.mlp-width 32 --model.encoder-layers 1
 --model.decoder-layers 1 --model.max-positions 64 --model.dropout 0.1 --log-every 1
---no-jax-smi""".split()  # noqa: SIM905
+--no-jax-smi --predictions 0""".split()  # noqa: SIM905
 SMALL_GPT = [*SMALL, "--preset", "gpt_tiny", "--model.encoder-layers", "0"]
 
 _WORDS = "the a of river stone light moves over under small grey town near old field".split()  # noqa: SIM905
@@ -135,7 +143,12 @@ def uneven_batch(cfg=MODEL):
     if not cfg.encoder_layers:
         return decoder_batch([[random_document(rng, n + 1)] if n else [] for n in lengths], 32)
     documents = [[random_document(rng, n)] if n else [] for n in lengths]
-    return batch_of([[(d[::-1], d) for d in row] for row in documents], 32)
+    if not cfg.image_size:
+        return batch_of([[(d[::-1], d) for d in row] for row in documents], 32)
+    picture = [BYTES.pad] * cfg.image_tokens
+    batch = batch_of([[(picture + d[:9], d) for d in row] for row in documents], 32)
+    pixels = rng.integers(0, 256, (16, cfg.image_size, cfg.image_size, 3), np.uint8)
+    return replace(batch, source=replace(batch.source, pixels=pixels))
 
 
 def published(name):

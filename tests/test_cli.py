@@ -68,6 +68,14 @@ def test_every_setting_is_a_flag_with_help(capsys):
         ("--model.experts 4 --model.experts-per-token 5", "between 1 and 4"),
         ("--model.positions rope --model.heads 16", "heads of even width"),
         ("--model.rope-factor 4", "needs --model.rope-scaling"),
+        ("--gradient-release --precision fp16", "with global clipping.*nor with fp16's loss scal"),
+        ("--gradient-release --optim.clip-norm 0 --accum 2", "cannot work with --accum"),
+        ("--gradient-release --optim.name sgd_agc --mesh.fsdp 2", "sgd_agc under FSDP"),
+        ("--optim.accum 2", "needs --gradient-release and adamw"),
+        ("--patience -1", "--patience is -1"),
+        ("--model.freeze-image-encoder", "needs a model that has one"),
+        ("--model.image-size 32 --model.image-depths 1", "for each of the 4 stages"),
+        ("--model.image-size 768", "makes 577 tokens, too many"),
         ("--hosts.count 2", "give all of --hosts.coordinator"),
         ("--hosts.count 2 --hosts.index 2 --hosts.coordinator a:1", "between 0 and 1"),
         ("--hosts.count 2 --hosts.index 0 --hosts.coordinator a", "give ADDRESS:PORT"),
@@ -122,5 +130,7 @@ def test_the_installed_command_runs_the_same_training(source, corpus_file, tmp_p
     flags = (*SMALL, "--steps", 4, "--out", "installed")
     done = run_script(*flags, command=[site / "bin/plaintrain"], PYTHONPATH=str(site))
     assert done.returncode == 0, done.stderr
+    command = [site / "bin/plaintrain-generate", "installed", "--max-new-tokens", 2]
+    assert run_script(command=command, PYTHONPATH=str(site)).returncode == 0
     run_small("--steps", 4, "--out", "here")
     assert metrics_of("installed")[-1] == metrics_of("here")[-1]

@@ -70,14 +70,15 @@ def test_two_hosts_train_evaluate_save_and_resume_as_one_process_does(capsys):
     held_out = next(line for line in capsys.readouterr().out.splitlines() if "held out" in line)
     assert int(held_out.split()[-2]) % 8 == 4  # In the last batch, one host has only padding.
 
-    first, second = succeeded(on_two_hosts("--steps", 3, "--mesh.fsdp", 4, "--out", "two"))
-    assert "4 x cpu, fp32, on 2 hosts, FSDP over 4" in first.stdout
+    first, second = succeeded(on_two_hosts("--steps", 3, "--mesh.fsdp", 2, "--out", "two"))
+    assert "4 x cpu, fp32, on 2 hosts, FSDP over 2" in first.stdout
     assert "step" not in second.stdout + second.stderr
-    assert len(list(Path("two/checkpoints/3/state").glob("ocdbt.process_*"))) == 2
 
-    flags = ("--steps", 6, "--mesh.fsdp", 2, "--accum", 2, "--out", "two")
+    flags = ("--steps", 6, "--mesh.fsdp", 4, "--accum", 2, "--predictions", 1, "--out", "two")
     first, _ = succeeded(on_two_hosts(*flags, slurm=True))
     assert "on 2 hosts" in first.stdout and "checkpoint of step 3" in first.stdout
+    assert len(list(Path("two/checkpoints/6/state").glob("ocdbt.process_*"))) == 2
+    assert json.loads(Path("two/predictions.jsonl").read_bytes())["step"] == 6
     assert_same_run("two", state, "one")
 
 

@@ -13,7 +13,7 @@ import model
 import train
 import utils
 from config import Config
-from helpers import BYTES, FAMILIES, assert_trees_close, norm, random_params, uneven_batch
+from helpers import BYTES, FAMILIES, FLORENCE, assert_trees_close, norm, random_params, uneven_batch
 
 KEY = jax.random.key(3)
 
@@ -47,6 +47,12 @@ def test_raw_gradients_are_the_same_on_every_mesh_with_and_without_accumulation(
         for accum in (1, 2):
             result = on_a_mesh(Config(model=cfg, accum=accum), utils.make_mesh(fsdp=fsdp))
             assert_trees_close(result, without_a_mesh(cfg), 1e-5)
+
+
+def test_florences_gradients_with_drop_path_are_the_same_on_a_mixed_mesh():
+    cfg = replace(FLORENCE, drop_path=0.3)
+    result = on_a_mesh(Config(model=cfg, accum=2), utils.make_mesh(fsdp=4))
+    assert_trees_close(result, without_a_mesh(cfg), 1e-5)
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from jax.scipy.special import logsumexp
 
+import layers
 import model
 from config import PRESETS
 from helpers import BYTES, MODEL, assert_trees_close, batch_of, random_document, random_params
@@ -136,7 +137,7 @@ def test_no_array_of_all_logits_exists_in_the_gradient():
 
 def test_dropout_keeps_the_mean_and_has_no_pattern():
     seeds = np.arange(8, dtype=np.uint32)  # Neighbouring seeds are the hardest case for a hash.
-    result = np.asarray(model._dropout(np.ones((8, 256, 768), np.float32), 0.1, seeds))
+    result = np.asarray(layers.dropout(np.ones((8, 256, 768), np.float32), 0.1, seeds))
     dropped = result == 0
     assert dropped.mean() == pytest.approx(0.1, abs=0.001)
     assert result.mean() == pytest.approx(1, abs=0.001)

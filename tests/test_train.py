@@ -241,7 +241,10 @@ def test_the_first_command_learns_from_the_sample_and_says_what_it_does():
     (log,) = out.glob("wandb/offline-run-*/*.wandb")
     command = [sys.executable, "-m", "wandb", "leet", "history", "--keys", "*", log]
     history = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    sent = json.loads(history)["rows"]
+    sent = [row for row in json.loads(history)["rows"] if not any("predictions" in k for k in row)]
+    (table,) = out.glob("wandb/offline-run-*/files/media/table/*.json")
+    shown = json.loads(table.read_text())["data"]
+    assert len(shown) == 3 and f"prediction {shown[-1][-1][:20]!r}"[:-1] in done.stdout
     assert [{k: v for k, v in row.items() if k[0] != "_"} for row in sent] == metrics_of(out)
 
 

@@ -1,0 +1,122 @@
+"""The decoder a token at a time: model.py's block, with the keys and values so far kept."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+import loss
+import model
+from attention import attend
+from config import ModelConfig
+from layers import Compute, Params, linear
+from model import Batch, Source
+
+# B prompts, R rows (each prompt once for each beam), P prompt length, L whole length,
+# T new tokens, S source length, D model width, H heads, K head width, V vocabulary
+
+# For each layer, the keys and the values, each (R, H, L, K): the order that attention works in.
+Cache = list[tuple[Array, Array]]
+# From the cache, a token for each row and its place, to the next logits and the new cache.
+Step = Callable[[Cache, Array, Array], tuple[Array, Cache]]
+
+
+def unstack(params: Params) -> Params:
+    """`params` with the decoder's layers as a list, if they are not yet.
+
+    On a CPU, to slice a layer out of a stack costs more than to multiply one token with it.
+    """
+    layers = params["decoder"]["layers"]
+    if not isinstance(layers, list):
+        count = len(layers["mlp"]["norm"]["scale"])
+        layers = [jax.tree.map(lambda w, n=n: w[n], layers) for n in range(count)]
+    return params | {"decoder": params["decoder"] | {"layers": layers}}
+
+
+def _keys_and_values(
+    w: Params, cfg: ModelConfig, x_BTD: Array, positions_BT: Array | None
+) -> tuple[Array, Array]:
+    k_BTHK = model._heads(w["k"], cfg, x_BTD, positions_BT)
+    return k_BTHK.swapaxes(1, 2), model._heads(w["v"], cfg, x_BTD).swapaxes(1, 2)
+
+
+def _layer(
+    w: Params, cfg: ModelConfig, x_RTD: Array, rows: Batch, at: Any, own: Any, encoded: Any
+) -> tuple[Array, tuple[Array, Array]]:
+    """One block on the tokens from the place `at`, and its new cache.
+
+    `own` and `encoded` each are keys and values, with a mask of the places that may be seen.
+    """
+
+    def attention(w: Params, cfg: ModelConfig, x_RTD: Array, rows: Batch, cross: Any = None) -> Any:
+        nonlocal own
+        if cross:  # A prompt's beams share its source, so they are its queries.
+            q = model._heads(w["q"], cfg, x_RTD.reshape(len(cross[1]), -1, cfg.width))
+        else:
+            q = model._heads(w["q"], cfg, x_RTD, rows.positions)
+            write = partial(lax.dynamic_update_slice_in_dim, start_index=at, axis=2)
+            new = _keys_and_values(w, cfg, x_RTD, rows.positions)
+            own = jax.tree.map(write, own[0], new), own[1]
+        (k, v), seen = cross or own
+        causal = not cross and x_RTD.shape[1] > 1  # Only a prompt, which starts at place 0.
+        everyone = jnp.ones(q.shape[:2], bool)
+        y = attend(q, k.swapaxes(1, 2), v.swapaxes(1, 2), everyone, seen, causal=causal)
+        return linear(w["out"], y.reshape(x_RTD.shape))
+
+    x_RTD, _ = model._block(w, cfg, x_RTD, rows, None, encoded, attention)
+    return x_RTD, own[0]
+
+
+def start(
+    params: Params,
+    cfg: ModelConfig,
+    tokens_BL: Array,
+    prompt_length: int,
+    source: Source | None,
+    how: Compute,
+) -> tuple[Step, Cache]:
+    """The step, and the cache of the source and of all of each prompt but its last token.
+
+    `params` are unstacked. The prompts end at `prompt_length`, and have -1 before them.
+    """
+    (B, L), layers = tokens_BL.shape, params["decoder"]["layers"]
+    real_BL = (tokens_BL >= 0) | (jnp.arange(L) >= prompt_length)
+    positions_BL = jnp.maximum(real_BL.cumsum(1) - 1, 0)
+    encoded: list[Any] = [None] * len(layers)
+    if source is not None:
+        x_BSD, _ = model._stack(params, cfg, source, None, how)
+        seen_BS = source.segments > 0
+        encoded = [
+            (_keys_and_values(w["cross_attention"], cfg, x_BSD, None), seen_BS) for w in layers
+        ]
+
+    def extend(cache: Cache, tokens_RT: Array, at: Any) -> tuple[Array, Cache]:
+        (R, T), new = tokens_RT.shape, []
+        seen_RL = (real_BL & (jnp.arange(L) < at + T)).repeat(R // B, 0)
+        positions_RT = lax.dynamic_slice_in_dim(positions_BL, at, T, 1).repeat(R // B, 0)
+        rows = Batch(
+            tokens=tokens_RT,
+            positions=positions_RT,
+            segments=tokens_RT >= 0,
+            targets=None,
+            weights=None,
+        )
+        x_RTD = model._embed(params, cfg, rows, None, how)
+        for w, own, cross in zip(layers, cache, encoded, strict=True):
+            x_RTD, own = _layer(w, cfg, x_RTD, rows, at, (own, seen_RL), cross)
+            new.append(own)
+        return x_RTD, new
+
+    def step(cache: Cache, tokens_R: Array, at: Array) -> tuple[Array, Cache]:
+        x_R1D, cache = extend(cache, tokens_R[:, None], at)
+        x_RD = model._final_norm(params["decoder"], cfg, x_R1D)[:, 0]
+        return loss.project(model._head(params), x_RD), cache
+
+    empty = jnp.zeros((B, cfg.kv_heads or cfg.heads, L, cfg.width // cfg.heads), how.dtype)
+    cache = [(empty, empty)] * len(layers)
+    if prompt_length > 1:
+        _, cache = extend(cache, tokens_BL[:, : prompt_length - 1], 0)
+    return step, cache

@@ -1,0 +1,270 @@
+"""Generate text with a trained model: prompts in, the cached loop, text out.
+
+python generate.py runs/RUN --prompt "The value of <mask> is returned."
+"""
+
+import sys
+import zlib
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
+
+import jax
+import numpy as np
+import tyro
+from jax import Array
+from jax.experimental.multihost_utils import process_allgather
+from jax.typing import DTypeLike
+
+import cache
+import convert
+import florence
+import images
+import layouts
+import search
+from config import ModelConfig, UserError
+from layers import Compute, Params
+from model import Source
+from search import Decoding
+from tokenizer import Tokenizer, load_tokenizer, with_markup
+
+_NEW_TOKENS = 100
+_BUCKET = 16  # Prompts are padded to a multiple of this, so that similar ones share a compilation.
+
+# --- A model's own settings ---
+
+
+def read_decoding(settings: dict[str, Any], tokenizer: Tokenizer) -> Decoding:
+    """From the keys of transformers' generation_config.json."""
+    given = {name: settings[key] for key, name in layouts.GENERATION.items() if key in settings}
+    given["temperature"] = given.get("temperature", 1.0) if settings.get("do_sample") else 0.0
+    eos = settings.get("eos_token_id", tokenizer.eos)
+    try:
+        decoding = Decoding(**given, eos=tuple(map(int, np.ravel(eos))))
+        hash(decoding)
+    except (UserError, TypeError, ValueError) as error:
+        raise UserError(f"the model's generation settings are not usable: {error}") from error
+    return replace(decoding, beams=1) if decoding.temperature else decoding
+
+
+# --- Ids ---
+
+
+@partial(jax.jit, static_argnames=("cfg", "decoding", "start", "dtype"))
+def _loop(
+    params: Params,
+    cfg: ModelConfig,
+    decoding: Decoding,
+    prompts: search.Prompts,
+    source: Source | None,
+    start: int,
+    dtype: DTypeLike,
+) -> Array:
+    step, kept = cache.start(params, cfg, prompts.tokens_BL, start, source, Compute(dtype))
+    loop = search.beam_search if decoding.beams > 1 else search.one_by_one
+    prompts = prompts._replace(keys_B=jax.random.wrap_key_data(prompts.keys_B, impl="threefry2x32"))
+    return loop(decoding, step, kept, prompts, start)[:, start:]
+
+
+def _padded(prompts: Sequence[Sequence[int]], *, left: bool) -> np.ndarray:
+    longest = max(map(len, prompts))
+    rows = np.full((len(prompts), longest + (-longest % _BUCKET if longest > 1 else 0)), -1, "i4")
+    for row, ids in zip(rows, prompts, strict=True):
+        row[slice(-len(ids), None) if left else slice(len(ids))] = ids
+    return rows
+
+
+def _seeds(prompts: Sequence[Sequence[int]], seed: int) -> np.ndarray:
+    """A row's luck follows from its prompt and how often that came before, not from its place."""
+    seen: Counter[int] = Counter()
+    seeds = []
+    for ids in prompts:
+        name = zlib.crc32(np.array(ids, "<i4").data)
+        seeds.append(np.random.SeedSequence([seed, name, seen[name]]).generate_state(2))
+        seen[name] += 1
+    return np.stack(seeds)
+
+
+def _limits(cfg: ModelConfig, decoding: Decoding, lengths: np.ndarray) -> list[np.ndarray]:
+    """The least and the most new tokens after prompts of these lengths."""
+    least, most = decoding.min_length - lengths, np.full_like(lengths, _NEW_TOKENS)
+    if decoding.min_new_tokens is not None:
+        least[:] = min(decoding.min_new_tokens, cfg.max_positions)
+    if decoding.max_new_tokens:
+        most[:] = min(decoding.max_new_tokens, cfg.max_positions)
+    elif decoding.max_length:
+        most = np.maximum(decoding.max_length - lengths, 1)
+    return [least, np.minimum(most, cfg.max_positions + 1 - lengths)]
+
+
+def generate_ids(
+    params: Params,
+    cfg: ModelConfig,
+    decoding: Decoding,
+    prompts: Sequence[Sequence[int]],
+    *,
+    pixels: np.ndarray | None = None,
+    seed: int = 0,
+    dtype: DTypeLike = "float32",
+) -> list[list[int]]:
+    """The new ids after each prompt, with the EOS if one came. All hosts call this together.
+
+    An encoder-decoder's prompt is its source. With `pixels`, the picture's tokens go before it.
+    """
+    for ids in prompts:
+        if not 0 < len(ids) <= (room := cfg.max_positions - cfg.image_tokens):
+            raise UserError(f"a prompt has {len(ids):,} tokens, and the model reads 1 to {room:,}.")
+        if wrong := [id for id in ids if not 0 <= id < cfg.vocab_size]:
+            raise UserError(
+                f"a prompt has the id {wrong[0]}, for which the model has no embedding."
+            )
+    if decoding.beams > 1 and decoding.temperature:
+        raise UserError(
+            "--beams searches, and --temperature, --top-k and --top-p sample; give one."
+        )
+    if not prompts:
+        return []
+
+    source, seeds = None, _seeds(prompts, seed)
+    if cfg.encoder_layers:
+        tokens = _padded([[0] * cfg.image_tokens + list(ids) for ids in prompts], left=False)
+        positions = np.where(tokens >= 0, np.arange(tokens.shape[1]), 0)
+        source = Source(tokens=tokens, positions=positions, segments=tokens >= 0, pixels=pixels)
+        prompts = [decoding.eos[:1]] * len(prompts)  # BART's decoder starts from an EOS.
+    least, most = _limits(cfg, decoding, np.array(list(map(len, prompts))))
+    tokens = _padded(prompts, left=True)
+    start, tokens = tokens.shape[1], np.pad(tokens, [(0, 0), (0, most.max())], constant_values=-1)
+    rows: Any = tokens, least, most, seeds
+    new = _loop(cache.unstack(params), cfg, decoding, search.Prompts(*rows), source, start, dtype)
+    return [row[row >= 0].tolist() for row in process_allgather(new, tiled=True)]
+
+
+# --- Text ---
+
+
+@dataclass(frozen=True, kw_only=True)
+class Model:
+    """All that `complete` needs. For other settings, replace its `decoding`."""
+
+    cfg: ModelConfig
+    params: Params
+    tokenizer: Tokenizer
+    decoding: Decoding
+
+
+def load(name: str, *, tokenizer: str | None = None) -> Model:
+    """The model of a finished run, a Hugging Face folder or a hub name, on the first device."""
+    folder = convert.find_model(name)
+    cfg, settings = convert.load_config(folder), convert.load_generation(folder)
+    words = load_tokenizer(tokenizer or str(folder), for_decoder=not cfg.encoder_layers)
+    if ignored := [key for key in settings if key in layouts.UNAPPLIED]:
+        print(f"Warning: the model's {', '.join(ignored)} is not applied.", file=sys.stderr)
+    return Model(
+        cfg=cfg,
+        decoding=read_decoding(settings, words),
+        params=jax.device_put(cache.unstack(convert.load_params(folder, cfg))),
+        tokenizer=with_markup(words, mask=True),
+    )
+
+
+def new_text(tokenizer: Tokenizer, before: Sequence[int], ids: Sequence[int]) -> str:
+    """What `ids` add to `before`. Decoded alone, they might lose the space that they open with."""
+    old, whole = tokenizer.backend.decode_batch([list(before), [*before, *ids]])
+    return whole.removeprefix(old) if whole.startswith(old) else tokenizer.backend.decode(ids)
+
+
+def complete(
+    model: Model, prompts: Sequence[str], pictures: Sequence[Path | str] = (), *, seed: int = 0
+) -> list[str]:
+    """The new text for each prompt. A model that has an image encoder needs a picture for each."""
+    cfg, tokenizer, pixels = model.cfg, model.tokenizer, None
+    if isinstance(prompts, str):
+        raise UserError("give a list of prompts, not one string.")
+    if len(pictures) != (len(prompts) if cfg.image_size else 0):
+        mend = "needs an --image for each prompt" if cfg.image_size else "takes no --image"
+        raise UserError(f"this model {mend}.")
+    if pictures:
+        pixels = np.stack([images.load_image(Path(path), cfg.image_size) for path in pictures])
+        prompts = list(map(florence.spell_out, prompts))
+    try:
+        encoded = [encoding.ids for encoding in tokenizer.backend.encode_batch(list(prompts))]
+    except Exception as error:  # tokenizers raises nothing narrower.
+        raise UserError(f"the tokenizer cannot encode the prompt ({error}).") from error
+    if cfg.encoder_layers:
+        encoded = [[tokenizer.bos, *ids, tokenizer.eos] for ids in encoded]
+    else:
+        encoded = [[tokenizer.bos] * (tokenizer.bos_in_prompts or not ids) + ids for ids in encoded]
+
+    with jax.default_matmul_precision("highest"):
+        new = generate_ids(model.params, cfg, model.decoding, encoded, pixels=pixels, seed=seed)
+    new = [ids[:-1] if ids and ids[-1] in model.decoding.eos else ids for ids in new]
+    before = [[] if cfg.encoder_layers else ids for ids in encoded]
+    return [new_text(tokenizer, *pair) for pair in zip(before, new, strict=True)]
+
+
+# --- The command line ---
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Flags:
+    """Print what a model generates. A setting that is not given is the model's own."""
+
+    # A finished run, a Hugging Face folder or a hub name.
+    model: Annotated[str, tyro.conf.Positional]
+    # A decoder continues it, and an encoder-decoder reads it. With --image, <CAPTION> if empty.
+    prompt: str = ""
+    # The picture, for a model that has an image encoder.
+    image: str | None = None
+    # Beams to search with; 1 is greedy.
+    beams: int | None = None
+    # The most tokens to generate; 100 if the model has no setting.
+    max_new_tokens: int | None = None
+    # The least tokens to generate.
+    min_new_tokens: int | None = None
+    # Draw tokens at random, from logits divided by this; 0 takes the best.
+    temperature: float | None = None
+    # Draw only from this many of the best tokens; 0 is all, and 50 if the model has no setting.
+    top_k: int | None = None
+    # Draw only from the best tokens that together have this probability.
+    top_p: float | None = None
+    # A finished beam's score is divided by its length to this power; more favours long texts.
+    length_penalty: float | None = None
+    # Never repeat this many tokens in a row; 0 allows it.
+    no_repeat_ngram: int | None = None
+    # Seeds the draws.
+    seed: int = 0
+    # For a model that comes without one: a hub name, a folder, a tokenizer.json or "bytes".
+    tokenizer: str | None = None
+
+
+def _overruled(own: Decoding, flags: _Flags) -> Decoding:
+    """To ask for beams turns the model's sampling off, and to ask for sampling its beams."""
+    given = {k: v for k, v in vars(flags).items() if v is not None and hasattr(own, k)}
+    if flags.temperature or {"top_k", "top_p"} & given.keys():
+        given = {"beams": 1, "temperature": own.temperature or 1.0} | given
+    elif flags.beams or flags.temperature == 0:
+        given = {"beams": 1, "temperature": 0.0} | given
+    return replace(own, **given)
+
+
+def main(args: Sequence[str] | None = None) -> None:
+    """Generate as the command line says. Only the new text goes to standard output."""
+    flags = tyro.cli(_Flags, args=args)
+    try:
+        if flags.seed < 0:
+            raise UserError(f"--seed is {flags.seed}; it must be at least 0.")
+        _overruled(Decoding(), flags)  # A wrong flag should not wait for a download.
+        model = load(flags.model, tokenizer=flags.tokenizer)
+        model = replace(model, decoding=_overruled(model.decoding, flags))
+        pictures = [flags.image] if flags.image else []
+        prompt = flags.prompt or ("<CAPTION>" if pictures else "")
+        print(*complete(model, [prompt], pictures, seed=flags.seed))
+    except (UserError, OSError) as error:
+        sys.exit(f"error: {error}")
+
+
+if __name__ == "__main__":
+    main()

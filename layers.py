@@ -1,0 +1,164 @@
+"""What text and image models are both made of: parameters, products, norms, dropout and stacks.
+
+The layers of a stack share arrays whose first axis is the layer, so that a scan compiles one layer.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.ad_checkpoint import checkpoint_name
+from jax.sharding import PartitionSpec as P
+from jax.typing import DTypeLike
+
+from config import ModelConfig
+
+# B batch, T length, D model width, E experts
+
+Params = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class ParamSpec:
+    """One parameter. Its role decides how it starts and how the optimizer treats it."""
+
+    shape: tuple[int, ...]
+    role: Literal["matrix", "embedding", "scale", "bias"]
+    stacked: bool = False  # whether the first axis is the layer
+    gain: float = 1.0  # on the standard deviation that it starts with
+    kernel: int = 0  # of a convolution, the side: its rows are (inputs, kernel, kernel)
+    frozen: bool = False
+
+    @property
+    def outer_axes(self) -> int:
+        """How many first axes count layers and experts, each with a matrix or vector of its own."""
+        return len(self.shape) - (2 if self.role in ("matrix", "embedding") else 1)
+
+    def partition(self, fsdp: int) -> P:
+        """Split over `fsdp` devices along its longest axis that divides. If none does, whole."""
+        axes = [n for n in range(self.outer_axes, len(self.shape)) if self.shape[n] % fsdp == 0]
+        if fsdp == 1 or not axes:
+            return P()
+        longest = max(axes, key=lambda axis: self.shape[axis])
+        return P(*("fsdp" if axis == longest else None for axis in range(len(self.shape))))
+
+
+def stacked(layer: Params, count: int) -> Params:
+    """The specs of `count` layers that each have those of `layer`."""
+    return jax.tree.map(lambda spec: replace(spec, shape=(count, *spec.shape), stacked=True), layer)
+
+
+# --- Arithmetic ---
+
+
+def linear(w: Params, x: Array, sizes_E: Array | None = None) -> Array:
+    """With `sizes_E`, `x` is sorted by expert, and each expert's matrix takes that many of it."""
+    # As one matrix of tokens: from three axes, XLA makes a slower weight gradient on a CPU.
+    flat, weight = x.reshape(-1, x.shape[-1]), w["weight"].astype(x.dtype)
+    y = flat @ weight if sizes_E is None else lax.ragged_dot(flat, weight, sizes_E)
+    if "bias" in w:
+        y += w["bias"].astype(x.dtype)
+    return checkpoint_name(y, "product").reshape(*x.shape[:-1], -1)
+
+
+def norm(w: Params, x: Array, eps: float = 1e-5, *, centred: bool = True) -> Array:
+    """LayerNorm over the last axis, or RMSNorm unless `centred`."""
+    y = x.astype(jnp.float32)
+    if centred:
+        y -= y.mean(-1, keepdims=True)
+    y *= lax.rsqrt(jnp.square(y).mean(-1, keepdims=True) + eps)
+    return (y * w["scale"] + w.get("bias", 0)).astype(x.dtype)
+
+
+def mlp(w: Params, activation: str, x: Array, sizes_E: Array | None = None) -> Array:
+    """Up, the activation in float32, and down again."""
+    h = linear(w["up"], x, sizes_E).astype(jnp.float32)
+    match activation:
+        case "gelu":
+            h *= 0.5 + 0.5 * lax.erf(h / math.sqrt(2))
+        case "gelu_tanh":
+            h = jax.nn.gelu(h, approximate=True)
+        case "swiglu":
+            h *= jax.nn.silu(linear(w["gate"], x, sizes_E).astype(jnp.float32))
+    return linear(w["down"], h.astype(x.dtype), sizes_E)
+
+
+# --- Dropout ---
+
+
+def _hash(seeds: Array, label: int | Array) -> Array:
+    """32 random bits for each seed and label, by MurmurHash3's finaliser.
+
+    It stands in for jax.random, whose bits took 40% of a tiny model's step on a CPU.
+    """
+    bits = seeds + jnp.uint32(0x9E3779B9) * jnp.asarray(label + 1, jnp.uint32)
+    bits = (bits ^ bits >> 16) * jnp.uint32(0x85EBCA6B)
+    bits = (bits ^ bits >> 13) * jnp.uint32(0xC2B2AE35)
+    return bits ^ bits >> 16
+
+
+def fold(seeds_B: Array | None, label: int | Array) -> Array | None:
+    """Each row's seed for one part of the model. None, which is no dropout, stays None."""
+    return None if seeds_B is None else _hash(seeds_B, label)
+
+
+def dropout(x_BTD: Array, rate: float, seeds_B: Array | None) -> Array:
+    """Zero a share `rate` of the numbers, and scale up the others."""
+    if seeds_B is None or rate == 0:
+        return x_BTD
+    _, T, D = x_BTD.shape
+    bits_BTD = _hash(seeds_B[:, None, None], jnp.arange(T * D).reshape(T, D))
+    return jnp.where(bits_BTD >= jnp.uint32(rate * 2**32), x_BTD / (1 - rate), 0)
+
+
+# --- Stacks ---
+
+# From one layer's weights, its number (from 0), its input and what it cross-attends to,
+# to its output and its extra losses.
+Layer = Callable[[Params, Array, Array, Array | None], tuple[Array, Any]]
+
+# What the backward pass may store of a layer; the rest it computes again. None of the three keeps
+# gathered weights or their casts, or under FSDP a device would end up holding every layer.
+_STORED: dict[str, Callable[..., bool]] = {
+    "none": lambda op, *_, **__: op.name not in ("all_gather", "convert_element_type"),
+    "light": jax.checkpoint_policies.save_only_these_names("product"),
+    "full": jax.checkpoint_policies.nothing_saveable,
+}
+
+
+def scan_layers(
+    cfg: ModelConfig, name: str, layer: Layer, shards: Params, x: Array, memory: Array | None
+) -> tuple[Array, Any]:
+    """`x` through all layers of the stack `name`, and their extra losses, stacked."""
+
+    def step(x: Array, numbered: tuple[Params, Array]) -> tuple[Array, Any]:
+        return layer(*numbered, x, memory)
+
+    step = jax.checkpoint(step, policy=_STORED[cfg.remat], prevent_cse=cfg.unroll)
+    numbers = jnp.arange(len(jax.tree.leaves(shards)[0]))
+    with jax.named_scope(name):
+        return lax.scan(step, x, (shards, numbers), unroll=cfg.unroll)
+
+
+class Compute(NamedTuple):
+    """How a forward pass is carried out. None of it changes the result, beyond rounding."""
+
+    dtype: DTypeLike = "float32"  # of the activations
+    fsdp: int = 1  # Above 1, the pass is inside a shard_map and has one device's shards.
+    scan: Callable[..., tuple[Array, Any]] = scan_layers
+
+
+def gather(table: Params, shards: Params, fsdp: int, *, layer: bool = False) -> Params:
+    """Whole weights from a device's shards: one `layer`'s, or all those outside the layers."""
+
+    def whole(spec: ParamSpec, shard: Array) -> Array:
+        axes = tuple(spec.partition(fsdp))[layer:]
+        if "fsdp" not in axes or spec.stacked != layer:
+            return shard
+        return lax.all_gather(shard, "fsdp", axis=axes.index("fsdp"), tiled=True)
+
+    return jax.tree.map(whole, table, shards) if fsdp > 1 else shards

@@ -1,0 +1,178 @@
+"""Florence-2's image encoder: DaViT, and the projector that makes tokens of its features.
+
+Each stage shrinks the picture by a strided convolution. Each of its layers then attends twice:
+among the places of a window, and among the channels of a group, over the whole picture.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from itertools import product
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from config import ModelConfig
+from layers import Compute, Params, ParamSpec, fold, gather, linear, mlp, norm, stacked
+
+# B batch, Y height, X width, C channels, N places, H heads or groups, K their width, D model width
+
+
+def param_table(cfg: ModelConfig) -> Params:
+    """A stack for each stage, and the projector."""
+
+    def dense(inputs: int, outputs: int, kernel: int = 0) -> Params:
+        weight = ParamSpec((inputs * max(kernel, 1) ** 2, outputs), "matrix", kernel=kernel)
+        return {"weight": weight, "bias": ParamSpec((outputs,), "bias")}
+
+    def layer_norm(C: int) -> Params:
+        return {"scale": ParamSpec((C,), "scale"), "bias": ParamSpec((C,), "bias")}
+
+    def block(C: int) -> Params:
+        # A filter for each channel is no matrix product, so Muon must not take it for one.
+        filters = ParamSpec((9, C), "embedding", kernel=3)
+        both = {"conv": {"weight": filters, "bias": ParamSpec((C,), "bias")}, "norm": layer_norm(C)}
+        return {
+            "attention": both | {"qkv": dense(C, 3 * C), "out": dense(C, C)},
+            "mlp": both | {"up": dense(C, 4 * C), "down": dense(4 * C, C)},
+        }
+
+    table, inputs = {}, 3
+    for stage, C in enumerate(cfg.image_widths):
+        table[f"image_stage_{stage}"] = {
+            "conv": dense(inputs, C, cfg.image_kernels[stage]),
+            "norm": layer_norm(inputs if stage else C),
+            "layers": stacked({"spatial": block(C), "channel": block(C)}, cfg.image_depths[stage]),
+        }
+        inputs = C
+    table = jax.tree.map(lambda spec: replace(spec, frozen=cfg.freeze_image_encoder), table)
+    table["image_projector"] = {
+        "rows": ParamSpec((cfg.image_positions, inputs // 2), "embedding"),
+        "columns": ParamSpec((cfg.image_positions, inputs // 2), "embedding"),
+        "out": {"weight": ParamSpec((inputs, cfg.width), "matrix")},
+        "norm": layer_norm(cfg.width),
+    }
+    return table
+
+
+# --- A layer ---
+
+
+def _depthwise(w: Params, x_BYXC: Array) -> Array:
+    """A 3 x 3 filter on each channel, as nine shifts: XLA's grouped convolution crawls on a CPU."""
+    _, Y, X, _ = x_BYXC.shape
+    padded = jnp.pad(x_BYXC, [(0, 0), (1, 1), (1, 1), (0, 0)])
+    y_BYXC = w["bias"]
+    for weight_C, (down, right) in zip(w["weight"], product(range(3), repeat=2), strict=True):
+        y_BYXC += weight_C * padded[:, down : down + Y, right : right + X]
+    return y_BYXC.astype(x_BYXC.dtype)
+
+
+def _attend(q: Array, k: Array, v: Array) -> Array:
+    """Along the last axis but one, with no mask."""
+    q *= q.shape[-1] ** -0.5
+    scores = jnp.einsum("...tk,...sk->...ts", q, k, preferred_element_type=jnp.float32)
+    return jax.nn.softmax(scores).astype(v.dtype) @ v
+
+
+def _window_attention(heads: int, side: int, w: Params, x_BYXC: Array) -> Array:
+    """The zeros that fill the last windows are attended to, as they were in pretraining."""
+    B, Y, X, C = x_BYXC.shape
+    padded = jnp.pad(x_BYXC, [(0, 0), (0, -Y % side), (0, -X % side), (0, 0)])
+    down, across = padded.shape[1] // side, padded.shape[2] // side
+    windows = padded.reshape(B, down, side, across, side, C).swapaxes(2, 3)
+    qkv_BN3HK = linear(w["qkv"], windows).reshape(-1, side * side, 3, heads, C // heads)
+    y_BNHK = _attend(*qkv_BN3HK.transpose(2, 0, 3, 1, 4)).swapaxes(1, 2)
+    y_BYXC = y_BNHK.reshape(windows.shape).swapaxes(2, 3).reshape(padded.shape)[:, :Y, :X]
+    return linear(w["out"], y_BYXC)
+
+
+def _channel_attention(groups: int, w: Params, x_BYXC: Array) -> Array:
+    """Channels are the tokens, and the places their features."""
+    B, Y, X, C = x_BYXC.shape
+    qkv_BN3HK = linear(w["qkv"], x_BYXC).reshape(B, Y * X, 3, groups, C // groups)
+    y_BHKN = _attend(*qkv_BN3HK.transpose(2, 0, 3, 4, 1))
+    return linear(w["out"], y_BHKN.transpose(0, 3, 1, 2).reshape(x_BYXC.shape))
+
+
+def _drop_path(y_BYXC: Array, rate: Array, seeds_B: Array | None) -> Array:
+    """Leave a whole branch out, for a share `rate` of the pictures."""
+    if seeds_B is None:
+        return y_BYXC
+    factor_B = (seeds_B / 2.0**32 >= rate) / (1 - rate)
+    return y_BYXC * factor_B[:, None, None, None].astype(y_BYXC.dtype)
+
+
+def _block(
+    w: Params, attention: Callable, x_BYXC: Array, drop_rate: Array, seeds_B: Array | None
+) -> Array:
+    branches = {"attention": attention, "mlp": lambda w, x: mlp(w, "gelu", x)}
+    for label, (name, branch) in enumerate(branches.items()):
+        x_BYXC += _depthwise(w[name]["conv"], x_BYXC)
+        y_BYXC = branch(w[name], norm(w[name]["norm"], x_BYXC))
+        x_BYXC += _drop_path(y_BYXC, drop_rate, fold(seeds_B, label))
+    return x_BYXC
+
+
+# --- The encoder ---
+
+
+def _shrink(w: Params, cfg: ModelConfig, stage: int, x_BYXC: Array) -> Array:
+    """The convolution that opens a stage. Only the first has its norm after it."""
+    side, stride = cfg.image_kernels[stage], cfg.image_strides[stage]
+    kernel = w["conv"]["weight"].reshape(x_BYXC.shape[-1], side, side, -1).astype(x_BYXC.dtype)
+    y_BYXC = lax.conv_general_dilated(
+        norm(w["norm"], x_BYXC) if stage else x_BYXC,
+        kernel,
+        (stride, stride),
+        [(cfg.image_paddings[stage],) * 2] * 2,
+        dimension_numbers=("NHWC", "IHWO", "NHWC"),
+    )
+    y_BYXC += w["conv"]["bias"].astype(y_BYXC.dtype)
+    return y_BYXC if stage else norm(w["norm"], y_BYXC)
+
+
+def _stage(
+    params: Params, cfg: ModelConfig, stage: int, x_BYXC: Array, seeds_B: Array | None, how: Compute
+) -> Array:
+    name = f"image_stage_{stage}"
+    w = lax.stop_gradient(params[name]) if cfg.freeze_image_encoder else params[name]
+    attentions = {
+        "spatial": partial(_window_attention, cfg.image_heads[stage], cfg.image_window),
+        "channel": partial(_channel_attention, cfg.image_groups[stage]),
+    }
+
+    def layer(shards: Params, number: Array, x_BYXC: Array, _: Array | None) -> tuple[Array, dict]:
+        w = gather(param_table(cfg)[name]["layers"], shards, how.fsdp, layer=True)
+        for half, (kind, attention) in enumerate(attentions.items()):
+            block = 2 * (sum(cfg.image_depths[:stage]) + number) + half
+            rate = cfg.drop_path * block / (2 * sum(cfg.image_depths) - 1)
+            x_BYXC = _block(w[kind], attention, x_BYXC, rate, fold(seeds_B, block))
+        return x_BYXC, {}
+
+    return how.scan(cfg, name, layer, w["layers"], _shrink(w, cfg, stage, x_BYXC), None)[0]
+
+
+def _project(w: Params, x_BYXC: Array) -> Array:
+    B, Y, X, C = x_BYXC.shape
+    columns, rows = w["columns"][None, :X].repeat(Y, 0), w["rows"][:Y, None].repeat(X, 1)
+    # A picture is a video's frame 0, whose sinusoidal position is sin 0, cos 0, sin 0, and so on.
+    positions_YXC = jnp.concatenate([columns, rows], axis=-1) + np.arange(C) % 2
+    x_BNC = (x_BYXC + positions_YXC).reshape(B, Y * X, C)
+    x_BNC = jnp.concatenate([x_BNC.mean(1, keepdims=True), x_BNC], axis=1)
+    return norm(w["norm"], linear(w["out"], x_BNC.astype(x_BYXC.dtype)))
+
+
+def encode(
+    params: Params, cfg: ModelConfig, pixels_BYX3: Array, seeds_B: Array | None, how: Compute
+) -> Array:
+    """Tokens, (B, N, D), from RGB values up to 255: the mean of all places, then each place."""
+    x_BYXC = (pixels_BYX3 / 255 - jnp.array(cfg.image_mean)) / jnp.array(cfg.image_std)
+    x_BYXC = x_BYXC.astype(how.dtype)
+    if cfg.freeze_image_encoder or not cfg.drop_path:
+        seeds_B = None
+    for stage in range(len(cfg.image_widths)):
+        x_BYXC = _stage(params, cfg, stage, x_BYXC, seeds_B, how)
+    return _project(params["image_projector"], x_BYXC)
