@@ -289,7 +289,7 @@ def _settle(cfg: Config, mesh: Mesh) -> Run:
 
     if layouts.model_type(cfg.model) == "plaintrain":
         notes.append(
-            "transformers has no class for this architecture; only --init reads the result."
+            "transformers has no class for this architecture; only plaintrain reads it."
         )
 
     # Another version of the BPE trainer might choose other merges, so a run keeps its own.
