@@ -591,7 +591,7 @@ PRESETS = {
     "florence2_base": replace(
         _FLORENCE, preset="florence2_base", model=ModelConfig(vocab_size=51289, image_size=768)
     ),
-    # 771M parameters: the shape of Florence-2-large.
+    # 770M parameters: the shape of Florence-2-large.
     "florence2_large": replace(
         _FLORENCE,
         preset="florence2_large",

@@ -288,9 +288,7 @@ def _settle(cfg: Config, mesh: Mesh) -> Run:
     batch_size = _batch_size(cfg, mesh, notes)
 
     if layouts.model_type(cfg.model) == "plaintrain":
-        notes.append(
-            "transformers has no class for this architecture; only plaintrain reads it."
-        )
+        notes.append("transformers has no class for this architecture; only plaintrain reads it.")
 
     # Another version of the BPE trainer might choose other merges, so a run keeps its own.
     same_bpe = record and cfg.tokenizer == record["config"]["tokenizer"]

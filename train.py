@@ -61,7 +61,8 @@ def _objective(
 
 
 def _micro_batches(cfg: Config, rows: Any) -> Any:
-    return jax.tree.map(lambda x: x.reshape(cfg.accum, -1, *x.shape[1:]), rows)
+    parts = cfg.accum * cfg.optim.accum  # One of the two is 1.
+    return jax.tree.map(lambda x: x.reshape(parts, -1, *x.shape[1:]), rows)
 
 
 def gradients(

@@ -23,6 +23,7 @@ from dataclasses import replace
 from typing import Any
 
 import jax
+import numpy as np
 from jax.experimental.topologies import get_topology_desc
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -44,6 +45,9 @@ def main() -> None:
     rows = cfg.batch_size or cfg.rows_per_accelerator * mesh.size
 
     row = data.pack_pairs([], [], cfg.seq_len, load_tokenizer("bytes"))
+    if side := cfg.model.image_size:
+        source = data.pack([], cfg.model.image_tokens + cfg.seq_len, pad=0)
+        row = replace(row, source=replace(source, pixels=np.zeros((side, side, 3), np.uint8)))
     sharding = NamedSharding(mesh, P(mesh.axis_names))
     batch = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct((rows, *x.shape), x.dtype, sharding=sharding),
