@@ -261,7 +261,11 @@ def main(args: Sequence[str] | None = None) -> None:
         model = replace(model, decoding=_overruled(model.decoding, flags))
         pictures = [flags.image] if flags.image else []
         prompt = flags.prompt or ("<CAPTION>" if pictures else "")
-        print(*complete(model, [prompt], pictures, seed=flags.seed))
+        (text,), encoding = (
+            complete(model, [prompt], pictures, seed=flags.seed),
+            sys.stdout.encoding,
+        )
+        print(text.encode(encoding, "backslashreplace").decode(encoding))
     except (UserError, OSError) as error:
         sys.exit(f"error: {error}")
 

@@ -83,7 +83,7 @@ class Journal:
 
     def add(self, row: dict[str, Any]) -> None:
         """Append `row`."""
-        with self._local.open("a", encoding="utf-8") as file:
+        with self._local.open("a", encoding="utf-8", errors="backslashreplace") as file:
             file.write(json.dumps(row, ensure_ascii=False) + "\n")
         if time.monotonic() - self._uploaded > _UPLOAD_SECONDS:
             self.flush()
