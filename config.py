@@ -444,7 +444,7 @@ _FINETUNE = Config(
 )
 _FLORENCE = replace(
     _FINETUNE,
-    rows_per_accelerator=8,
+    rows_per_accelerator=4,
     rows_on_cpu=1,
     seq_len=256,
     optim=replace(_FINETUNE.optim, lr=1e-5),
@@ -595,7 +595,6 @@ PRESETS = {
     "florence2_large": replace(
         _FLORENCE,
         preset="florence2_large",
-        rows_per_accelerator=4,
         mesh=MeshConfig(fsdp=0),
         model=replace(
             _BART_LARGE,
@@ -604,6 +603,7 @@ PRESETS = {
             image_widths=(256, 512, 1024, 2048),
             image_heads=(8, 16, 32, 64),
             image_groups=(8, 16, 32, 64),
+            remat="full",
         ),
     ),
 }

@@ -212,11 +212,9 @@ def _wandb_table(records: list[dict[str, str]]) -> Any:
     import wandb
 
     def cell(name: str, text: str) -> Any:
-        return (
-            wandb.Image(Image.fromarray(images.load_image(Path(text), 224)))
-            if name == "image"
-            else text
-        )
+        if name != "image":
+            return text
+        return wandb.Image(Image.fromarray(images.load_image(Path(text), 224)))
 
     rows = [[cell(*item) for item in record.items()] for record in records]
     return wandb.Table(list(records[0]), rows)

@@ -7,7 +7,6 @@ among the places of a window, and among the channels of a group, over the whole 
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from itertools import product
 
 import jax
 import jax.numpy as jnp
@@ -60,14 +59,30 @@ def param_table(cfg: ModelConfig) -> Params:
 # --- A layer ---
 
 
-def _depthwise(w: Params, x_BYXC: Array) -> Array:
-    """A 3 x 3 filter on each channel, as nine shifts: XLA's grouped convolution crawls on a CPU."""
+def _by_groups(filters_9C: Array, x_BYXC: Array) -> Array:
+    C, layouts = x_BYXC.shape[-1], ("NHWC", "HWIO", "NHWC")
+    kernel = filters_9C.reshape(3, 3, 1, C)
+    return lax.conv_general_dilated(
+        x_BYXC, kernel, (1, 1), "SAME", dimension_numbers=layouts, feature_group_count=C
+    )
+
+
+def _by_shifts(filters_9C: Array, x_BYXC: Array) -> Array:
     _, Y, X, _ = x_BYXC.shape
     padded = jnp.pad(x_BYXC, [(0, 0), (1, 1), (1, 1), (0, 0)])
-    y_BYXC = w["bias"]
-    for weight_C, (down, right) in zip(w["weight"], product(range(3), repeat=2), strict=True):
-        y_BYXC += weight_C * padded[:, down : down + Y, right : right + X]
-    return y_BYXC.astype(x_BYXC.dtype)
+    shifts = [padded[:, down : down + Y, right : right + X] for down, right in np.ndindex(3, 3)]
+    return sum(map(jnp.multiply, filters_9C, shifts), jnp.zeros_like(x_BYXC))
+
+
+def _depthwise(w: Params, x_BYXC: Array) -> Array:
+    """A 3 x 3 filter on each channel. On a CPU, nine shifts take a quarter of the time."""
+    filters_9C, bias_C = w["weight"].astype(x_BYXC.dtype), w["bias"].astype(x_BYXC.dtype)
+    return lax.platform_dependent(filters_9C, x_BYXC, cpu=_by_shifts, default=_by_groups) + bias_C
+
+
+def _qkv(w: Params, x_BNC: Array, heads: int) -> list[Array]:
+    """Each is (B, N, H, K)."""
+    return [y.reshape(*y.shape[:2], heads, -1) for y in jnp.split(linear(w["qkv"], x_BNC), 3, -1)]
 
 
 def _attend(q: Array, k: Array, v: Array) -> Array:
@@ -83,17 +98,16 @@ def _window_attention(heads: int, side: int, w: Params, x_BYXC: Array) -> Array:
     padded = jnp.pad(x_BYXC, [(0, 0), (0, -Y % side), (0, -X % side), (0, 0)])
     down, across = padded.shape[1] // side, padded.shape[2] // side
     windows = padded.reshape(B, down, side, across, side, C).swapaxes(2, 3)
-    qkv_BN3HK = linear(w["qkv"], windows).reshape(-1, side * side, 3, heads, C // heads)
-    y_BNHK = _attend(*qkv_BN3HK.transpose(2, 0, 3, 1, 4)).swapaxes(1, 2)
+    qkv = _qkv(w, windows.reshape(-1, side * side, C), heads)
+    y_BNHK = _attend(*(part.swapaxes(1, 2) for part in qkv)).swapaxes(1, 2)
     y_BYXC = y_BNHK.reshape(windows.shape).swapaxes(2, 3).reshape(padded.shape)[:, :Y, :X]
     return linear(w["out"], y_BYXC)
 
 
 def _channel_attention(groups: int, w: Params, x_BYXC: Array) -> Array:
     """Channels are the tokens, and the places their features."""
-    B, Y, X, C = x_BYXC.shape
-    qkv_BN3HK = linear(w["qkv"], x_BYXC).reshape(B, Y * X, 3, groups, C // groups)
-    y_BHKN = _attend(*qkv_BN3HK.transpose(2, 0, 3, 4, 1))
+    qkv = _qkv(w, x_BYXC.reshape(len(x_BYXC), -1, x_BYXC.shape[-1]), groups)
+    y_BHKN = _attend(*(part.transpose(0, 2, 3, 1) for part in qkv))
     return linear(w["out"], y_BHKN.transpose(0, 3, 1, 2).reshape(x_BYXC.shape))
 
 

@@ -178,6 +178,12 @@ def test_a_mix_that_transformers_lacks_keeps_its_image_encoder(tmp_path):
     assert_trees_close(convert.load_params(tmp_path, cfg), random_params(cfg), 0)
 
 
+def test_the_accelerators_depthwise_convolution_equals_the_cpus():
+    rng = np.random.default_rng(0)
+    arrays = rng.normal(size=(9, 6)).astype("f"), rng.normal(size=(2, 4, 5, 6)).astype("f")
+    np.testing.assert_allclose(vision._by_groups(*arrays), vision._by_shifts(*arrays), atol=1e-5)
+
+
 def test_drop_path_skips_whole_branches_at_a_rate_that_grows_with_depth():
     one_stage = {
         name: value[:1] for name, value in vars(FLORENCE).items() if np.shape(value) == (2,)
