@@ -103,8 +103,8 @@ def test_a_nan_on_one_host_stops_both_and_the_checkpoint_before_it_goes_on():
     for host in on_two_hosts(*flags, command=(sys.executable, "-c", PLANT)):
         assert host.returncode == 1 and "Traceback" not in host.stderr, host.stderr
         assert "diverged at step 4 (" in host.stderr
-        assert "The last good checkpoint is two/checkpoints/2." in host.stderr
-    assert [path.name for path in Path("two/checkpoints").iterdir()] == ["2"]
+        assert "The last good checkpoint is two/checkpoints/3." in host.stderr
+    assert sorted(path.name for path in Path("two/checkpoints").iterdir()) == ["2", "3"]  # 3: best
     run_gpt(*FLAGS, *flags)
     assert_same_run("two", run_gpt(*FLAGS, "--steps", 6, "--out", "one"), "one")
 

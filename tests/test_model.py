@@ -157,7 +157,7 @@ def test_every_dropout_in_the_model_has_a_seed_of_its_own(monkeypatch):
         jax.debug.callback(lambda seeds: seen.append(int(seeds[0])), seeds)
         return x
 
-    monkeypatch.setattr(model, "_dropout", spy)
+    monkeypatch.setattr(model, "dropout", spy)
     keys = jax.random.split(jax.random.key(0), 1)
     model.loss_sums(PARAMS, MODEL, batch_of([pairs((7, 11))], 32), dropout_keys=keys)
     jax.effects_barrier()
