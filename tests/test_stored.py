@@ -25,6 +25,11 @@ DECODER_FLAGS = """--preset moe_tiny --data data.jsonl --tokenizer bytes --seq-l
 --model.experts 3 --model.biases --optim.name muon --precision fp16 --no-jax-smi
 --out decoder-run"""
 
+# And for format-1/florence-run.
+FLORENCE_FLAGS = """--preset florence_tiny --data pictures --tokenizer bytes --batch-size 8
+--model.width 4 --model.heads 2 --model.mlp-width 4 --model.max-positions 64 --model.image-size 8
+--model.image-widths 4 4 --predictions 0 --no-jax-smi --out florence-run"""
+
 
 @pytest.fixture(autouse=True)
 def format_1(tmp_path):
@@ -69,6 +74,14 @@ def test_a_decoders_run_of_format_1_opens_whole_and_goes_on():
     muon = state.opt_state["direction"].inner_states["muon"].inner_state[0]
     assert muon.count == 2 and muon.mu["decoder"]["layers"]["mlp"]["up"]["weight"].any()
     assert go_on(3, DECODER_FLAGS).loss_scale.streak == 3
+
+
+def test_a_captioning_run_of_format_1_opens_whole(capsys):
+    folder = Path("florence-run/model")
+    weights = convert.load_params(folder, convert.load_config(folder))
+    assert_trees_close(go_on(2, FLORENCE_FLAGS).params, weights, 0)
+    loss = metrics_of("florence-run", "eval_loss")[-1]["eval_loss"]
+    assert f"held-out loss {loss:.4f}" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
