@@ -304,6 +304,9 @@ def _settle(cfg: Config, mesh: Mesh) -> Run:
     inherited = convert.load_generation(init_folder) if init_folder else {}
 
     train_rows = _rows(cfg, text.train, text.tokenizer, whole=False)
+    eval_rows = _rows(cfg, text.held_out, text.tokenizer, whole=True)
+    if eval_rows.count == 0:
+        raise UserError("the held-out ids have no token to predict; give more as --eval-data.")
     return Run(
         cfg=cfg,
         out=out,
@@ -312,7 +315,7 @@ def _settle(cfg: Config, mesh: Mesh) -> Run:
         batch_size=batch_size,
         text=text,
         train_rows=train_rows,
-        eval_rows=_rows(cfg, text.held_out, text.tokenizer, whole=True),
+        eval_rows=eval_rows,
         init_folder=init_folder,
         notes=notes,
         generation=inherited

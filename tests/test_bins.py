@@ -141,3 +141,15 @@ def test_bart_finds_words_and_sentences_in_ids_and_trains_on_them():
     run_small("--data", "train.bin", "--steps", 10, "--out", "run")
     first, last = metrics_of("run", "eval_loss")
     assert last["eval_loss"] < first["eval_loss"]
+
+
+def test_one_held_out_target_is_enough_for_a_run_and_none_is_refused():
+    save_tokenizer(BYTES, Path("tokenizer"))
+    Path("train.bin").write_bytes(bare(range(5, 100)))
+    Path("val.bin").write_bytes(bare([BYTES.eos, BYTES.bos]))
+    flags = "--data train.bin --eval-data val.bin --tokenizer tokenizer --predictions 3 --steps 1"
+    with pytest.raises(UserError, match="no token to predict"):
+        run_gpt(*flags.split())
+    Path("val.bin").write_bytes(bare([7, 8]))
+    run_gpt(*flags.split(), "--out", "run")
+    assert Path("run/predictions.jsonl").read_bytes().count(b"\n") == 1
