@@ -15,7 +15,7 @@ from config import ModelConfig
 from layers import Compute, Params, linear
 from model import Batch, Source
 
-# B prompts, R rows (each prompt once for each beam), P prompt length, L whole length,
+# B prompts, R rows (each prompt once for each beam), L whole length,
 # T new tokens, S source length, D model width, H heads, K head width, V vocabulary
 
 # For each layer, the keys and the values, each (R, H, L, K): the order that attention works in.
@@ -27,7 +27,7 @@ Step = Callable[[Cache, Array, Array], tuple[Array, Cache]]
 def unstack(params: Params) -> Params:
     """`params` with the decoder's layers as a list, if they are not yet.
 
-    On a CPU, to slice a layer out of a stack costs more than to multiply one token with it.
+    Then the loop does not slice each layer out of its stack again for every token.
     """
     layers = params["decoder"]["layers"]
     if not isinstance(layers, list):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from numpy.random import default_rng
 from PIL import Image, ImageDraw
@@ -18,7 +18,6 @@ import readers
 from config import UserError
 
 _TABLES = (".jsonl", ".json", ".parquet")
-_T = TypeVar("_T")
 
 
 class Caption(NamedTuple):
@@ -93,12 +92,12 @@ def read(files: Sequence[Path], field: str, prompt: str) -> list[Caption]:
 
 
 def _for_each(
-    label: str, function: Callable[[Path], _T], captions: list[Caption]
-) -> dict[Path, _T]:
+    label: str, function: Callable[[Path], Any], captions: list[Caption]
+) -> dict[Path, Any]:
     """`function` of every picture. All that it fails on are named at once."""
     pictures, faults = list(dict.fromkeys(caption.picture for caption in captions)), []
 
-    def attempt(picture: Path) -> _T | None:
+    def attempt(picture: Path) -> Any:
         try:
             return function(picture)
         except (UserError, OSError, ValueError) as error:
@@ -111,7 +110,7 @@ def _for_each(
         results = dict(zip(pictures, bar, strict=True))
     if faults:
         raise UserError(f"{_some(sorted(faults))}. Replace such files or leave them out.")
-    return {picture: result for picture, result in results.items() if result is not None}
+    return results
 
 
 def digests(captions: list[Caption]) -> list[str]:

@@ -390,6 +390,11 @@ class Config:
         if self.gradient_release:
             self._check_release()
 
+    @property
+    def micro_batches(self) -> int:
+        """The parts that a batch goes through in. At most one of the two settings is above 1."""
+        return self.accum * self.optim.accum
+
     def _check_release(self) -> None:
         name, whole = self.optim.name, "needs the whole gradient before any update"
         conflicts = {

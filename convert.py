@@ -32,7 +32,7 @@ from config import ModelConfig, UserError
 from model import Params, ParamSpec, param_table
 from tokenizer import Tokenizer, save_tokenizer, with_image_token
 
-SIZES = layouts.KEYS["bart"]
+SIZES = layouts.KEYS["bart"]  # Kept for programs that import it from here.
 
 _FILE_BYTES = 2**31  # A larger model is exported in several files.
 _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"

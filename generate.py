@@ -29,7 +29,7 @@ from config import ModelConfig, UserError
 from layers import Compute, Params
 from model import Source
 from search import Decoding
-from tokenizer import Tokenizer, load_tokenizer, with_markup
+from tokenizer import Tokenizer, load_tokenizer, printable, with_markup
 
 _NEW_TOKENS = 100
 _BUCKET = 16  # Prompts are padded to a multiple of this, so that similar ones share a compilation.
@@ -261,11 +261,8 @@ def main(args: Sequence[str] | None = None) -> None:
         model = replace(model, decoding=_overruled(model.decoding, flags))
         pictures = [flags.image] if flags.image else []
         prompt = flags.prompt or ("<CAPTION>" if pictures else "")
-        (text,), encoding = (
-            complete(model, [prompt], pictures, seed=flags.seed),
-            sys.stdout.encoding,
-        )
-        print(text.encode(encoding, "backslashreplace").decode(encoding))
+        (text,) = complete(model, [prompt], pictures, seed=flags.seed)
+        print(printable(text))
     except (UserError, OSError) as error:
         sys.exit(f"error: {error}")
 

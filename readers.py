@@ -97,14 +97,9 @@ def read_documents(
     label: str = "reading",
 ) -> Iterator[str]:
     """Every document of `files` that has any text, with a progress bar."""
-    empty = 0
-    for _, (_, (text,)) in _read_files(files, {field: "--text-field"}, txt_document, label):
-        if text and not text.isspace():
-            yield from _cut(text)
-        else:
-            empty += 1
-    if empty:
-        tqdm.write(f"{label}: skipped {empty:,} records whose {field!r} is empty")
+    fields = {field: "--text-field"}
+    for _, _, (text,) in read_records(files, fields, txt_document=txt_document, label=label):
+        yield from _cut(text)
 
 
 def read_records(
@@ -112,6 +107,7 @@ def read_records(
     fields: dict[str, str],
     *,
     optional: Sequence[str] = (),
+    txt_document: str = "auto",
     label: str = "reading",
 ) -> Iterator[tuple[Path, str, list[str]]]:
     """The file, the place and the texts of every record in which none of `fields` is empty.
@@ -119,7 +115,7 @@ def read_records(
     `fields` has for each the flag that names it, if there is one. The `optional` ones follow them.
     """
     empty, wanted = 0, {**fields, **dict.fromkeys(optional)}
-    for file, (place, texts) in _read_files(files, wanted, "auto", label):
+    for file, (place, texts) in _read_files(files, wanted, txt_document, label):
         if all(text and not text.isspace() for text in texts[: len(fields)]):
             yield file, place, [text or "" for text in texts]
         else:

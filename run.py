@@ -209,7 +209,7 @@ def _batch_size(cfg: Config, mesh: Mesh, notes: list[str]) -> int:
             f"On a CPU, a batch is {rows} rows; a TPU chip or a GPU would take "
             f"{cfg.rows_per_accelerator}. --batch-size changes that."
         )
-    parts, flag = max((cfg.accum, "--accum"), (cfg.optim.accum, "--optim.accum"))
+    parts, flag = cfg.micro_batches, "--accum" if cfg.accum > 1 else "--optim.accum"
     if rows % (mesh.size * parts):
         micro = f" x {parts} micro-batches ({flag})" if parts > 1 else ""
         raise UserError(
@@ -248,10 +248,9 @@ def _steps(cfg: Config, rows: data.Rows, batch_size: int) -> int:
 
 def _with_vocabulary(cfg: Config, text: Prepared) -> Config:
     needed, tokenizer = text.tokenizer.vocab_size, text.tokenizer
-    if cfg.init and isinstance(text.train, Examples) and tokenizer.mask != tokenizer.eos:
-        needed -= (
-            tokenizer.mask == needed - 1
-        )  # Pairs have no <mask>, and bart-large-cnn no row for it.
+    mask_is_last = tokenizer.eos != tokenizer.mask == needed - 1
+    if cfg.init and isinstance(text.train, Examples) and mask_is_last:
+        needed -= 1  # Pairs have no <mask>, and bart-large-cnn no row for it.
     # On a device, an id past the table gives no error, only a wrong row.
     if 0 < cfg.model.vocab_size < needed:
         raise UserError(

@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -187,6 +188,12 @@ def with_markup(tokenizer: Tokenizer, *, mask: bool = False) -> Tokenizer:
     backend = tokenizers.Tokenizer.from_str(json.dumps(layout))
     backend.encode_special_tokens = True
     return replace(tokenizer, backend=backend)
+
+
+def printable(text: str) -> str:
+    """Decoded `text`, with what standard output cannot encode as backslash escapes."""
+    encoding = sys.stdout.encoding or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def save_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:

@@ -61,8 +61,7 @@ def _objective(
 
 
 def _micro_batches(cfg: Config, rows: Any) -> Any:
-    parts = cfg.accum * cfg.optim.accum  # One of the two is 1.
-    return jax.tree.map(lambda x: x.reshape(parts, -1, *x.shape[1:]), rows)
+    return jax.tree.map(lambda x: x.reshape(cfg.micro_batches, -1, *x.shape[1:]), rows)
 
 
 def gradients(

@@ -25,6 +25,7 @@ from layers import Compute
 from model import count_params, param_table
 from run import Run
 from store import Corpus
+from tokenizer import printable
 
 # The type of the activations, and how exact a product of float32 matrices is. Unless told
 # otherwise, accelerators round its inputs.
@@ -132,8 +133,7 @@ def _describe_corpus(corpus: Corpus | Examples, rows: int) -> str:
 def print_summary(run: Run, mesh: Mesh, start: int) -> None:
     """Say what is about to happen, and every choice that was made for the user."""
     cfg, epochs = run.cfg, run.steps * run.batch_size / run.train_rows.count
-    parts = cfg.accum * cfg.optim.accum
-    micro = f" in {parts} micro-batches" if parts > 1 else ""
+    micro = f" in {cfg.micro_batches} micro-batches" if cfg.micro_batches > 1 else ""
     most = "up to " if isinstance(run.text.train, Examples) else ""
     lines = {
         "devices": _describe_devices(cfg, mesh),
@@ -176,8 +176,7 @@ def _one_line(text: str, *, end: bool) -> str:
     """The start or the `end` of `text`, quoted so that any terminal can show it."""
     if len(text) > _SHOWN_CHARACTERS:
         text = "..." + text[-_SHOWN_CHARACTERS:] if end else text[:_SHOWN_CHARACTERS] + "..."
-    encoding = sys.stdout.encoding or "utf-8"
-    return repr(text).encode(encoding, "backslashreplace").decode(encoding)
+    return printable(repr(text))
 
 
 def progress_bar(label: str, total: int, **options: Any) -> tqdm:

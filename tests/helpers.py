@@ -159,6 +159,20 @@ def published(name):
         pytest.skip(f"the hub refused: {error}")
 
 
+def mean_loss_and_grads(params, cfg, batch):
+    def mean_loss(params):
+        return model.loss_sums(params, cfg, batch)["loss"] / batch.weights.sum()
+
+    return jax.jit(jax.value_and_grad(mean_loss))(params)
+
+
+def loaded_whole(kind, folder):
+    """A model of the transformers class `kind`, which found every weight and no other."""
+    theirs, report = kind.from_pretrained(folder, output_loading_info=True)
+    assert not any(report.values()), report
+    return theirs.eval()
+
+
 def norm(tree):
     return np.linalg.norm(np.concatenate(jax.tree.leaves(tree), None, dtype=float))
 

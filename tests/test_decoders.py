@@ -24,6 +24,8 @@ from helpers import (
     SMALL_GPT,
     assert_trees_close,
     decoder_batch,
+    loaded_whole,
+    mean_loss_and_grads,
     metrics_of,
     published,
     random_document,
@@ -69,9 +71,7 @@ def random_model(variant):
 
 
 def reloaded(folder):
-    theirs, report = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
-    assert not any(report.values()), report
-    return theirs.eval()
+    return loaded_whole(AutoModelForCausalLM, folder)
 
 
 def random_documents():
@@ -109,9 +109,7 @@ def test_logits_and_gradients_match_on_random_weights(variant, tmp_path):
     np.testing.assert_allclose(our_logits(params, cfg, batch), their_logits, rtol=0, atol=1e-4)
 
     their_loss.backward()
-    loss, grads = jax.jit(
-        jax.value_and_grad(lambda p: model.loss_sums(p, cfg, batch)["loss"] / batch.weights.sum())
-    )(params)
+    loss, grads = mean_loss_and_grads(params, cfg, batch)
     assert loss == pytest.approx(their_loss.item(), abs=1e-5)
     # Exported as if they were weights, the gradients come out under transformers' own names.
     convert.export(tmp_path / "grads", grads, cfg, DECODER_BYTES)

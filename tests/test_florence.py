@@ -24,6 +24,8 @@ from helpers import (
     BYTES,
     FLORENCE,
     assert_trees_close,
+    loaded_whole,
+    mean_loss_and_grads,
     published,
     random_params,
     uneven_batch,
@@ -53,10 +55,7 @@ def random_model():
 
 
 def reloaded(folder):
-    kind = Florence2ForConditionalGeneration
-    theirs, report = kind.from_pretrained(folder, output_loading_info=True)
-    assert not any(report.values()), report
-    return theirs.eval()
+    return loaded_whole(Florence2ForConditionalGeneration, folder)
 
 
 def their_inputs(cfg, batch):
@@ -86,7 +85,7 @@ def test_logits_and_gradients_match_and_the_export_reloads(tmp_path):
     np.testing.assert_allclose(logits[real], expected, rtol=0, atol=1e-4)
 
     output.loss.backward()
-    grads = jax.jit(jax.grad(lambda p: model.loss_sums(p, cfg, batch)["loss"] / real.sum()))(params)
+    _, grads = mean_loss_and_grads(params, cfg, batch)
     convert.export(tmp_path / "grads", grads, cfg, BYTES)
     ours = {name: w.detach().numpy() for name, w in reloaded("grads").named_parameters()}
     assert_trees_close(ours, {name: w.grad.numpy() for name, w in theirs.named_parameters()}, 1e-5)

@@ -17,6 +17,7 @@ from helpers import (
     MODEL,
     assert_trees_close,
     batch_of,
+    mean_loss_and_grads,
     metrics_of,
     random_document,
     random_params,
@@ -78,9 +79,7 @@ def test_logits_and_gradients_match_on_random_weights(tmp_path):
     np.testing.assert_allclose(our_logits(params, cfg, batch), their_logits, rtol=0, atol=1e-4)
 
     their_loss.backward()
-    loss, grads = jax.jit(
-        jax.value_and_grad(lambda p: model.loss_sums(p, cfg, batch)["loss"] / batch.weights.sum())
-    )(params)
+    loss, grads = mean_loss_and_grads(params, cfg, batch)
     assert loss == pytest.approx(their_loss.item(), abs=1e-5)
     ours = convert.to_transformers(grads, cfg)
     del ours["final_logits_bias"]
