@@ -1,4 +1,4 @@
-"""The installed `plaintrain` and `plaintrain-generate` commands.
+"""The installed commands: `plaintrain`, `plaintrain-generate` and `plaintrain-prepare`.
 
 The modules import each other by their plain names, so that a checkout runs with no installing.
 Installed, they lie in one package, and this puts that package's folder on the path.
@@ -22,6 +22,11 @@ def main() -> None:
 def generate() -> None:
     """Run generate.py's command line."""
     _run("generate")
+
+
+def prepare() -> None:
+    """Run prepare.py's command line."""
+    _run("prepare")
 
 
 if __name__ == "__main__":

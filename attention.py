@@ -1,4 +1,4 @@
-"""Attention over packed rows, and rotary positions."""
+"""Attention over packed rows, dense or in blocks, and rotary positions."""
 
 import jax
 import jax.numpy as jnp
@@ -6,6 +6,8 @@ import numpy as np
 from jax import Array
 
 from config import ModelConfig
+from ring import attend_in_blocks
+from tiles import MASKED
 
 # B batch, T query length, S key length, H heads, K head width
 
@@ -18,16 +20,33 @@ def attend(
     k_segments_BS: Array,
     *,
     causal: bool,
+    block: int = 0,
+    ring: int = 1,
 ) -> Array:
     """Each query attends to the keys of its own segment; if `causal`, to none after itself.
 
     Keys and values may have fewer heads than the queries. Neighbouring query heads then share one.
+    Rows longer than a `block`, or split over a `ring` of devices, never have all their scores.
     """
+    arrays = q_BTHK, k_BSHK, v_BSHK, q_segments_BT, k_segments_BS
+    longest = max(q_BTHK.shape[1], k_BSHK.shape[1])
+    if ring > 1 or 0 < block < longest:
+        return attend_in_blocks(*arrays, causal=causal, block=block or longest, ring=ring)
+    return _dense(*arrays, causal)
+
+
+def _dense(
+    q_BTHK: Array,
+    k_BSHK: Array,
+    v_BSHK: Array,
+    q_segments_BT: Array,
+    k_segments_BS: Array,
+    causal: bool,
+) -> Array:
     visible_BTS = q_segments_BT[:, :, None] == k_segments_BS[:, None, :]
     if causal:
         visible_BTS = jnp.tril(visible_BTS)
-    # Not -inf: a padding query may see no key at all, and its softmax would be NaN.
-    bias_B1TS = jnp.where(visible_BTS, 0, -1e30)[:, None]
+    bias_B1TS = jnp.where(visible_BTS, 0, MASKED)[:, None]
 
     q_BHTK, k_BHSK, v_BHSK = (x.swapaxes(1, 2) for x in (q_BTHK, k_BSHK, v_BSHK))
     k_BHSK, v_BHSK = (x.repeat(q_BHTK.shape[1] // x.shape[1], axis=1) for x in (k_BHSK, v_BHSK))

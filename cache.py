@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 import loss
+import modalities
 import model
 from attention import attend
 from config import ModelConfig
@@ -60,13 +61,13 @@ def _layer(
             write = partial(lax.dynamic_update_slice_in_dim, start_index=at, axis=2)
             new = _keys_and_values(w, cfg, x_RTD, rows.positions)
             own = jax.tree.map(write, own[0], new), own[1]
-        (k, v), seen = cross or own
-        causal = not cross and x_RTD.shape[1] > 1  # Only a prompt, which starts at place 0.
-        everyone = jnp.ones(q.shape[:2], bool)
-        y = attend(q, k.swapaxes(1, 2), v.swapaxes(1, 2), everyone, seen, causal=causal)
+        is_prompt = not cross and x_RTD.shape[1] > 1  # It starts at place 0, and may be long.
+        (k, v), seen = (new, rows.segments) if is_prompt else cross or own
+        arrays = q, k.swapaxes(1, 2), v.swapaxes(1, 2), jnp.ones(q.shape[:2], bool), seen
+        y = attend(*arrays, causal=is_prompt, block=cfg.attention_block if is_prompt else 0)
         return linear(w["out"], y.reshape(x_RTD.shape))
 
-    x_RTD, _ = model._block(w, cfg, x_RTD, rows, None, encoded, attention)
+    x_RTD, _ = model._block(w, cfg, x_RTD, rows, None, encoded, Compute(), attention)
     return x_RTD, own[0]
 
 
@@ -113,10 +114,25 @@ def start(
     def step(cache: Cache, tokens_R: Array, at: Array) -> tuple[Array, Cache]:
         x_R1D, cache = extend(cache, tokens_R[:, None], at)
         x_RD = model._final_norm(params["decoder"], cfg, x_R1D)[:, 0]
-        return loss.project(model._head(params), x_RD), cache
+        return loss.project(modalities.head(params), x_RD), cache
 
     empty = jnp.zeros((B, cfg.kv_heads or cfg.heads, L, cfg.width // cfg.heads), how.dtype)
     cache = [(empty, empty)] * len(layers)
     if prompt_length > 1:
         _, cache = extend(cache, tokens_BL[:, : prompt_length - 1], 0)
     return step, cache
+
+
+def drawing(step: Step, cfg: ModelConfig, prompt_length: int) -> Step:
+    """From a `step` through the vision head, one that spells whole frames in a batch's ids."""
+    codes_V = jnp.arange(cfg.vision_vocab_size)
+
+    def draw(cache: Cache, tokens_R: Array, at: Array) -> tuple[Array, Cache]:
+        logits_RV, cache = step(cache, tokens_R, at)
+        frame_is_full = (at + 1 - prompt_length) % (cfg.frame_codes + 1) == cfg.frame_codes
+        is_end_V = (codes_V == cfg.vision_codes) | (codes_V == cfg.vision_codes + 1)
+        allowed_V = jnp.where(frame_is_full, is_end_V, codes_V < cfg.vision_codes)
+        logits_RV = jnp.where(allowed_V, logits_RV, -jnp.inf)
+        return jnp.pad(logits_RV, [(0, 0), (cfg.vocab_size, 0)], constant_values=-jnp.inf), cache
+
+    return draw

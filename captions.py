@@ -50,16 +50,16 @@ def find_files(names: Sequence[str]) -> list[Path]:
     return list(files.values())
 
 
-def _beside(pictures: Sequence[Path], prompt: str) -> Iterator[Caption]:
-    @cache
-    def texts_in(folder: Path) -> dict[str, Path]:
-        return {path.stem: path for path in folder.iterdir() if path.suffix.lower() == ".txt"}
+def texts_in(folder: Path) -> dict[str, Path]:
+    """The .txt files of a folder, by their names without that ending."""
+    return {path.stem: path for path in folder.iterdir() if path.suffix.lower() == ".txt"}
 
-    missing = []
+
+def _beside(pictures: Sequence[Path], prompt: str) -> Iterator[Caption]:
+    listed, missing = cache(texts_in), []
     for picture in pictures:
-        file = texts_in(picture.parent).get(picture.name) or texts_in(picture.parent).get(
-            picture.stem
-        )
+        texts = listed(picture.parent)
+        file = texts.get(picture.name) or texts.get(picture.stem)
         if text := file and readers.read_text(file):
             yield Caption(picture, prompt, text)
         else:
@@ -126,6 +126,23 @@ def check(captions: list[Caption]) -> None:
     _for_each("checking pictures", lambda path: images.load_image(path, 1), captions)
 
 
+def draw_shape(picture: Image.Image, shape: str, colour: str, box: tuple[int, ...]) -> None:
+    """Fill the `box` (left, top, right, bottom) with a shape."""
+    draw, (left, top, right, bottom) = ImageDraw.Draw(picture), box
+    match shape:
+        case "circle":
+            draw.ellipse(box, colour)
+        case "ring":
+            draw.ellipse(box, outline=colour, width=5)
+        case "square":
+            draw.rectangle(box, colour)
+        case "triangle":
+            draw.polygon([((left + right) // 2, top), (left, bottom), (right, bottom)], colour)
+        case "cross":
+            draw.line([(left, top), (right, bottom)], colour, 6)
+            draw.line([(left, bottom), (right, top)], colour, 6)
+
+
 def draw_sample(folder: Path) -> None:
     """Fill `folder` with pictures of coloured shapes, and a captions.jsonl that names them."""
     rng, lines = default_rng(0), []
@@ -136,19 +153,7 @@ def draw_sample(folder: Path) -> None:
         radius = int(rng.integers(14, 26))
         x, y = rng.integers(radius, 64 - radius, 2).tolist()
         picture = Image.new("RGB", (64, 64), "white")
-        draw, box = ImageDraw.Draw(picture), (x - radius, y - radius, x + radius, y + radius)
-        match shape:
-            case "circle":
-                draw.ellipse(box, colour)
-            case "ring":
-                draw.ellipse(box, outline=colour, width=5)
-            case "square":
-                draw.rectangle(box, colour)
-            case "triangle":
-                draw.polygon([(x, box[1]), (box[0], box[3]), box[2:]], colour)
-            case "cross":
-                draw.line([box[:2], box[2:]], colour, 6)
-                draw.line([(box[0], box[3]), (box[2], box[1])], colour, 6)
+        draw_shape(picture, shape, colour, (x - radius, y - radius, x + radius, y + radius))
         picture.save(folder / f"{number}.png")
         lines.append(json.dumps({"image": f"{number}.png", "text": f"{colour} {shape}"}) + "\n")
     (folder / "captions.jsonl").write_text("".join(lines))

@@ -76,6 +76,12 @@ class ModelConfig:
     # Experts that each token goes to.
     experts_per_token: int = 2
 
+    # Codes that pictures and video are spelled in, with an embedding and a head of their own. The
+    # next two ids end a frame and a clip. 0 is text only. A codebook beside --data overrules it.
+    vision_codes: int = 0
+    # Codes in a frame. A codebook beside --data overrules it too.
+    frame_codes: int = 256
+
     # Side of the square that pictures are resized to. 0 is a model without an image encoder.
     image_size: int = 0
     # Channels in each stage of the image encoder. The next six also have a number for each stage.
@@ -118,6 +124,11 @@ class ModelConfig:
     unroll: bool = False
     # Tokens whose logits exist at once on a device.
     loss_chunk: int = 1024
+    # A longer row's attention is computed in tiles of this many queries and keys.
+    attention_block: int = 512
+    # A longer row goes through the MLP this many tokens at a time, and of its layers only the input
+    # and attention's output are stored.
+    mlp_chunk: int = 4096
 
     def __post_init__(self) -> None:
         check = partial(_check_range, self, "model.")
@@ -127,8 +138,9 @@ class ModelConfig:
         check(0, math.inf, "init_std", "norm_eps", "load_balance_weight", "rope_low_turns")
         check(self.rope_low_turns + 1e-6, math.inf, "rope_high_turns")
         check(1, self.experts or math.inf, "experts_per_token")
-        check(0, math.inf, "image_size")
-        check(1, math.inf, "image_window", "image_positions")
+        check(0, math.inf, "image_size", "vision_codes")
+        check(1, math.inf, "image_window", "image_positions", "frame_codes")
+        check(1, math.inf, "attention_block", "mlp_chunk")
         check(0, 0.99, "dropout", "drop_path")
         for part, whole in (("heads", "width"), ("kv_heads", "heads")):
             if getattr(self, whole) % (getattr(self, part) or 1):
@@ -142,6 +154,8 @@ class ModelConfig:
             )
         if self.rope_scaling == "none" and self.rope_factor != 1:
             raise UserError("--model.rope-factor needs --model.rope-scaling linear or llama3.")
+        if self.vision_codes and self.encoder_layers:
+            raise UserError("--model.vision-codes needs a decoder; give --model.encoder-layers 0.")
         if self.image_size:
             self._check_image_encoder()
 
@@ -176,6 +190,11 @@ class ModelConfig:
                 f"--model.image-size {self.image_size} makes {self.image_tokens} tokens, too many "
                 f"for the model's {self.max_positions} positions; lower it."
             )
+
+    @property
+    def vision_vocab_size(self) -> int:
+        """Rows of the vision tables: the codes and the two ends, up to a multiple of 256."""
+        return math.ceil((self.vision_codes + 2) / 256) * 256 if self.vision_codes else 0
 
     @property
     def image_grid(self) -> int:
@@ -262,13 +281,17 @@ class OptimConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class MeshConfig:
-    """How the devices share the model. Every device takes its own rows of a batch."""
+    """How the devices share the work. Each ring of --mesh.seq devices takes its own rows."""
 
-    # Devices that split one copy of the weights, gradients and optimizer state; 0 is all.
+    # Devices that split one copy of the weights, gradients and optimizer state; 0 is all that
+    # --mesh.seq leaves.
     fsdp: int = 1
+    # Devices that split each row of a decoder, and attend around a ring.
+    seq: int = 1
 
     def __post_init__(self) -> None:
         _check_range(self, "mesh.", 0, math.inf, "fsdp")
+        _check_range(self, "mesh.", 1, math.inf, "seq")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -297,13 +320,14 @@ class Config:
     """Train a transformer. The same command again resumes the run."""
 
     # The recipe that the other flags change: bart_tiny, bart_base, bart_large, gpt_tiny,
-    # gpt2_small, llama_tiny, llama_1b, llama_7b, moe_tiny, mixtral_8x7b, finetune, florence_tiny,
-    # florence2_base or florence2_large.
+    # gpt2_small, llama_tiny, llama_1b, llama_7b, moe_tiny, mixtral_8x7b, lwm_tiny, lwm_7b,
+    # finetune, florence_tiny, florence2_base or florence2_large.
     preset: str = "custom"
     # Text to train on: .txt, .jsonl or .parquet files (gzipped too), folders, globs,
     # hf://datasets/OWNER/NAME/PATH or "wikipedia"; or the .bin token files of nanoGPT and llm.c.
     # Records with a source and a target are pairs. A model with an image encoder takes a folder
-    # of pictures with .txt captions, or a .jsonl that names them. Without it, a built-in sample.
+    # of pictures with .txt captions, or a .jsonl that names them. One with vision codes takes
+    # LWM's .jsonl, which prepare.py makes. Without it, a built-in sample.
     data: tuple[str, ...] = ()
     # Text to evaluate on. Without it, whole documents are held out of --data.
     eval_data: tuple[str, ...] = ()
@@ -317,6 +341,8 @@ class Config:
     target_field: str = "target"
     # The prompt of pictures that have none of their own: a task such as <OCR>, or any text.
     prompt: str = "<CAPTION>"
+    # The most frames of a clip, chosen evenly from its first to its last; 0 keeps all.
+    max_frames: int = 0
     # What a document is in a .txt file. auto: a paragraph if it has blank lines, else a line.
     txt_document: Literal["auto", "paragraph", "line", "file"] = "auto"
     # A hub name, a folder or tokenizer.json, "bytes", or "bpe:SIZE" to train one on --data.
@@ -341,7 +367,7 @@ class Config:
     gradient_release: bool = False
     # Rows in one update, over all devices and micro-batches. Without it, one of the next two.
     batch_size: int | None = None
-    # Rows for each TPU chip or GPU when there is no --batch-size.
+    # Rows for each TPU chip or GPU, or each ring of them, when there is no --batch-size.
     rows_per_accelerator: int = 80
     # Rows on a CPU when there is no --batch-size.
     rows_on_cpu: int = 4
@@ -380,7 +406,7 @@ class Config:
         _check_range(self, "", 0, math.inf, "tokens", "log_every", "eval_every", "save_every")
         _check_range(self, "", 1, math.inf, "batch_size", "rows_per_accelerator", "rows_on_cpu")
         _check_range(self, "", 1, math.inf, "accum")
-        _check_range(self, "", 0, math.inf, "patience", "predictions")
+        _check_range(self, "", 0, math.inf, "patience", "predictions", "max_frames")
         _check_range(self, "", 4, math.inf, "seq_len")
         _check_range(self, "", 0, 0.5, "eval_fraction")
         if [self.steps, self.epochs, self.tokens].count(None) < 2:
@@ -560,6 +586,37 @@ PRESETS = {
             max_positions=32768,
             rope_base=1e6,
             remat="full",
+        ),
+    ),
+    # Two CPU cores, under two minutes, nothing to download.
+    "lwm_tiny": replace(
+        _TINY_DECODER,
+        preset="lwm_tiny",
+        steps=1500,
+        rows_per_accelerator=4,
+        rows_on_cpu=4,
+        seq_len=512,
+        model=replace(
+            _LLAMA,
+            width=64,
+            heads=4,
+            mlp_width=192,
+            decoder_layers=2,
+            max_positions=2**20,
+            vision_codes=8192,
+            init_std=0.1,
+            attention_block=128,
+        ),
+    ),
+    # 6.8B parameters: the shape of the Large World Model. It expects --init from a LLaMA.
+    "lwm_7b": replace(
+        _LARGE_DECODER,
+        preset="lwm_7b",
+        epochs=1,
+        rows_per_accelerator=1,
+        seq_len=8192,
+        model=replace(
+            _LLAMA_7B, max_positions=2**20, rope_base=5e7, vision_codes=8192, remat="full"
         ),
     ),
     # A recipe for pairs. Any other --init works too, a decoder included.

@@ -23,6 +23,7 @@ import numpy as np
 import safetensors.numpy
 from jax.sharding import NamedSharding, PartitionSpec
 
+import codebook
 import florence
 import hosts
 import hub
@@ -36,6 +37,7 @@ SIZES = layouts.KEYS["bart"]  # Kept for programs that import it from here.
 
 _FILE_BYTES = 2**31  # A larger model is exported in several files.
 _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_VISION = "vision.safetensors"  # The tables of the vision codes, where transformers does not look.
 # A tied table is saved under any one of its names.
 _TIED = ("shared", "encoder.embed_tokens", "decoder.embed_tokens", "embed_tokens", "wte", "lm_head")
 
@@ -87,7 +89,7 @@ def _parts(cfg: ModelConfig) -> dict[str, list[_Part]]:
 def find_model(name: str) -> Path:
     """The folder of a model that is given by its folder, its run's folder or its hub name."""
     files = ["*config.json", "model*.safetensors*", "tokenizer*.json", "vocab.json", "merges.txt"]
-    folder = hub.model_folder(name, files)
+    folder = hub.model_folder(name, [*files, _VISION, codebook.FILE])
     for candidate in (folder, folder / "model"):
         if (candidate / "config.json").is_file():
             return candidate
@@ -152,6 +154,7 @@ def _open_weights(folder: Path) -> Iterator[dict[str, Any]]:
             files = [folder / Path(name).name for name in sorted(set(names))]
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise UserError(f"{folder / _INDEX} is damaged ({error!r}); replace it.") from error
+    files += [folder / _VISION] if (folder / _VISION).exists() else []
     try:
         with ExitStack() as stack:
             opened = [stack.enter_context(safetensors.safe_open(f, "numpy")) for f in files]
@@ -299,6 +302,7 @@ def export(
     cfg: ModelConfig,
     tokenizer: Tokenizer,
     generation: dict[str, Any] | None = None,
+    book: codebook.Codebook | None = None,
 ) -> None:
     """Write a folder that transformers loads. All hosts call this, and the first one writes.
 
@@ -308,10 +312,13 @@ def export(
     params, parts, constants = _by_path(params), _parts(cfg), _constants(cfg)
     sizes = {name: 4 * sum(math.prod(part.shape) for part in parts[name]) for name in parts}
     sizes |= {name: tensor.nbytes for name, tensor in constants.items()}
+    vision = {name: sizes.pop(name) for name in parts if name.startswith("vision_")}
     files = _files(sizes)
-    if hosts.is_first() and len(files) > 1:  # Half old and half new, the folder must not load.
+    if hosts.is_first() and (
+        len(files) > 1 or vision
+    ):  # Half old and half new, the folder must not load.
         (folder / "config.json").unlink(missing_ok=True)
-    for file, names in files.items():
+    for file, names in (files | ({_VISION: list(vision)} if vision else {})).items():
         tensors = {
             name: _tensor(params, parts[name]) if name in parts else constants[name]
             for name in names
@@ -332,5 +339,7 @@ def export(
             if len(files) > 1:  # A loader would prefer it.
                 (folder / _WHOLE).unlink(missing_ok=True)
             save_tokenizer(tokenizer, folder)
+            if book:
+                codebook.save(book, folder)
             for name, content in documents.items():
                 storage.write(folder / name, json.dumps(content, indent=2))

@@ -21,7 +21,7 @@ from numpy.random import Generator, default_rng
 
 from config import NoiseConfig
 from model import Batch, Source
-from store import DOCUMENT, SENTENCE, WORD, Corpus
+from store import CODE, DOCUMENT, SENTENCE, UNSCORED, WORD, Corpus
 from tokenizer import Tokenizer
 
 _ORDER, _TRAIN_NOISE, _EVAL_NOISE = 1, 2, 3  # These keep the random streams apart.
@@ -72,6 +72,11 @@ def _document_starts(corpus: Corpus) -> list[int]:
         _, marks = corpus.read(block, block + 2**20)
         starts += (block + np.flatnonzero(marks == DOCUMENT)).tolist()
     return starts
+
+
+def document_lengths(corpus: Corpus) -> np.ndarray:
+    """The tokens of each document, with its BOS and EOS."""
+    return np.diff(sorted({0, *_document_starts(corpus), len(corpus)}))
 
 
 def _cuts_between_documents(corpus: Corpus, seq_len: int) -> list[int]:
@@ -227,12 +232,13 @@ def _starts_between_documents(corpus: Corpus, seq_len: int, eos: int) -> list[in
 
 
 def next_token_rows(
-    corpus: Corpus, tokenizer: Tokenizer, seq_len: int, *, whole: bool = False
+    corpus: Corpus, tokenizer: Tokenizer, seq_len: int, *, whole: bool = False, first_code: int = 0
 ) -> Rows:
     """Rows in which each token predicts the next. With `whole`, only documents too long are cut.
 
     Otherwise row i reads the corpus from i * seq_len, so rows are full. A document that is cut
-    goes on in the next row without a new BOS, and every token after a BOS is a target once.
+    goes on in the next row without a new BOS, and every token after a BOS is a target once,
+    unless it is marked as none. The vision code c gets the id `first_code` + c.
     """
     starts: Sequence[int] = range(0, len(corpus) - 1, seq_len)
     if whole:
@@ -242,6 +248,7 @@ def next_token_rows(
         start = starts[index]
         end = min(start + seq_len, starts[index + 1] if index + 1 < len(starts) else len(corpus))
         tokens, marks = corpus.read(start, end + 1)
+        tokens = tokens + first_code * (marks & CODE > 0)
         opens, places = marks == DOCUMENT, np.arange(len(tokens) - 1)
         real = ~((tokens[:-1] == tokenizer.eos) & opens[1:])  # Nothing follows from an EOS.
         opens[0] = True
@@ -254,7 +261,7 @@ def next_token_rows(
         return Batch(
             tokens=padded(tokens[:-1]),
             targets=padded(tokens[1:]),
-            weights=padded(real, np.float32),
+            weights=padded(marks[1:] & UNSCORED == 0, np.float32),
             positions=padded(places - np.maximum.accumulate(places * opens[:-1])),
             segments=padded(opens[:-1].cumsum()),
         )
@@ -288,14 +295,20 @@ def targets_per_row(rows: Rows, seq_len: int) -> float:
     return float(np.mean([rows.build(n, default_rng(0)).weights.sum() for n in sample]))
 
 
-def _row_sharding(mesh: Mesh) -> NamedSharding:
-    return NamedSharding(mesh, P(mesh.axis_names))
+def ring_size(mesh: Mesh) -> int:
+    """How many devices share a row."""
+    return mesh.shape.get("seq", 1)
+
+
+def row_sharding(mesh: Mesh) -> NamedSharding:
+    """Where a batch lies. All devices of a ring get its rows' ids whole, and pick their part."""
+    return NamedSharding(mesh, P(tuple(axis for axis in mesh.axis_names if axis != "seq")))
 
 
 def host_rows(mesh: Mesh, batch_size: int) -> list[int]:
     """The rows of a batch that go to this host's devices."""
-    parts = _row_sharding(mesh).addressable_devices_indices_map((batch_size,)).values()
-    return sorted(row for part in parts if part for row in range(batch_size)[part[0]])
+    parts = row_sharding(mesh).addressable_devices_indices_map((batch_size,)).values()
+    return sorted({row for part in parts if part for row in range(batch_size)[part[0]]})
 
 
 def train_batch(
@@ -332,7 +345,7 @@ def eval_batches(
 
 def prefetch(batches: Iterable[Batch], mesh: Mesh) -> Iterator[Batch]:
     """`batches` of this host's rows, built and put on the devices by a thread two ahead."""
-    sharding, batches = _row_sharding(mesh), iter(batches)
+    sharding, batches = row_sharding(mesh), iter(batches)
 
     def load() -> Batch | None:
         batch = next(batches, None)

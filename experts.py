@@ -34,13 +34,18 @@ def mix(
     return (gates_BTX[..., None] * y_BTXD).sum(2).astype(x_BTD.dtype)
 
 
-def load_balance(probs_BTE: Array, chosen_BTX: Array, real_BT: Array) -> Array:
+def load_balance(probs_BTE: Array, chosen_BTX: Array, real_BT: Array, ring: int = 1) -> Array:
     """For each row, E * sum(share of assignments * mean probability). It is 1 when even.
 
     A product of two means does not split into parts. Over a device's rows together, it would
-    change with the mesh and with accumulation; over each row, it cannot.
+    change with the mesh and with accumulation; over each whole row, it cannot.
     """
-    E = probs_BTE.shape[-1]
-    counts_BT1 = (real_BT / jnp.maximum(real_BT.sum(-1, keepdims=True), 1))[..., None]
-    shares_BE = (counts_BT1 * jax.nn.one_hot(chosen_BTX, E).mean(2)).sum(1)
-    return E * (shares_BE * (counts_BT1 * probs_BTE).sum(1)).sum(-1)
+    E, real_BT1 = probs_BTE.shape[-1], real_BT[..., None]
+
+    def row_sum(x_BTE: Array) -> Array:
+        sum_BE = (real_BT1 * x_BTE).sum(1)
+        return lax.psum(sum_BE, "seq") if ring > 1 else sum_BE
+
+    count_B1 = jnp.maximum(row_sum(jnp.ones(1)), 1)
+    shares_BE = row_sum(jax.nn.one_hot(chosen_BTX, E).mean(2)) / count_B1
+    return E * (shares_BE * row_sum(probs_BTE) / count_B1).sum(-1)

@@ -1,8 +1,10 @@
-"""Generate text with a trained model: prompts in, the cached loop, text out.
+"""Generate with a trained model: prompts in, the cached loop, text or a picture out.
 
 python generate.py runs/RUN --prompt "The value of <mask> is returned."
+python generate.py runs/LWM_RUN --prompt "a red circle moves left" --out circle.gif
 """
 
+import math
 import sys
 import zlib
 from collections import Counter
@@ -20,18 +22,23 @@ from jax.experimental.multihost_utils import process_allgather
 from jax.typing import DTypeLike
 
 import cache
+import clips
+import codebook
 import convert
 import florence
+import footage
 import images
 import layouts
+import modalities
 import search
-from config import ModelConfig, UserError
+from codebook import Codebook
+from config import ModelConfig, UserError, _check_range
 from layers import Compute, Params
 from model import Source
 from search import Decoding
-from tokenizer import Tokenizer, load_tokenizer, printable, with_markup
+from tokenizer import Tokenizer, encode, load_tokenizer, printable, with_markup
 
-_NEW_TOKENS = 100
+_NEW_TOKENS, _NEW_FRAMES = 100, 16
 _BUCKET = 16  # Prompts are padded to a multiple of this, so that similar ones share a compilation.
 
 # --- A model's own settings ---
@@ -53,7 +60,7 @@ def read_decoding(settings: dict[str, Any], tokenizer: Tokenizer) -> Decoding:
 # --- Ids ---
 
 
-@partial(jax.jit, static_argnames=("cfg", "decoding", "start", "dtype"))
+@partial(jax.jit, static_argnames=("cfg", "decoding", "start", "dtype", "codes"))
 def _loop(
     params: Params,
     cfg: ModelConfig,
@@ -62,8 +69,11 @@ def _loop(
     source: Source | None,
     start: int,
     dtype: DTypeLike,
+    codes: bool,
 ) -> Array:
+    params = params | {"head": modalities.head(params, "vision" if codes else "text")}
     step, kept = cache.start(params, cfg, prompts.tokens_BL, start, source, Compute(dtype))
+    step = cache.drawing(step, cfg, start) if codes else step
     loop = search.beam_search if decoding.beams > 1 else search.one_by_one
     prompts = prompts._replace(keys_B=jax.random.wrap_key_data(prompts.keys_B, impl="threefry2x32"))
     return loop(decoding, step, kept, prompts, start)[:, start:]
@@ -109,15 +119,17 @@ def generate_ids(
     pixels: np.ndarray | None = None,
     seed: int = 0,
     dtype: DTypeLike = "float32",
+    codes: bool = False,
 ) -> list[list[int]]:
     """The new ids after each prompt, with the EOS if one came. All hosts call this together.
 
     An encoder-decoder's prompt is its source. With `pixels`, the picture's tokens go before it.
+    With `codes`, the new ids are those of vision codes, in frames that each have their end.
     """
     for ids in prompts:
         if not 0 < len(ids) <= (room := cfg.max_positions - cfg.image_tokens):
             raise UserError(f"a prompt has {len(ids):,} tokens, and the model reads 1 to {room:,}.")
-        if wrong := [id for id in ids if not 0 <= id < cfg.vocab_size]:
+        if wrong := [id for id in ids if not 0 <= id < cfg.vocab_size + cfg.vision_vocab_size]:
             raise UserError(
                 f"a prompt has the id {wrong[0]}, for which the model has no embedding."
             )
@@ -138,7 +150,9 @@ def generate_ids(
     tokens = _padded(prompts, left=True)
     start, tokens = tokens.shape[1], np.pad(tokens, [(0, 0), (0, most.max())], constant_values=-1)
     rows: Any = tokens, least, most, seeds
-    new = _loop(cache.unstack(params), cfg, decoding, search.Prompts(*rows), source, start, dtype)
+    new = _loop(
+        cache.unstack(params), cfg, decoding, search.Prompts(*rows), source, start, dtype, codes
+    )
     return [row[row >= 0].tolist() for row in process_allgather(new, tiled=True)]
 
 
@@ -153,6 +167,7 @@ class Model:
     params: Params
     tokenizer: Tokenizer
     decoding: Decoding
+    codebook: Codebook | None = None
 
 
 def load(name: str, *, tokenizer: str | None = None) -> Model:
@@ -167,6 +182,7 @@ def load(name: str, *, tokenizer: str | None = None) -> Model:
         decoding=read_decoding(settings, words),
         params=jax.device_put(cache.unstack(convert.load_params(folder, cfg))),
         tokenizer=with_markup(words, mask=True),
+        codebook=codebook.find([folder]),
     )
 
 
@@ -176,25 +192,49 @@ def new_text(tokenizer: Tokenizer, before: Sequence[int], ids: Sequence[int]) ->
     return whole.removeprefix(old) if whole.startswith(old) else tokenizer.backend.decode(ids)
 
 
+def _codebook(model: Model) -> Codebook:
+    cfg, book = model.cfg, model.codebook
+    if not cfg.vision_codes:
+        raise UserError("this model has no vision codes, so it draws nothing; train an lwm preset.")
+    if book is None or (len(book), book.grid**2) != (cfg.vision_codes, cfg.frame_codes):
+        raise UserError(
+            f"the model's folder has no {codebook.FILE} for its {cfg.vision_codes:,} codes, so "
+            "nothing says what they look like. prepare.py writes one beside the data."
+        )
+    return book
+
+
+def _clip_ids(model: Model, path: Path | str) -> list[int]:
+    book, (clip, *others) = _codebook(model), footage.find_clips([str(path)])
+    if others:
+        raise UserError(f"{path} has several pictures or clips; give one as --image.")
+    frames = codebook.encode(book, footage.load_frames(clip.files, book.side))
+    return clips.prompt_ids(model.cfg, model.tokenizer, frames)
+
+
 def complete(
     model: Model, prompts: Sequence[str], pictures: Sequence[Path | str] = (), *, seed: int = 0
 ) -> list[str]:
-    """The new text for each prompt. A model that has an image encoder needs a picture for each."""
+    """The new text for each prompt. A model that has an image encoder needs a picture for each.
+
+    One that has vision codes may get one for each, or a GIF, or a folder of frames.
+    """
     cfg, tokenizer, pixels = model.cfg, model.tokenizer, None
     if isinstance(prompts, str):
         raise UserError("give a list of prompts, not one string.")
-    if len(pictures) != (len(prompts) if cfg.image_size else 0):
-        mend = "needs an --image for each prompt" if cfg.image_size else "takes no --image"
+    sees = cfg.image_size or (cfg.vision_codes and pictures)
+    if len(pictures) != (len(prompts) if sees else 0):
+        mend = "needs an --image for each prompt" if sees else "takes no --image"
         raise UserError(f"this model {mend}.")
-    if pictures:
+    if pictures and cfg.image_size:
         pixels = np.stack([images.load_image(Path(path), cfg.image_size) for path in pictures])
         prompts = list(map(florence.spell_out, prompts))
-    try:
-        encoded = [encoding.ids for encoding in tokenizer.backend.encode_batch(list(prompts))]
-    except Exception as error:  # tokenizers raises nothing narrower.
-        raise UserError(f"the tokenizer cannot encode the prompt ({error}).") from error
+    encoded = [encode(tokenizer, prompt) for prompt in prompts]
     if cfg.encoder_layers:
         encoded = [[tokenizer.bos, *ids, tokenizer.eos] for ids in encoded]
+    elif pictures:
+        pairs = zip(pictures, encoded, strict=True)
+        encoded = [[tokenizer.bos, *_clip_ids(model, path), *ids] for path, ids in pairs]
     else:
         encoded = [[tokenizer.bos] * (tokenizer.bos_in_prompts or not ids) + ids for ids in encoded]
 
@@ -203,6 +243,33 @@ def complete(
     new = [ids[:-1] if ids and ids[-1] in model.decoding.eos else ids for ids in new]
     before = [[] if cfg.encoder_layers else ids for ids in encoded]
     return [new_text(tokenizer, *pair) for pair in zip(before, new, strict=True)]
+
+
+def draw(
+    model: Model, prompts: Sequence[str], *, frames: int | None = None, seed: int = 0
+) -> list[np.ndarray]:
+    """For each caption, the vision codes of a clip, (frames, codes in a frame).
+
+    Without a number of `frames`, the model ends each clip, after 16 at the latest.
+    """
+    cfg, tokenizer, each = model.cfg, model.tokenizer, model.cfg.frame_codes + 1
+    if isinstance(prompts, str) or not cfg.vision_codes:
+        raise UserError("to draw takes a list of prompts, and a model that has vision codes.")
+    opening = encode(tokenizer, clips.OPENING)
+    encoded = [[tokenizer.bos, *encode(tokenizer, prompt), *opening] for prompt in prompts]
+    room = (cfg.max_positions - max(map(len, encoded), default=0)) // each
+    if room < (frames or 1):
+        raise UserError(f"after this prompt, the model has positions for {max(room, 0)} frames.")
+    decoding = replace(
+        model.decoding,
+        eos=(cfg.vocab_size + cfg.vision_codes + 1,),
+        min_new_tokens=(frames or 1) * each - 1,
+        max_new_tokens=(frames or min(_NEW_FRAMES, room)) * each,
+        no_repeat_ngram=0,
+    )
+    with jax.default_matmul_precision("highest"):
+        new = generate_ids(model.params, cfg, decoding, encoded, seed=seed, codes=True)
+    return [np.reshape(ids, (-1, each))[:, :-1] - cfg.vocab_size for ids in new]
 
 
 # --- The command line ---
@@ -214,10 +281,14 @@ class _Flags:
 
     # A finished run, a Hugging Face folder or a hub name.
     model: Annotated[str, tyro.conf.Positional]
-    # A decoder continues it, and an encoder-decoder reads it. With --image, <CAPTION> if empty.
+    # A decoder continues it, and an encoder-decoder reads it. For Florence-2, <CAPTION> if empty.
     prompt: str = ""
-    # The picture, for a model that has an image encoder.
+    # A picture to caption. A model with vision codes also takes a GIF or a folder of frames.
     image: str | None = None
+    # For a model with vision codes: draw the prompt into this .png or .gif, by default sampling.
+    out: str | None = None
+    # Frames to draw. Without it, 1 in a PNG, and in a GIF as many as the model likes, up to 16.
+    frames: int | None = None
     # Beams to search with; 1 is greedy.
     beams: int | None = None
     # The most tokens to generate; 100 if the model has no setting.
@@ -250,17 +321,43 @@ def _overruled(own: Decoding, flags: _Flags) -> Decoding:
     return replace(own, **given)
 
 
+def _check(flags: _Flags) -> None:
+    """A wrong flag should not wait for a download."""
+    _check_range(flags, "", 0, math.inf, "seed")
+    _check_range(flags, "", 1, math.inf, "frames")
+    _overruled(Decoding(), flags)
+    if flags.out is None:
+        if flags.frames:
+            raise UserError("--frames is for drawing; give --out FILE.gif too.")
+    elif Path(flags.out).suffix.lower() not in codebook.PICTURE_ENDINGS:
+        raise UserError(f"--out is {flags.out!r}; give a name that ends in .png or .gif.")
+    elif flags.image or flags.max_new_tokens or flags.min_new_tokens:
+        raise UserError("--out draws --frames from the prompt; give no --image or token counts.")
+
+
+def _draw_to_file(model: Model, flags: _Flags, path: Path) -> None:
+    book = _codebook(model)
+    # The likeliest code is nearly always the background's, so greedy drawing gives little else.
+    sampling = replace(model.decoding, beams=1, temperature=model.decoding.temperature or 1.0)
+    model = replace(model, decoding=_overruled(sampling, flags))
+    frames = flags.frames or (1 if path.suffix.lower() == ".png" else None)
+    (codes,) = draw(model, [flags.prompt], frames=frames, seed=flags.seed)
+    codebook.save_picture(book, codes, path)
+    print(f"{path} has {len(codes)} frame{'s' * (len(codes) > 1)}.", file=sys.stderr)
+
+
 def main(args: Sequence[str] | None = None) -> None:
     """Generate as the command line says. Only the new text goes to standard output."""
     flags = tyro.cli(_Flags, args=args)
     try:
-        if flags.seed < 0:
-            raise UserError(f"--seed is {flags.seed}; it must be at least 0.")
-        _overruled(Decoding(), flags)  # A wrong flag should not wait for a download.
+        _check(flags)
         model = load(flags.model, tokenizer=flags.tokenizer)
+        if flags.out:
+            _draw_to_file(model, flags, Path(flags.out).expanduser())
+            return
         model = replace(model, decoding=_overruled(model.decoding, flags))
         pictures = [flags.image] if flags.image else []
-        prompt = flags.prompt or ("<CAPTION>" if pictures else "")
+        prompt = flags.prompt or ("<CAPTION>" if model.cfg.image_size else "")
         (text,) = complete(model, [prompt], pictures, seed=flags.seed)
         print(printable(text))
     except (UserError, OSError) as error:

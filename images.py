@@ -1,7 +1,8 @@
 """A picture's file in, what a person sees in it out: upright, in sRGB, on white."""
 
 import io
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -41,19 +42,40 @@ def _colours(picture: Image.Image) -> Image.Image:
     return picture.convert("RGB")
 
 
-def load_image(path: Path, size: int) -> np.ndarray:
-    """RGB values, (size, size, 3) uint8. The picture is squeezed square, as Florence-2's are."""
+def as_seen(file: Image.Image) -> Image.Image:
+    """The RGB picture that a viewer shows for an open file, or for its present frame."""
+    stored_as = file.tile[0].args if getattr(file, "tile", None) else None  # type: ignore[attr-defined]
+    picture = ImageOps.exif_transpose(file)
+    opacity = _opacity(picture, stored_as) if picture.has_transparency_data else None
+    seen = Image.new("RGB", picture.size, "white")
+    seen.paste(_colours(picture), mask=opacity)
+    return seen
+
+
+@contextmanager
+def naming_faults(path: Path, kind: str = "a PNG, JPEG or WebP picture") -> Iterator[None]:
+    """Inside, whatever goes wrong is said of the picture `path`."""
     try:
-        with Image.open(path, formats=("PNG", "JPEG", "WEBP")) as file:
-            stored_as = file.tile[0].args if file.tile else None
-            picture = ImageOps.exif_transpose(file)
-        opacity = _opacity(picture, stored_as) if picture.has_transparency_data else None
-        seen = Image.new("RGB", picture.size, "white")
-        seen.paste(_colours(picture), mask=opacity)
+        yield
     except FileNotFoundError as error:
         raise UserError(f"the picture {path} is missing") from error
     except Image.UnidentifiedImageError as error:
-        raise UserError(f"{path} is not a PNG, JPEG or WebP picture") from error
+        raise UserError(f"{path} is not {kind}") from error
     except Exception as error:  # Pillow's decoders raise all kinds.
         raise UserError(f"the picture {path} does not open ({error})") from error
-    return np.asarray(seen.resize((size, size), Image.Resampling.BICUBIC))
+
+
+def open_image(path: Path) -> Image.Image:
+    """The picture in a file, at its own size."""
+    with naming_faults(path), Image.open(path, formats=("PNG", "JPEG", "WEBP")) as file:
+        return as_seen(file)
+
+
+def squeezed(picture: Image.Image, size: int) -> np.ndarray:
+    """RGB values, (size, size, 3) uint8. The picture is squeezed square, as Florence-2's are."""
+    return np.asarray(picture.resize((size, size), Image.Resampling.BICUBIC))
+
+
+def load_image(path: Path, size: int) -> np.ndarray:
+    """The picture in a file, `squeezed`."""
+    return squeezed(open_image(path), size)

@@ -87,6 +87,25 @@ def mlp(w: Params, activation: str, x: Array, sizes_E: Array | None = None) -> A
     return linear(w["down"], h.astype(x.dtype), sizes_E)
 
 
+def in_chunks(function: Callable[..., Array], chunk: int, *rows: Array) -> Array:
+    """`function` of each token of `rows`, which are (B, T, ...), `chunk` places at a time.
+
+    The backward pass computes each chunk again, so what is inside exists for one chunk only.
+    """
+    B, T = rows[0].shape[:2]
+    if chunk >= T:
+        return function(*rows)
+    count = math.ceil(T / chunk)
+
+    def chunked(x: Array) -> Array:
+        x = jnp.pad(x, [(0, 0), (0, -T % count), (0, 0)], mode="edge")
+        return x.reshape(B, count, -1, x.shape[-1]).swapaxes(0, 1)
+
+    each = jax.checkpoint(lambda parts: function(*parts), prevent_cse=False)
+    y = lax.map(each, tuple(map(chunked, rows)))
+    return y.swapaxes(0, 1).reshape(B, -1, y.shape[-1])[:, :T]
+
+
 # --- Dropout ---
 
 
@@ -106,12 +125,18 @@ def fold(seeds_B: Array | None, label: int | Array) -> Array | None:
     return None if seeds_B is None else _hash(seeds_B, label)
 
 
-def dropout(x_BTD: Array, rate: float, seeds_B: Array | None) -> Array:
-    """Zero a share `rate` of the numbers, and scale up the others."""
+def dropout(
+    x_BTD: Array, rate: float, seeds_B: Array | None, places_T: Array | None = None
+) -> Array:
+    """Zero a share `rate` of the numbers, and scale up the others.
+
+    Of a part of a row, `places_T` says which, so that it loses what it would in the whole row.
+    """
     if seeds_B is None or rate == 0:
         return x_BTD
     _, T, D = x_BTD.shape
-    bits_BTD = _hash(seeds_B[:, None, None], jnp.arange(T * D).reshape(T, D))
+    places_T = jnp.arange(T) if places_T is None else places_T
+    bits_BTD = _hash(seeds_B[:, None, None], places_T[:, None] * D + jnp.arange(D))
     return jnp.where(bits_BTD >= jnp.uint32(rate * 2**32), x_BTD / (1 - rate), 0)
 
 
@@ -121,11 +146,12 @@ def dropout(x_BTD: Array, rate: float, seeds_B: Array | None) -> Array:
 # to its output and its extra losses.
 Layer = Callable[[Params, Array, Array, Array | None], tuple[Array, Any]]
 
-# What the backward pass may store of a layer; the rest it computes again. None of the three keeps
+# What the backward pass may store of a layer; the rest it computes again. None keeps
 # gathered weights or their casts, or under FSDP a device would end up holding every layer.
 _STORED: dict[str, Callable[..., bool]] = {
     "none": lambda op, *_, **__: op.name not in ("all_gather", "convert_element_type"),
-    "light": jax.checkpoint_policies.save_only_these_names("product"),
+    "light": jax.checkpoint_policies.save_only_these_names("product", "attended"),
+    "long": jax.checkpoint_policies.save_only_these_names("attended"),
     "full": jax.checkpoint_policies.nothing_saveable,
 }
 
@@ -138,7 +164,9 @@ def scan_layers(
     def step(x: Array, numbered: tuple[Params, Array]) -> tuple[Array, Any]:
         return layer(*numbered, x, memory)
 
-    step = jax.checkpoint(step, policy=_STORED[cfg.remat], prevent_cse=cfg.unroll)
+    # To store a long row's products would put its MLP's chunks together again.
+    stored = "long" if x.shape[1] > cfg.mlp_chunk and cfg.remat != "full" else cfg.remat
+    step = jax.checkpoint(step, policy=_STORED[stored], prevent_cse=cfg.unroll)
     numbers = jnp.arange(len(jax.tree.leaves(shards)[0]))
     with jax.named_scope(name):
         return lax.scan(step, x, (shards, numbers), unroll=cfg.unroll)
@@ -150,6 +178,7 @@ class Compute(NamedTuple):
     dtype: DTypeLike = "float32"  # of the activations
     fsdp: int = 1  # Above 1, the pass is inside a shard_map and has one device's shards.
     scan: Callable[..., tuple[Array, Any]] = scan_layers
+    seq: int = 1  # Above 1, so many devices in a shard_map each take a part of every row.
 
 
 def gather(table: Params, shards: Params, fsdp: int, *, layer: bool = False) -> Params:

@@ -13,9 +13,11 @@ from tokenizer import Tokenizer
 FORMAT = 1  # of the "plaintrain" type
 
 _RECIPE = ["load_balance_weight", "dropout", "init_std", "remat", "unroll", "loss_chunk"]
-_RECIPE += ["freeze_image_encoder", "drop_path"]
+_RECIPE += ["freeze_image_encoder", "drop_path", "attention_block", "mlp_chunk"]
 # The settings that a model's folder decides.
 ARCHITECTURE = [field.name for field in fields(ModelConfig) if field.name not in _RECIPE]
+# These go under our own names beside any type's keys. transformers passes over them.
+VISION = ("vision_codes", "frame_codes")
 
 # --- config.json ---
 
@@ -240,6 +242,7 @@ def read_config(theirs: dict[str, Any], recipe: ModelConfig) -> ModelConfig:
     For Florence-2, the image processor's settings go under "image_processor", if there are any.
     """
     settings = _read_settings(theirs)
+    settings |= {name: _value(theirs, name, name) for name in VISION if name in theirs}
     if theirs["model_type"] == "florence2":
         settings.setdefault("image_size", recipe.image_size or 768)
     try:
@@ -271,6 +274,7 @@ def write_configs(cfg: ModelConfig, tokenizer: Tokenizer) -> dict[str, dict[str,
         cfg = replace(cfg, kv_heads=cfg.kv_heads or cfg.heads)
         theirs |= {"architectures": [_CLASSES[kind]]} | _FIXED[kind] | _particulars(kind, cfg)
         theirs |= {key: getattr(cfg, ours) for ours, keys in KEYS[kind].items() for key in keys}
+        theirs |= {name: getattr(cfg, name) for name in VISION if cfg.vision_codes}
     return {"generation_config.json": generation, "config.json": theirs}
 
 
@@ -370,7 +374,7 @@ _MODULES = {
 
 def weight_name(kind: str, path: str, outer: tuple[int, ...]) -> str:
     """What the type `kind` calls our parameter `path`, at the layer and expert `outer`."""
-    if kind == "plaintrain":
+    if kind == "plaintrain" or path.startswith("vision_"):
         return ".".join([path, *map(str, outer)])
     parts, ending = path.split("."), ".bias" if path.endswith("bias") else ".weight"
     if path.startswith("image_"):

@@ -1,7 +1,8 @@
 """A transformer as a pure function of a nested dict: the parameter table and the forward pass.
 
 BART's encoder and decoder, GPT-2, LLaMA and Mixtral are all stacks of one block. Florence-2 is a
-BART whose source opens with the tokens that vision.py makes of a picture.
+BART whose source opens with the tokens that vision.py makes of a picture. The Large World Model is
+a LLaMA with a second embedding and head, for vision codes.
 """
 
 import math
@@ -17,10 +18,24 @@ from jax.typing import DTypeLike
 
 import experts
 import loss
+import modalities
+import ring
 import vision
 from attention import attend, rotate
 from config import ModelConfig
-from layers import Compute, Params, ParamSpec, dropout, fold, gather, linear, mlp, norm, stacked
+from layers import (
+    Compute,
+    Params,
+    ParamSpec,
+    dropout,
+    fold,
+    gather,
+    in_chunks,
+    linear,
+    mlp,
+    norm,
+    stacked,
+)
 
 # B batch, T target length, S source length, D model width, H heads, K head width,
 # F MLP width, V vocabulary, E experts, X experts a token, N tokens of a picture
@@ -106,6 +121,9 @@ def param_table(cfg: ModelConfig) -> Params:
     table: Params = {"embed": ParamSpec((V, D), "embedding")}
     if not cfg.tie_embeddings:
         table["head"] = ParamSpec((V, D), "embedding")
+    if cfg.vision_codes:
+        codes = ParamSpec((cfg.vision_vocab_size, D), "embedding")
+        table |= {f"vision_{name}": codes for name in table}
     if cfg.image_size:
         table |= vision.param_table(cfg)
     if cfg.encoder_layers:
@@ -154,6 +172,8 @@ def _attention(
     x_BTD: Array,
     rows: Batch | Source,
     encoded: tuple[Array, Array] | None = None,
+    *,
+    how: Compute,
 ) -> Array:
     """`x` attends to `encoded` (vectors and segments), else to itself: in a decoder, causally."""
     memory_BSD, segments_BS = encoded or (x_BTD, rows.segments)
@@ -162,8 +182,13 @@ def _attention(
     k_BSHK = _heads(w["k"], cfg, memory_BSD, positions_BT)
     v_BSHK = _heads(w["v"], cfg, memory_BSD)
     causal = isinstance(rows, Batch) and not encoded
-    y_BTHK = attend(q_BTHK, k_BSHK, v_BSHK, rows.segments, segments_BS, causal=causal)
+    arrays = q_BTHK, k_BSHK, v_BSHK, rows.segments, segments_BS
+    y_BTHK = attend(*arrays, causal=causal, block=cfg.attention_block, ring=how.seq)
     return linear(w["out"], y_BTHK.reshape(x_BTD.shape))
+
+
+def _dropout(cfg: ModelConfig, x_BTD: Array, seeds_B: Array | None, how: Compute) -> Array:
+    return dropout(x_BTD, cfg.dropout, seeds_B, ring.places(x_BTD.shape[1], how.seq))
 
 
 def _block(
@@ -173,24 +198,27 @@ def _block(
     rows: Batch | Source,
     seeds_B: Array | None,
     encoded: tuple[Array, Array] | None,
-    attention: Callable[..., Array] = _attention,  # Decoding brings one that has a cache.
+    how: Compute,
+    attention: Callable[..., Array] | None = None,  # Decoding brings one that has a cache.
 ) -> tuple[Array, dict[str, AuxLoss]]:
     """Self-attention, cross-attention to `encoded` if given, then an MLP or experts."""
-    aux = {}
+    aux, attention = {}, attention or partial(_attention, how=how)
 
     def mlp_or_experts(w: Params, x_BTD: Array) -> Array:
+        feed_forward = partial(mlp, w, cfg.activation)
         if not cfg.experts:
-            return mlp(w, cfg.activation, x_BTD)
+            return in_chunks(feed_forward, cfg.mlp_chunk, x_BTD)
         probs_BTE, chosen_BTX = experts.route(w["router"]["weight"], x_BTD, cfg.experts_per_token)
-        balance_B = experts.load_balance(probs_BTE, chosen_BTX, rows.segments > 0)
+        balance_B = experts.load_balance(probs_BTE, chosen_BTX, rows.segments > 0, how.seq)
         aux["load_balance_loss"] = AuxLoss(cfg.load_balance_weight, balance_B)
-        return experts.mix(partial(mlp, w, cfg.activation), x_BTD, probs_BTE, chosen_BTX)
+        mix = partial(experts.mix, feed_forward)
+        return in_chunks(mix, cfg.mlp_chunk, x_BTD, probs_BTE, chosen_BTX)
 
     def add(x_BTD: Array, name: str, label: int, branch: Callable[..., Array]) -> Array:
         gains, pre = w[name]["norm"], cfg.norm_place == "pre"
         with jax.named_scope(name):
             y_BTD = branch(w[name], _norm(gains, cfg, x_BTD) if pre else x_BTD)
-            x_BTD += dropout(y_BTD, cfg.dropout, fold(seeds_B, label))
+            x_BTD += _dropout(cfg, y_BTD, fold(seeds_B, label), how)
             return x_BTD if pre else _norm(gains, cfg, x_BTD)
 
     x_BTD = add(x_BTD, "self_attention", 0, lambda w, x: attention(w, cfg, x, rows))
@@ -207,7 +235,7 @@ def _embed(
 ) -> Array:
     """The input of a stack's first layer."""
     w = params["encoder" if isinstance(rows, Source) else "decoder"]
-    x_BTD = params["embed"][rows.tokens].astype(how.dtype)
+    x_BTD = modalities.embed(params, cfg, rows.tokens).astype(how.dtype)
     if isinstance(rows, Source) and rows.pixels is not None:
         image_BND = vision.encode(params, cfg, rows.pixels, fold(seeds_B, 2**16), how)
         x_BTD = x_BTD.at[:, : image_BND.shape[1]].set(image_BND)
@@ -215,7 +243,7 @@ def _embed(
         x_BTD += w["positions"][rows.positions + _position_offset(cfg)].astype(how.dtype)
     if cfg.norm_place == "post":
         x_BTD = _norm(w["embed_norm"], cfg, x_BTD)
-    return dropout(x_BTD, cfg.dropout, fold(seeds_B, 0))
+    return _dropout(cfg, x_BTD, fold(seeds_B, 0), how)
 
 
 def _final_norm(w: Params, cfg: ModelConfig, x_BTD: Array) -> Array:
@@ -237,7 +265,7 @@ def _stack(
     def layer(shards: Params, number: Array, x_BTD: Array, memory_BSD: Any) -> tuple[Array, Any]:
         w = gather(param_table(cfg)[name]["layers"], shards, how.fsdp, layer=True)
         encoded = source and (memory_BSD, source.segments)
-        return _block(w, cfg, x_BTD, rows, fold(seeds_B, number + 1), encoded)
+        return _block(w, cfg, x_BTD, rows, fold(seeds_B, number + 1), encoded, how)
 
     x_BTD = _embed(params, cfg, rows, seeds_B, how)
     x_BTD, aux = how.scan(cfg, name, layer, params[name]["layers"], x_BTD, memory_BSD)
@@ -260,16 +288,21 @@ def _forward(
     return x_BTD, aux
 
 
-def _head(params: Params) -> Array:
-    return params["head" if "head" in params else "embed"]
-
-
 def logits(
     params: Params, cfg: ModelConfig, batch: Batch, *, dtype: DTypeLike = "float32"
 ) -> Array:
-    """All logits, (B, T, V), without dropout. For inspection: training never builds them whole."""
+    """All logits, (B, T, V), without dropout. For inspection: training never builds them whole.
+
+    Those of vision codes follow the text's, and have a softmax of their own.
+    """
     x_BTD, _ = _forward(params, cfg, batch, None, Compute(dtype))
-    return loss.project(_head(params), x_BTD)
+    names = modalities.NAMES if cfg.vision_codes else ["text"]
+    return jnp.concatenate([loss.project(modalities.head(params, n), x_BTD) for n in names], -1)
+
+
+def count_targets(cfg: ModelConfig, batch: Batch) -> dict[str, Array]:
+    """As "tokens" all targets of `batch`, and in a model with vision codes each modality's."""
+    return modalities.count(cfg, batch.targets, batch.weights)
 
 
 def objective(
@@ -279,20 +312,23 @@ def objective(
     *,
     dropout_keys: Array | None = None,
     how: Compute = _PLAIN,
+    counts: dict[str, Array] | None = None,
 ) -> tuple[Array, dict[str, Array]]:
     """What training minimises, and what it logs: "loss", "accuracy" and each extra loss.
 
     All are sums over the targets, because only the caller knows how many the other devices hold.
     There is one dropout key for each row, so a row's result does not depend on the rows beside it.
+    Where `batch` is only a part of an update, `counts` are the whole update's `count_targets`.
     """
+    counts = counts or count_targets(cfg, batch)
+    batch = ring.own_part(batch, how.seq)
     seeds_B = None if dropout_keys is None else jax.vmap(jax.random.bits)(dropout_keys)
     params = gather(param_table(cfg), params, how.fsdp)
     x_BTD, aux = _forward(params, cfg, batch, seeds_B, how)
     with jax.named_scope("loss"):
-        total, right = loss.cross_entropy(
-            _head(params), x_BTD, batch.targets, batch.weights, cfg.loss_chunk
+        total, sums = modalities.cross_entropy(
+            params, cfg, x_BTD, batch.targets, batch.weights, counts
         )
-    sums = {"loss": total, "accuracy": right}
     for name, extra in aux.items():  # A row's value counts once for each of its targets.
         sums[name] = (extra.rows * batch.weights.sum(-1)).sum()
         total += extra.weight * sums[name]

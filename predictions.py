@@ -6,38 +6,50 @@ from typing import Any
 import numpy as np
 from jax.sharding import Mesh
 
+import clips
 import data
 import generate
 import utils
 from examples import Examples
 from model import Batch, Params
 from run import Run
-from tokenizer import with_markup
+from tokenizer import encode, with_markup
 
 _BEAMS, _MOST_TOKENS = 3, 64
+_LONGEST_PROMPT = 8192  # Past it, the beams' cache could outgrow the training step.
 
 
-def _prompt_and_truth(row: Batch, run: Run) -> tuple[list[int], list[int]]:
-    """From the row's longest document. Of a decoder's plain text, the first part is the prompt."""
-    segment = 1 + np.bincount(row.segments)[1:].argmax()
-    inside = row.segments == segment
-    truth = row.targets[inside & (row.weights > 0)].tolist()
-    if row.source is not None:
-        source = row.source.tokens[row.source.segments == segment]
-        return source[run.cfg.model.image_tokens :].tolist(), truth
-    tokens = row.tokens[inside].tolist()
-    skipped = 0 if isinstance(run.text.held_out, Examples) else min(len(truth) // 2, _MOST_TOKENS)
-    truth = truth[skipped:]
-    return tokens[: len(tokens) - len(truth) + 1], truth
+def _prompt_and_truth(row: Batch, run: Run) -> tuple[list[int], list[int]] | None:
+    """From the row's longest document that ends in text to predict, if it has one."""
+    for segment in 1 + np.argsort(-np.bincount(row.segments)[1:], kind="stable"):
+        inside = row.segments == segment
+        targets, scored = row.targets[inside], row.weights[inside] > 0
+        if row.source is not None:
+            source = row.source.tokens[row.source.segments == segment]
+            return source[run.cfg.model.image_tokens :].tolist(), targets[scored].tolist()
+        start = int(max(np.flatnonzero(~scored), default=-1)) + 1
+        if len(codes := np.flatnonzero(targets >= run.cfg.model.vocab_size)):
+            start = max(start, codes[-1] + 1 + len(encode(run.text.tokenizer, clips.CLOSING)))
+            if start + 1 >= len(targets):  # It has no caption.
+                continue
+        elif not start and not isinstance(run.text.held_out, Examples):
+            start = min(len(targets) // 2, _MOST_TOKENS)  # Plain text is its own prompt.
+        if start < min(len(targets), _LONGEST_PROMPT):
+            return row.tokens[inside][: start + 1].tolist(), targets[start:].tolist()
+    return None
 
 
 def predict(run: Run, mesh: Mesh, params: Params) -> list[dict[str, Any]]:
     """The same rows each time, from all over the held-out set. All hosts call this together."""
     count = min(run.cfg.predictions, run.eval_rows.count)
-    indexes = [run.eval_rows.count * n // count for n in range(count)]
-    rows = [data.eval_row(run.eval_rows, index) for index in indexes]
-    prompts, truths = zip(*(_prompt_and_truth(row, run) for row in rows), strict=True)
-    source, tokenizer = data.stack_rows(rows).source, run.text.tokenizer
+    found = []
+    for index in (run.eval_rows.count * n // count for n in range(count)):
+        if pair := _prompt_and_truth(row := data.eval_row(run.eval_rows, index), run):
+            found.append((index, row, *pair))
+    if not found:
+        return []
+    indexes, rows, prompts, truths = zip(*found, strict=True)
+    source, tokenizer = data.stack_rows(list(rows)).source, run.text.tokenizer
 
     decoding = generate.read_decoding(run.generation, tokenizer)
     most = min(2 * max(map(len, truths)), _MOST_TOKENS)

@@ -2,22 +2,31 @@
 
 A cache entry is named by a hash of all that went into it, so it never goes stale, and it is
 renamed into place when it is whole, so an interrupted run leaves nothing that looks finished.
+
+train.py does all that by itself. As a command, this does the one step that has to come before it:
+
+python prepare.py frames/ --out clips/     # pictures to vision codes, for the lwm presets
 """
 
 import hashlib
 import json
 import os
 import re
+import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import tyro
 from tqdm import tqdm
 
 import bins
 import captions
+import clips
+import codebook
 import examples
+import footage
 import readers
 import store
 from config import Config, UserError
@@ -43,6 +52,7 @@ class Prepared:
     train: store.Corpus | examples.Examples
     held_out: store.Corpus | examples.Examples
     fingerprints: dict[str, str]  # For each setting that names content, a hash of that content.
+    records: bool = False  # whether the documents are LWM's records, which rows should keep whole
 
 
 @dataclass(frozen=True)
@@ -53,6 +63,7 @@ class _Text:
     paired: bool = False  # Then its documents are sources and targets in turn.
     captioned: list[captions.Caption] = field(default_factory=list)
     pictures: list[str] = field(default_factory=list)  # a hash of each caption's
+    records: bool = False  # Then some of its files have LWM's records.
 
 
 def _digest(*parts: object) -> str:
@@ -102,6 +113,15 @@ def _holds_pairs(cfg: Config, path: Path) -> bool:
     return cfg.text_field not in fields and set(_pair_fields(cfg)) <= set(fields)
 
 
+def _holds_records(cfg: Config, files: list[Path]) -> bool:
+    """For a model without vision codes, "fields" may also be some other thing beside a text."""
+    if cfg.model.vision_codes:
+        return any(map(clips.holds_records, files))
+    if cfg.model.encoder_layers or not files or not clips.holds_records(files[0]):
+        return False
+    return not {cfg.text_field, cfg.source_field} & set(readers.first_fields(files[0]))
+
+
 def _text(cfg: Config, files: list[Path]) -> _Text:
     if cfg.model.image_size:
         return _captioned(cfg, files)
@@ -116,6 +136,13 @@ def _text(cfg: Config, files: list[Path]) -> _Text:
         with path.open("rb") as file:
             digest = hashlib.file_digest(file, "sha256").hexdigest()
         contents.append([readers.file_format(path), digest])
+    if _holds_records(cfg, files):
+        book, model = codebook.find([file.parent for file in files]), cfg.model
+        layout = model.vision_codes, model.frame_codes, cfg.max_frames, book and book.digest
+        digest = _digest(contents, cfg.text_field, cfg.txt_document, layout)
+        return _Text(files, digest, records=True)
+    if cfg.model.vision_codes:
+        print(f"{files[0]} has no vision codes. To make them of pictures, run prepare.py first.")
     if files and _holds_pairs(cfg, files[0]):
         return _Text(files, _digest(contents, list(_pair_fields(cfg))), paired=True)
     content = contents or readers.sample_documents()
@@ -126,6 +153,8 @@ def _documents(cfg: Config, text: _Text, files: list[Path], label: str) -> Itera
     """Those of `text` that are in `files`."""
     if text.captioned:
         return (part for caption in text.captioned for part in (caption.prompt, caption.text))
+    if text.records:
+        return clips.texts(cfg, files, label)
     if text.paired:
         records = readers.read_records(files, _pair_fields(cfg), label=label)
         return (part for _, _, pair in records for part in pair)
@@ -204,8 +233,12 @@ def _store(cfg: Config, text: _Text, tokenizer: Tokenizer) -> Path:
         tokenizer = with_markup(tokenizer)
 
     def build(folder: Path) -> None:
-        documents = _documents(cfg, text, text.files, "tokenising")
-        store.write_store(folder, documents, tokenizer, keep_empty=text.paired)
+        if text.records:
+            ids = max(tokenizer.vocab_size, cfg.model.vision_vocab_size)
+            store.write_tokens(folder, clips.documents(cfg, text.files, tokenizer), ids)
+        else:
+            documents = _documents(cfg, text, text.files, "tokenising")
+            store.write_store(folder, documents, tokenizer, keep_empty=text.paired)
         if store.open_store(folder).documents == 0:
             others = " or the files after it" if len(text.files) > 1 else ""
             raise UserError(f"there is no text in {text.files[0]}{others}; give other data.")
@@ -260,10 +293,19 @@ def _split_examples(
     return examples.split(opened(text), cfg.eval_fraction, text.pictures)
 
 
-def prepare(cfg: Config) -> Prepared:
-    """Find, tokenise and split the text that `cfg` names, or take it from the cache."""
+def find_data(cfg: Config) -> tuple[list[Path], list[Path]]:
+    """The files to train on and to evaluate on."""
     find = captions.find_files if cfg.model.image_size else readers.find_files
     files, eval_files = find(cfg.data), find(cfg.eval_data)
+    if cfg.model.vision_codes and not files:
+        sample = _cached(cfg, "moving-shapes-1", footage.draw_sample)
+        return [sample / "train.jsonl"], eval_files or [sample / "valid.jsonl"]
+    return files, eval_files
+
+
+def prepare(cfg: Config) -> Prepared:
+    """Find, tokenise and split the text that `cfg` names, or take it from the cache."""
+    files, eval_files = find_data(cfg)
     # A folder often holds its own validation file, which must not be trained on.
     evaluated = {file.resolve() for file in eval_files}
     others = [file for file in files if file.resolve() not in evaluated]
@@ -292,4 +334,22 @@ def prepare(cfg: Config) -> Prepared:
     }
     split = _split_examples if text.paired else _split_text
     train, held_out = split(cfg, text, eval_text, tokenizer)
-    return Prepared(tokenizer=tokenizer, train=train, held_out=held_out, fingerprints=fingerprints)
+    return Prepared(
+        tokenizer=tokenizer,
+        train=train,
+        held_out=held_out,
+        fingerprints=fingerprints,
+        records=text.records,
+    )
+
+
+def main(args: Sequence[str] | None = None) -> None:
+    """Turn pictures into vision codes, as the command line says."""
+    try:
+        footage.write_data(tyro.cli(footage.Flags, args=args))
+    except (UserError, OSError) as error:
+        sys.exit(f"error: {error}")
+
+
+if __name__ == "__main__":
+    main()

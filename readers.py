@@ -8,8 +8,9 @@ import itertools
 import json
 import re
 import zlib
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -115,7 +116,8 @@ def read_records(
     `fields` has for each the flag that names it, if there is one. The `optional` ones follow them.
     """
     empty, wanted = 0, {**fields, **dict.fromkeys(optional)}
-    for file, (place, texts) in _read_files(files, wanted, txt_document, label):
+    read = partial(_read_file, fields=wanted, txt_document=txt_document)
+    for file, (place, texts) in _read_files(files, read, label):
         if all(text and not text.isspace() for text in texts[: len(fields)]):
             yield file, place, [text or "" for text in texts]
         else:
@@ -123,6 +125,20 @@ def read_records(
     if empty:
         names = " or ".join(map(repr, fields))
         tqdm.write(f"{label}: skipped {empty:,} records whose {names} is empty")
+
+
+def read_objects(files: Sequence[Path], *, label: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The place of every record of JSON `files`, and the record as it is."""
+
+    def read(path: Path, raw: IO[bytes]) -> Iterator[tuple[str, dict[str, Any]]]:
+        return _json_objects(path, _decoded(raw), "text")
+
+    return (record for _, record in _read_files(files, read, label))
+
+
+def encodable(text: str) -> str:
+    """JSON can spell half of a surrogate pair, which no tokenizer accepts."""
+    return re.sub("[\ud800-\udfff]", "\ufffd", text)
 
 
 def first_fields(path: Path) -> list[str]:
@@ -139,46 +155,49 @@ def first_fields(path: Path) -> list[str]:
 
 def read_text(path: Path) -> str:
     """A small text file, without the space around its text."""
-    with path.open("rb") as raw:
+    with _opened(path) as raw:
         return " ".join(str(text) for _, (text,) in _read_file(path, raw, {"": None}, "file"))
 
 
-def _read_files(
-    files: Sequence[Path], fields: _Fields, txt_document: str, label: str
-) -> Iterator[tuple[Path, _Record]]:
+@contextmanager
+def _opened(path: Path) -> Iterator[IO[bytes]]:
+    with path.open("rb") as raw:
+        try:
+            yield raw
+        except (OSError, EOFError, UnicodeError, zlib.error) as error:
+            raise UserError(f"{path} is damaged ({error}); replace it or leave it out.") from error
+
+
+def _read_files(files: Sequence[Path], read: Callable, label: str) -> Iterator[tuple[Path, Any]]:
     size = sum(file.stat().st_size for file in files)
     with tqdm(desc=label, total=size, unit="B", unit_scale=True, leave=False) as bar:
         for file in files:
             start = bar.n
-            with file.open("rb") as raw:
-                for record in _read_file(file, raw, fields, txt_document):
+            with _opened(file) as raw:
+                for record in read(file, raw):
                     yield file, record
                     if not raw.closed:
                         bar.update(start + raw.tell() - bar.n)
 
 
 def _read_file(path: Path, raw: IO[bytes], fields: _Fields, txt_document: str) -> Iterator[_Record]:
-    try:
-        match file_format(path):
-            case ".parquet":
-                yield from _read_parquet(path, _unzipped(raw), fields)
-            case ".jsonl" | ".json":
-                yield from _read_json(path, _decoded(raw), fields)
-            case ".txt" if len(fields) > 1:
-                raise UserError(
-                    f"{path} is plain text, and the files before it hold pairs; leave it out."
-                )
-            case ".txt":
-                yield from (
-                    (str(path), [text]) for text in _read_txt(path, _decoded(raw), txt_document)
-                )
-            case _:
-                raise UserError(
-                    f"{path}: the name does not say what it holds. Give it one of the endings "
-                    f"{', '.join(_FORMATS)}, with .gz after it if it is gzipped, or .bin for ids."
-                )
-    except (OSError, EOFError, UnicodeError, zlib.error) as error:
-        raise UserError(f"{path} is damaged ({error}); replace it or leave it out.") from error
+    match file_format(path):
+        case ".parquet":
+            yield from _read_parquet(path, _unzipped(raw), fields)
+        case ".jsonl" | ".json":
+            yield from _read_json(path, _decoded(raw), fields)
+        case ".txt" if len(fields) > 1:
+            raise UserError(
+                f"{path} is plain text, and the files before it hold pairs; leave it out."
+            )
+        case ".txt":
+            for text in _read_txt(path, _decoded(raw), txt_document):
+                yield str(path), [text]
+        case _:
+            raise UserError(
+                f"{path}: the name does not say what it holds. Give it one of the endings "
+                f"{', '.join(_FORMATS)}, with .gz after it if it is gzipped, or .bin for ids."
+            )
 
 
 def _starts_with(stream: IO[bytes], *prefixes: bytes) -> bool:
@@ -238,14 +257,17 @@ def _read_txt(path: Path, file: IO[str], document: str) -> Iterator[str]:
 
 
 def _read_json(path: Path, file: IO[str], fields: _Fields) -> Iterator[_Record]:
+    for place, record in _json_objects(path, file, next(iter(fields))):
+        _check_fields(place, fields, list(record))
+        yield place, [text and encodable(text) for text in _strings(place, fields, record)]
+
+
+def _json_objects(path: Path, file: IO[str], field: str) -> Iterator[tuple[str, dict[str, Any]]]:
     for place, record in _json_records(path, file):
         if not isinstance(record, dict):
-            example = json.dumps({next(iter(fields)): "..."})
+            example = json.dumps({field: "..."})
             raise UserError(f"{place}: a record must be an object, such as {example}.")
-        _check_fields(place, fields, list(record))
-        # JSON can spell half of a surrogate pair, which no tokenizer accepts.
-        texts = _strings(place, fields, record)
-        yield place, [text and re.sub("[\ud800-\udfff]", "\ufffd", text) for text in texts]
+        yield place, record
 
 
 def _json_records(path: Path, file: IO[str]) -> Iterator[tuple[str, Any]]:

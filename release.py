@@ -16,6 +16,7 @@ from jax import Array, lax
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
+import modalities
 import model
 import optim
 import sharding
@@ -147,32 +148,34 @@ def step(
     cfg: Config, mesh: Mesh, steps: int, trained: Trained, batch: Batch, key: Array
 ) -> tuple[Trained, dict[str, Array]]:
     """The weights and the optimizer's state after one update, and the means to log."""
-    parts, tokens = cfg.optim.accum, batch.weights.sum()
-    rows = P(mesh.axis_names)
+    parts, counts = cfg.optim.accum, model.count_targets(cfg.model, batch)
     specs = jax.tree.map(lambda placed: placed.spec, utils.shardings(trained, cfg.model, mesh))
 
-    @jax.shard_map(mesh=mesh, in_specs=(specs, (rows, rows), P()), out_specs=(specs, P()))
-    def on_each_device(trained: Trained, rows: tuple[Batch, Array], share: Array) -> tuple:
-        def micro_step(trained: Trained, inputs: tuple) -> tuple[Trained, dict[str, Array]]:
+    @jax.shard_map(mesh=mesh, in_specs=(specs, sharding.rows(mesh), P()), out_specs=(specs, P()))
+    def on_each_device(trained: Trained, rows: tuple[Batch, Array], counts: dict) -> tuple:
+        share = jnp.maximum(counts["tokens"], 1) / (mesh.size * parts)  # an average micro-batch's
+
+        def micro_step(trained: Trained, inputs: tuple) -> tuple[Trained, tuple]:
             (batch, keys), moves = inputs
 
             def loss(params: Params, scan: Callable) -> tuple[Array, dict[str, Array]]:
+                ours = how._replace(scan=scan)
                 total, sums = model.objective(
-                    params, cfg.model, batch, dropout_keys=keys, how=how._replace(scan=scan)
+                    params, cfg.model, batch, dropout_keys=keys, how=ours, counts=counts
                 )
-                return total / share, {name: value / share for name, value in sums.items()}
+                return total / share, sums
 
             update = partial(_update_part, cfg, mesh, steps, moves)
-            trained, means, norm = _releasing_pass(cfg, mesh, update, trained, loss)
-            return trained, lax.pmean(means, mesh.axis_names) | {"grad_norm": norm}
+            trained, sums, norm = _releasing_pass(cfg, mesh, update, trained, loss)
+            return trained, (lax.psum(sums, mesh.axis_names), norm)
 
         # Row r goes into micro-batch r % parts, on any number of devices.
         rows = jax.tree.map(lambda x: x.reshape(-1, parts, *x.shape[1:]).swapaxes(0, 1), rows)
-        trained, metrics = lax.scan(micro_step, trained, (rows, jnp.arange(parts) == parts - 1))
-        return trained, jax.tree.map(jnp.mean, metrics)
+        moves = jnp.arange(parts) == parts - 1
+        trained, (sums, norms) = lax.scan(micro_step, trained, (rows, moves))
+        means = modalities.means(jax.tree.map(jnp.sum, sums), counts)
+        return trained, means | {"grad_norm": norms.mean()}
 
     keys = jax.random.split(key, len(batch.weights))
-    share = jnp.maximum(tokens, 1) / (mesh.size * parts)  # the targets of an average micro-batch
     with utils.computing(cfg, mesh) as how:
-        trained, metrics = on_each_device(trained, (batch, keys), share)
-    return trained, metrics | {"tokens": tokens}
+        return on_each_device(trained, (batch, keys), counts)

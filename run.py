@@ -12,15 +12,17 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
+import codebook
 import convert
 import data
 import examples
 import hosts
 import layouts
 import storage
-from config import PRESETS, Config, UserError
+from codebook import Codebook
+from config import PRESETS, Config, ModelConfig, UserError
 from examples import Examples
-from prepare import Prepared, prepare
+from prepare import Prepared, find_data, prepare
 from store import Corpus
 from tokenizer import Tokenizer, has_tokenizer, save_tokenizer
 
@@ -30,7 +32,8 @@ FORMAT = 1
 _PER_HOST = {"cache_dir", "wandb", "jax_smi", "hosts.coordinator", "hosts.count", "hosts.index"}
 # These may change when a run goes on. All other settings define it.
 _FREE = _PER_HOST | {"out", "steps", "epochs", "tokens", "log_every", "eval_every", "save_every"}
-_FREE |= {"accum", "mesh.fsdp", "model.remat", "model.unroll", "model.loss_chunk"}
+_FREE |= {"accum", "mesh.fsdp", "mesh.seq", "model.remat", "model.unroll"}
+_FREE |= {"model.loss_chunk", "model.attention_block", "model.mlp_chunk"}
 _FREE |= {"gradient_release", "keep_best", "patience", "predictions"}
 # These are compared by what they hold, so that files may move.
 _BY_CONTENT = {"data", "eval_data", "tokenizer"}
@@ -52,6 +55,15 @@ class Run:
     init_folder: Path | None
     notes: list[str]  # choices that the user should hear about
     generation: dict[str, Any] = field(default_factory=dict)  # the result's generation_config.json
+    codebook: Codebook | None = None  # what the vision codes look like, if that is known
+
+    @property
+    def init_model(self) -> ModelConfig:
+        """What `init_folder` has weights for. A text model lacks the run's vision tables."""
+        model = self.cfg.model
+        if self.init_folder and not convert.load_config(self.init_folder, model).vision_codes:
+            return replace(model, vision_codes=0)
+        return model
 
     def epoch(self, step: int) -> int:
         """The passes over the data that are whole after `step` updates."""
@@ -176,6 +188,15 @@ def _with_init(cfg: Config, folder: Path, notes: list[str]) -> Config:
     model = convert.load_config(folder, cfg.model)
     if cfg.model.image_size and not model.image_size:
         raise UserError(f"--init {cfg.init} has no image encoder; give a Florence-2 model.")
+    if cfg.model.vision_codes and not model.vision_codes:
+        if model.encoder_layers:
+            raise UserError(f"--init {cfg.init} has an encoder, and vision codes need a decoder.")
+        codes = {name: getattr(cfg.model, name) for name in layouts.VISION}
+        model = replace(model, **codes)
+        notes.append(f"{cfg.init} reads only text, so the vision tables start fresh.")
+        if model.positions == "rope":  # A clip needs more positions than the text model had.
+            model = replace(model, max_positions=max(model.max_positions, cfg.model.max_positions))
+            notes.append(f"Its RoPE base is {model.rope_base:g}; --model.rope-base can raise it.")
     stretched = {}
     for name in layouts.ARCHITECTURE:
         asked, loaded = getattr(cfg.model, name), getattr(model, name)
@@ -196,25 +217,43 @@ def _with_init(cfg: Config, folder: Path, notes: list[str]) -> Config:
     return replace(cfg, model=model, tokenizer=str(folder.resolve()))
 
 
+def _with_codebook(cfg: Config, init_folder: Path | None) -> tuple[Config, Codebook | None]:
+    """`cfg` with the codes of the codebook that lies beside its data or its --init, if one does."""
+    if not cfg.model.vision_codes:
+        return cfg, None
+    beside = [file.parent for files in find_data(cfg) for file in files]
+    if (book := codebook.find([init_folder, *beside] if init_folder else beside)) is None:
+        return cfg, None
+    model = replace(cfg.model, vision_codes=len(book), frame_codes=book.grid**2)
+    if init_folder and model != cfg.model and convert.load_config(init_folder).vision_codes:
+        raise UserError(
+            f"the data's codebook has {len(book):,} codes, {model.frame_codes} a frame, and --init "
+            f"{cfg.model.vision_codes:,} and {cfg.model.frame_codes}; give data in its codes."
+        )
+    return replace(cfg, model=model), book
+
+
 def _batch_size(cfg: Config, mesh: Mesh, notes: list[str]) -> int:
     """It never depends on --accum, which must not change the result."""
 
     def rounded_up(rows: int, parts: int) -> int:
         return math.ceil(rows / parts) * parts
 
-    rows = cfg.batch_size or cfg.rows_per_accelerator * mesh.size
+    takers = mesh.size // data.ring_size(mesh)
+    rows = cfg.batch_size or cfg.rows_per_accelerator * takers
     if cfg.batch_size is None and mesh.devices.flat[0].platform == "cpu":
-        rows = rounded_up(cfg.rows_on_cpu, mesh.size)
+        rows = rounded_up(cfg.rows_on_cpu, takers)
         notes.append(
             f"On a CPU, a batch is {rows} rows; a TPU chip or a GPU would take "
             f"{cfg.rows_per_accelerator}. --batch-size changes that."
         )
     parts, flag = cfg.micro_batches, "--accum" if cfg.accum > 1 else "--optim.accum"
-    if rows % (mesh.size * parts):
+    if rows % (takers * parts):
+        kind = "devices" if takers == mesh.size else "rings (--mesh.seq)"
         micro = f" x {parts} micro-batches ({flag})" if parts > 1 else ""
         raise UserError(
-            f"a batch of {rows} rows does not divide over {mesh.size} devices{micro}; "
-            f"a run with --batch-size {rounded_up(rows, mesh.size * parts)} would."
+            f"a batch of {rows} rows does not divide over {takers} {kind}{micro}; "
+            f"a run with --batch-size {rounded_up(rows, takers * parts)} would."
         )
     return rows
 
@@ -224,10 +263,19 @@ def _rows(cfg: Config, corpus: Corpus | Examples, tokenizer: Tokenizer, whole: b
         return examples.example_rows(corpus, tokenizer, cfg.model, cfg.seq_len)
     if cfg.model.encoder_layers:
         return data.denoising_rows(corpus, tokenizer, cfg.noise, cfg.seq_len, whole=whole)
-    return data.next_token_rows(corpus, tokenizer, cfg.seq_len, whole=whole)
+    first_code = cfg.model.vocab_size
+    return data.next_token_rows(corpus, tokenizer, cfg.seq_len, whole=whole, first_code=first_code)
 
 
 def _truncation(cfg: Config, text: Prepared) -> list[str]:
+    if text.records and isinstance(text.train, Corpus):
+        lengths = data.document_lengths(text.train) - 1
+        note = (
+            f"{(lengths > cfg.seq_len).sum():,} of {len(lengths):,} documents, of up to "
+            f"{lengths.max():,} tokens, are cut over rows that do not see each other. "
+            "A greater --seq-len or a lower --max-frames keeps a clip with its caption."
+        )
+        return [note] if lengths.max() > cfg.seq_len else []
     counts = []
     for kind, part in ("training", text.train), ("held-out", text.held_out):
         if isinstance(part, Examples):
@@ -273,6 +321,10 @@ def _settle(cfg: Config, mesh: Mesh) -> Run:
         notes.append(
             f"{cfg.preset} is a recipe for fine-tuning, and without --init has random weights."
         )
+    if data.ring_size(mesh) > 1 and cfg.model.encoder_layers:
+        raise UserError(
+            "--mesh.seq splits the rows of a decoder, and this is an encoder-decoder; leave it out."
+        )
     if cfg.model.freeze_image_encoder and not cfg.model.image_size:
         raise UserError("--model.freeze-image-encoder needs a model that has one.")
     if cfg.seq_len > cfg.model.max_positions:
@@ -281,6 +333,7 @@ def _settle(cfg: Config, mesh: Mesh) -> Run:
             f"--seq-len {cfg.seq_len} is past the model's {cfg.model.max_positions} positions; "
             + ("lower it." if fixed else "lower it, or raise --model.max-positions.")
         )
+    cfg, book = _with_codebook(cfg, init_folder)
     if record:
         cfg = _as_recorded(cfg, out, record["config"])
         _protect_result(out)
@@ -302,7 +355,7 @@ def _settle(cfg: Config, mesh: Mesh) -> Run:
     notes += _truncation(cfg, text)
     inherited = convert.load_generation(init_folder) if init_folder else {}
 
-    train_rows = _rows(cfg, text.train, text.tokenizer, whole=False)
+    train_rows = _rows(cfg, text.train, text.tokenizer, whole=text.records)
     eval_rows = _rows(cfg, text.held_out, text.tokenizer, whole=True)
     if eval_rows.count == 0:
         raise UserError("the held-out ids have no token to predict; give more as --eval-data.")
@@ -319,6 +372,7 @@ def _settle(cfg: Config, mesh: Mesh) -> Run:
         notes=notes,
         generation=inherited
         | layouts.write_configs(cfg.model, text.tokenizer)["generation_config.json"],
+        codebook=book,
     )
 
 
@@ -329,7 +383,7 @@ def _check_hosts_agree(run: Run) -> None:
     """JAX trusts hosts to hold the same values, and would train on silently if they did not."""
     ours = _settings(asdict(run.cfg), without=_PER_HOST) | run.text.fingerprints
     with hosts.failing_together():
-        ours["init"] = run.init_folder and convert.fingerprint(run.init_folder, run.cfg.model)
+        ours["init"] = run.init_folder and convert.fingerprint(run.init_folder, run.init_model)
     first, *others = hosts.exchange(ours)
     for index, theirs in enumerate(others, 1):
         if flags := [_flag(name) for name in first if first[name] != theirs.get(name)]:

@@ -5,6 +5,7 @@ from jax import Array, lax
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
+from data import row_sharding
 from layers import Params
 from utils import fsdp_size
 
@@ -12,6 +13,11 @@ from utils import fsdp_size
 def partitions(table: Params, mesh: Mesh) -> Params:
     """How each parameter of `table` is split."""
     return jax.tree.map(lambda spec: spec.partition(fsdp_size(mesh)), table)
+
+
+def rows(mesh: Mesh) -> P:
+    """How a batch is split."""
+    return row_sharding(mesh).spec
 
 
 def _copies(mesh: Mesh, partition: P) -> tuple[str, ...]:

@@ -2,8 +2,10 @@
 
 import json
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, cast
+from typing import IO, Any, cast
 
 from etils import epath
 
@@ -32,20 +34,29 @@ def locate(name: str) -> Path:
     return cast(Path, epath.Path(name))
 
 
+@contextmanager
+def writing(path: Path) -> Iterator[IO[bytes]]:
+    """A file on this machine that replaces `path` only once it is whole."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.unfinished")
+    try:
+        with draft.open("wb") as file:
+            yield file
+        draft.replace(path)
+    except OSError as error:
+        raise OSError(f"{path} could not be written ({error})") from error
+    finally:
+        draft.unlink(missing_ok=True)
+
+
 def write(path: Path, content: bytes | str) -> None:
     """Replace the file `path` in one go, so that a kill leaves the old one or the new one."""
     content = content.encode() if isinstance(content, str) else content
     if in_bucket(path):  # There, a file appears only when it is whole.
         path.write_bytes(content)
         return
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.unfinished")
-    try:
-        draft.write_bytes(content)
-    except OSError as error:
-        draft.unlink(missing_ok=True)
-        raise OSError(f"{path} could not be written ({error})") from error
-    draft.replace(path)
+    with writing(path) as file:
+        file.write(content)
 
 
 def _rewind(path: Path, step: int) -> list[dict[str, Any]]:

@@ -21,6 +21,7 @@ from tokenizer import Tokenizer
 
 FORMAT = 1
 WORD, SENTENCE, DOCUMENT = 1, 2, 3  # Marks. A token inside a word has 0.
+CODE, UNSCORED = 4, 8  # Added to a mark: the token is a vision code; it is no target.
 
 _BATCH_CHARACTERS = 2_000_000
 _MOST_HELD_OUT_TOKENS = 1_000_000
@@ -118,27 +119,37 @@ def _encode(documents: Iterable[str], tokenizer: Tokenizer) -> Iterator[tuple[st
     yield from encoded(batch)
 
 
-def write_store(
-    folder: Path, documents: Iterable[str], tokenizer: Tokenizer, *, keep_empty: bool = False
+def write_tokens(
+    folder: Path, documents: Iterable[tuple[np.ndarray, np.ndarray]], ids: int
 ) -> None:
-    """Tokenise `documents` into the empty `folder`, in constant memory."""
-    dtype = "<u2" if tokenizer.vocab_size <= 2**16 else "<u4"
+    """Fill the empty `folder` with documents' tokens, which are below `ids`, and their marks."""
+    dtype = "<u2" if ids <= 2**16 else "<u4"
     length = count = 0
     with (
         open(folder / "tokens.bin", "wb") as tokens,
         open(folder / "marks.bin", "wb") as marks,
         open(folder / "ends.bin", "wb") as ends,
     ):
-        for text, encoding in _encode(documents, tokenizer):
-            if len(encoding) == 0 and not keep_empty:
-                continue
-            length += len(encoding) + 2
+        for document, its_marks in documents:
+            length += len(document)
             count += 1
-            tokens.write(np.array([tokenizer.bos, *encoding.ids, tokenizer.eos], dtype).data)
-            marks.write(_mark(text, encoding).data)
+            tokens.write(document.astype(dtype).data)
+            marks.write(its_marks.astype(np.uint8).data)
             ends.write(length.to_bytes(8, "little"))
     header = {"format": FORMAT, "dtype": dtype, "tokens": length, "documents": count}
     (folder / "store.json").write_text(json.dumps(header))
+
+
+def write_store(
+    folder: Path, documents: Iterable[str], tokenizer: Tokenizer, *, keep_empty: bool = False
+) -> None:
+    """Tokenise `documents` into the empty `folder`, in constant memory."""
+    tokenised = (
+        (np.array([tokenizer.bos, *encoding.ids, tokenizer.eos]), _mark(text, encoding))
+        for text, encoding in _encode(documents, tokenizer)
+        if len(encoding) or keep_empty
+    )
+    write_tokens(folder, tokenised, tokenizer.vocab_size)
 
 
 # --- Reading ---

@@ -190,6 +190,14 @@ def with_markup(tokenizer: Tokenizer, *, mask: bool = False) -> Tokenizer:
     return replace(tokenizer, backend=backend)
 
 
+def encode(tokenizer: Tokenizer, text: str) -> list[int]:
+    """The ids of `text`, with no BOS or EOS."""
+    try:
+        return tokenizer.backend.encode(text).ids
+    except Exception as error:  # tokenizers raises nothing narrower.
+        raise UserError(f"the tokenizer cannot encode {text!r:.60} ({error}).") from error
+
+
 def printable(text: str) -> str:
     """Decoded `text`, with what standard output cannot encode as backslash escapes."""
     encoding = sys.stdout.encoding or "utf-8"

@@ -22,6 +22,7 @@ from jax.typing import ArrayLike
 import convert
 import data
 import hosts
+import modalities
 import model
 import optim
 import predictions
@@ -54,10 +55,10 @@ class State:
 
 
 def _objective(
-    cfg: Config, mesh: Mesh, params: Params, batch: Batch, keys: Array | None
+    cfg: Config, mesh: Mesh, counts: Metrics, params: Params, batch: Batch, keys: Array | None
 ) -> tuple[Array, Metrics]:
     with utils.computing(cfg, mesh) as how:
-        return model.objective(params, cfg.model, batch, dropout_keys=keys, how=how)
+        return model.objective(params, cfg.model, batch, dropout_keys=keys, how=how, counts=counts)
 
 
 def _micro_batches(cfg: Config, rows: Any) -> Any:
@@ -70,15 +71,15 @@ def gradients(
     """The gradient of the mean loss over all target tokens of `batch`, and the means to log."""
     # Devices and micro-batches hold different numbers of targets, so a mean of their means would
     # be wrong. Each divides its sum by the same count instead: the targets of an average device.
-    tokens = batch.weights.sum()
-    share = jnp.maximum(tokens, 1) / mesh.size
+    counts = model.count_targets(cfg.model, batch)
+    share = jnp.maximum(counts["tokens"], 1) / mesh.size
     keys = jax.random.split(key, len(batch.weights))
-    weights, rows = sharding.partitions(model.param_table(cfg.model), mesh), P(mesh.axis_names)
+    weights, rows = sharding.partitions(model.param_table(cfg.model), mesh), sharding.rows(mesh)
 
-    @jax.shard_map(mesh=mesh, in_specs=(weights, rows, rows, P()), out_specs=(weights, P()))
-    def on_each_device(params: Params, batch: Batch, keys: Array, factor: ArrayLike) -> tuple:
+    @jax.shard_map(mesh=mesh, in_specs=(weights, rows, P(), P()), out_specs=(weights, P()))
+    def on_each_device(params: Params, rows: tuple, counts: Metrics, factor: ArrayLike) -> tuple:
         def loss(params: Params, batch: Batch, keys: Array) -> tuple[Array, Metrics]:
-            total, sums = _objective(cfg, mesh, params, batch, keys)
+            total, sums = _objective(cfg, mesh, counts, params, batch, keys)
             return total * factor, sums
 
         def accumulate(grads: Params, micro_batch: tuple) -> tuple[Params, Metrics]:
@@ -87,13 +88,12 @@ def gradients(
 
         params = sharding.as_own(mesh, weights, params)
         zeros = optax.tree.zeros_like(params)
-        grads, sums = lax.scan(accumulate, zeros, _micro_batches(cfg, (batch, keys)))
-        sums = lax.pmean(jax.tree.map(jnp.sum, sums), mesh.axis_names)
+        grads, sums = lax.scan(accumulate, zeros, _micro_batches(cfg, rows))
+        sums = lax.psum(jax.tree.map(jnp.sum, sums), mesh.axis_names)
         return sharding.pmean_gradients(mesh, weights, grads), sums
 
-    grads, sums = on_each_device(params, batch, keys, loss_scale / share)
-    metrics = {name: total / share for name, total in sums.items()} | {"tokens": tokens}
-    return jax.tree.map(lambda grad: grad / loss_scale, grads), metrics
+    grads, sums = on_each_device(params, (batch, keys), counts, loss_scale / share)
+    return jax.tree.map(lambda grad: grad / loss_scale, grads), modalities.means(sums, counts)
 
 
 def make_train_step(
@@ -139,15 +139,19 @@ def make_eval_step(cfg: Config, mesh: Mesh) -> Callable[[Params, Batch], Metrics
     """A batch's sums without dropout, and as "tokens" the count to divide them by."""
     weights = sharding.partitions(model.param_table(cfg.model), mesh)
 
-    @jax.jit
-    @jax.shard_map(mesh=mesh, in_specs=(weights, P(mesh.axis_names)), out_specs=P())
-    def eval_step(params: Params, batch: Batch) -> Metrics:
+    @jax.shard_map(mesh=mesh, in_specs=(weights, sharding.rows(mesh), P()), out_specs=P())
+    def on_each_device(params: Params, batch: Batch, counts: Metrics) -> Metrics:
         params = sharding.as_own(mesh, weights, params)
         _, sums = lax.map(
-            lambda micro_batch: _objective(cfg, mesh, params, micro_batch, None),
+            lambda micro_batch: _objective(cfg, mesh, counts, params, micro_batch, None),
             _micro_batches(cfg, batch),
         )
-        return lax.psum(jax.tree.map(jnp.sum, sums | {"tokens": batch.weights}), mesh.axis_names)
+        return lax.psum(jax.tree.map(jnp.sum, sums), mesh.axis_names)
+
+    @jax.jit
+    def eval_step(params: Params, batch: Batch) -> Metrics:
+        counts = model.count_targets(cfg.model, batch)
+        return on_each_device(params, batch, counts) | counts
 
     return eval_step
 
@@ -161,12 +165,12 @@ def _placed(cfg: Config, mesh: Mesh, tree: Any) -> Any:
 
 
 def init_state(cfg: Config, mesh: Mesh, params: Params | None = None) -> State:
-    """The state before the first update, with `params` or with weights made in their shards."""
+    """The state before the first update, with `params`. What those lack is made in its shards."""
     optimizer = optim.make_optimizer(cfg.optim, model.param_table(cfg.model), steps=0)
 
     @jax.jit
     def init(params: Params | None) -> State:
-        params = params or model.init_params(cfg.model, _key(cfg, _INIT))
+        params = model.init_params(cfg.model, _key(cfg, _INIT)) | (params or {})
         state = State(
             params=params,
             opt_state=optimizer.init(params),
@@ -202,8 +206,9 @@ def _evaluate(run: Run, mesh: Mesh, eval_step: Callable, params: Params) -> dict
             totals.update({name: total.item() for name, total in eval_step(params, batch).items()})
             bar.set_postfix_str(f"loss {totals['loss'] / max(totals['tokens'], 1):.3f}", False)
             bar.update()
-    tokens = max(totals.pop("tokens"), 1)
-    return {name: total / tokens for name, total in totals.items()}
+    counts = {name: float(totals.pop(name)) for name in list(totals) if name.endswith("tokens")}
+    means = modalities.without_absent(modalities.means(totals, counts))
+    return {name: float(mean) for name, mean in means.items() if name != "tokens"}
 
 
 def _starting_point(run: Run, mesh: Mesh, checkpoints: Checkpoints) -> tuple[State, dict | None]:
@@ -212,7 +217,7 @@ def _starting_point(run: Run, mesh: Mesh, checkpoints: Checkpoints) -> tuple[Sta
     if checkpoints.latest is None:
         shardings = utils.shardings(model.param_table(cfg.model), cfg.model, mesh)
         folder = run.init_folder
-        params = convert.load_params(folder, cfg.model, shardings) if folder else None
+        params = convert.load_params(folder, run.init_model, shardings) if folder else None
         return init_state(cfg, mesh, params), None
     if 0 < run.steps < checkpoints.latest:
         raise UserError(
@@ -268,7 +273,7 @@ def _loop(
 
 def train(cfg: Config) -> State:
     """Run or resume what `cfg` describes, export its best weights, and give the last state."""
-    mesh = utils.make_mesh(fsdp=cfg.mesh.fsdp)
+    mesh = utils.make_mesh(fsdp=cfg.mesh.fsdp, seq=cfg.mesh.seq)
     run = open_run(cfg, mesh)
     cfg = run.cfg
     if cfg.jax_smi:
@@ -283,7 +288,9 @@ def train(cfg: Config) -> State:
             cfg, report.progress, checkpoints, state.params, int(state.step)
         )
 
-    convert.export(run.out / "model", params, cfg.model, run.text.tokenizer, run.generation)
+    convert.export(
+        run.out / "model", params, cfg.model, run.text.tokenizer, run.generation, run.codebook
+    )
     print(f"The model is in {run.out / 'model'}")
     return state
 

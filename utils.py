@@ -16,8 +16,10 @@ from jax.sharding import PartitionSpec as P
 from PIL import Image
 from tqdm import tqdm
 
+import data
 import hosts
 import images
+import modalities
 import storage
 from config import Config, ModelConfig, UserError
 from examples import Examples
@@ -40,18 +42,19 @@ _SHOWN_CHARACTERS = 160
 # --- Devices ---
 
 
-def make_mesh(devices: list[Any] | None = None, *, fsdp: int = 1) -> Mesh:
-    """`devices`, or all there are: copies of the model along "data", its shards along "fsdp"."""
+def make_mesh(devices: list[Any] | None = None, *, fsdp: int = 1, seq: int = 1) -> Mesh:
+    """`devices`, or all: the model's copies on "data", its shards on "fsdp", a row on "seq"."""
     devices = devices or jax.devices()
-    count, fsdp = len(devices), fsdp or len(devices)
-    if count % fsdp:
-        fitting = [str(size) for size in range(1, count + 1) if count % size == 0]
-        raise UserError(
-            f"--mesh.fsdp {fsdp} does not divide the number of devices, {count}; "
-            f"give {' or '.join(fitting)}."
-        )
-    shape, types = (count // fsdp, fsdp), (AxisType.Auto, AxisType.Auto)
-    return jax.make_mesh(shape, ("data", "fsdp"), types, devices=devices)
+    left, what = len(devices), f"the number of devices, {len(devices)}"
+    for flag, size in ("--mesh.seq", seq), ("--mesh.fsdp", fsdp):
+        if size and left % size:
+            fitting = " or ".join(str(n) for n in range(1, left + 1) if left % n == 0)
+            raise UserError(f"{flag} {size} does not divide {what}; give {fitting}.")
+        if seq > 1:
+            left = len(devices) // seq
+            what = f"{left}, which is {len(devices)} devices over --mesh.seq {seq}"
+    shape = (left // fsdp, fsdp, seq) if fsdp else (1, left, seq)
+    return jax.make_mesh(shape, ("data", "fsdp", "seq"), (AxisType.Auto,) * 3, devices=devices)
 
 
 def fsdp_size(mesh: Mesh) -> int:
@@ -78,7 +81,7 @@ def computing(cfg: Config, mesh: Mesh) -> Iterator[Compute]:
     """Inside, products have the precision that `cfg` asks for. It gives the rest of that too."""
     dtype, matmuls = _PRECISIONS[precision(cfg, mesh)]
     with jax.default_matmul_precision(matmuls):
-        yield Compute(dtype, fsdp_size(mesh))
+        yield Compute(dtype, fsdp_size(mesh), seq=data.ring_size(mesh))
 
 
 def track_memory(folder: Path) -> None:
@@ -102,6 +105,8 @@ def _describe_devices(cfg: Config, mesh: Mesh) -> str:
         specs = jax.tree.leaves(param_table(cfg.model))
         held = sum(math.prod(s.shape) / (fsdp if s.partition(fsdp) else 1) for s in specs)
         parts.append(f"FSDP over {fsdp}: each holds {held / count_params(cfg.model):.1%}")
+    if (seq := data.ring_size(mesh)) > 1:
+        parts.append(f"each row on a ring of {seq}")
     return ", ".join(parts)
 
 
@@ -117,6 +122,8 @@ def _describe_model(cfg: Config) -> str:
             f"pictures of {model.image_size} pixels as {model.image_tokens} tokens{frozen}"
         )
     parts.append(f"vocabulary {model.vocab_size:,}")
+    if model.vision_codes:
+        parts.append(f"{model.vision_codes:,} vision codes, {model.frame_codes} a frame")
     return ", ".join(parts + ([f"from {cfg.init}"] if cfg.init else []))
 
 
@@ -151,6 +158,11 @@ def print_summary(run: Run, mesh: Mesh, start: int) -> None:
         notes.append(
             "No --data was given, so this trains on drawn shapes.\nFor real data, pass --data "
             "FOLDER, where each picture has its caption in a .txt of the same name."
+        )
+    elif not cfg.data and cfg.model.vision_codes:
+        notes.append(
+            "No --data was given, so this trains on drawn clips of moving shapes.\nFor real data, "
+            "run prepare.py on pictures or folders of frames, and pass its --out as --data."
         )
     elif not cfg.data:
         notes.append(
@@ -287,6 +299,7 @@ class Reporter:
     def update(self, step: int, device_metrics: dict[str, jax.Array]) -> None:
         """File the metrics of update `step`. This waits for the update to finish."""
         metrics = {name: value.item() for name, value in jax.device_get(device_metrics).items()}
+        metrics = modalities.without_absent(metrics)
         if metrics.pop("overflowed", False):
             metrics["grad_norm"] = None
             scale = metrics["loss_scale"]
@@ -338,7 +351,9 @@ class Reporter:
         if step not in self._evaluated:
             self._log({"step": step} | row)
         loss, accuracy = metrics["loss"], metrics["accuracy"]
-        tqdm.write(f"step {step:,}: held-out loss {loss:.4f}, accuracy {accuracy:.1%}")
+        each = [name for name in modalities.NAMES if f"{name}_loss" in metrics]
+        parts = "".join(f", {name} {metrics[f'{name}_loss']:.4f}" for name in each)
+        tqdm.write(f"step {step:,}: held-out loss {loss:.4f}{parts}, accuracy {accuracy:.1%}")
         sys.stdout.flush()
 
     def predictions(self, step: int, records: list[dict[str, str]]) -> None:
@@ -350,7 +365,7 @@ class Reporter:
             tqdm.write("".join(lines))
         sys.stdout.flush()
         journal = self._journals.get("predictions")
-        if not journal or any(row["step"] == step for row in journal.earlier):
+        if not journal or not records or any(row["step"] == step for row in journal.earlier):
             return
         for record in records:
             journal.add({"step": step} | record)

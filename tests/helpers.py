@@ -41,6 +41,7 @@ FAMILIES = {
         for family in ("gpt", "llama", "moe")
     },
 }
+LWM = replace(FAMILIES["llama"], vision_codes=30, frame_codes=4)
 FLORENCE = replace(
     PRESETS["florence_tiny"].model,
     **_SIZES,
@@ -141,7 +142,11 @@ def uneven_batch(cfg=MODEL):
     rng = np.random.default_rng(0)
     lengths = [0, 0, 3, 0, 4, 5, 3, 30, 9, 9, 20, 3, 25, 31, 32, 32]
     if not cfg.encoder_layers:
-        return decoder_batch([[random_document(rng, n + 1)] if n else [] for n in lengths], 32)
+        rows = [[random_document(rng, n + 1)] if n else [] for n in lengths]
+        if cfg.vision_codes:  # A few rows have them: none of the first device's, all of the last's.
+            for row, codes in (7, 20), (10, 3), (14, 31), (15, 12):
+                rows[row][0][1 : 1 + codes] = cfg.vocab_size + rng.integers(0, 32, codes)
+        return decoder_batch(rows, 32)
     documents = [[random_document(rng, n)] if n else [] for n in lengths]
     if not cfg.image_size:
         return batch_of([[(d[::-1], d) for d in row] for row in documents], 32)

@@ -13,7 +13,16 @@ import model
 import train
 import utils
 from config import Config
-from helpers import BYTES, FAMILIES, FLORENCE, assert_trees_close, norm, random_params, uneven_batch
+from helpers import (
+    BYTES,
+    FAMILIES,
+    FLORENCE,
+    LWM,
+    assert_trees_close,
+    norm,
+    random_params,
+    uneven_batch,
+)
 
 KEY = jax.random.key(3)
 
@@ -28,10 +37,12 @@ def without_a_mesh(cfg):
 
     def mean_loss(params):
         total, sums = model.objective(params, cfg, batch, dropout_keys=jax.random.split(KEY, 16))
-        return total / 206, {name: value / 206 for name, value in sums.items()} | {"tokens": 206}
+        counts = model.count_targets(cfg, batch)
+        over = {name: counts.get(f"{name.split('_')[0]}_tokens", 206) for name in sums}
+        return total / 206, counts | {name: sums[name] / over[name] for name in sums}
 
     grads, metrics = jax.jit(jax.grad(mean_loss, has_aux=True))(random_params(cfg))
-    assert norm(grads) > 0.5
+    assert norm(grads) > 0.5 and metrics["tokens"] == 206
     return grads, metrics
 
 
@@ -47,6 +58,30 @@ def test_raw_gradients_are_the_same_on_every_mesh_with_and_without_accumulation(
         for accum in (1, 2):
             result = on_a_mesh(Config(model=cfg, accum=accum), utils.make_mesh(fsdp=fsdp))
             assert_trees_close(result, without_a_mesh(cfg), 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("cfg", "fsdp", "seq"),
+    [
+        (with_dropout("gpt"), 2, 2),
+        (with_dropout("moe"), 2, 2),
+        (LWM, 2, 2),
+        (with_dropout("llama"), 0, 8),
+    ],
+    ids=["gpt", "moe", "lwm", "llama"],
+)
+def test_raw_gradients_are_the_same_with_rows_split_over_a_ring(cfg, fsdp, seq):
+    in_blocks = replace(cfg, attention_block=5, mlp_chunk=7)
+    result = on_a_mesh(Config(model=in_blocks, accum=2), utils.make_mesh(fsdp=fsdp, seq=seq))
+    assert_trees_close(result, without_a_mesh(cfg), 1e-5)
+
+
+def test_an_encoder_decoders_gradients_are_the_same_in_blocks():
+    cfg = with_dropout("bart")
+    in_blocks = replace(cfg, attention_block=10, mlp_chunk=7)
+    assert_trees_close(
+        on_a_mesh(Config(model=in_blocks), utils.make_mesh()), without_a_mesh(cfg), 1e-5
+    )
 
 
 def test_florences_gradients_with_drop_path_are_the_same_on_a_mixed_mesh():
@@ -81,11 +116,11 @@ def test_a_mesh_of_the_callers_with_only_a_data_axis_works():
     assert_trees_close(on_a_mesh(Config(model=cfg), mesh), without_a_mesh(cfg), 1e-5)
 
 
-def test_evaluation_is_the_same_under_fsdp_and_accumulation():
+def test_evaluation_is_the_same_under_fsdp_a_ring_and_accumulation():
     cfg = Config(model=FAMILIES["moe"], accum=2)
     params, batch = random_params(cfg.model), uneven_batch(cfg.model)
     expected = jax.jit(model.loss_sums, static_argnums=1)(params, cfg.model, batch)
-    actual = train.make_eval_step(cfg, utils.make_mesh(fsdp=4))(params, batch)
+    actual = train.make_eval_step(cfg, utils.make_mesh(fsdp=2, seq=2))(params, batch)
     assert_trees_close(actual, expected | {"tokens": 206}, 206 * 1e-5)
 
 
