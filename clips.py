@@ -113,10 +113,10 @@ def documents(
             mark = 0 if scored else store.UNSCORED
             if not isinstance(value, str):
                 parts.append((value, mark | store.CODE))
+            elif control:
+                parts.append(([getattr(tokenizer, value)], mark))
             else:
-                parts.append(
-                    ([getattr(tokenizer, value)] if control else encode(tokenizer, value), mark)
-                )
+                parts.append((encode(tokenizer, value, "the field"), mark))
         ids, marks = zip(*parts, ([tokenizer.eos], 0), strict=True)
         yield np.concatenate(ids), np.repeat(marks, list(map(len, ids)))
 

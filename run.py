@@ -182,6 +182,23 @@ def _as_recorded(cfg: Config, out: Path, recorded: dict[str, Any]) -> Config:
 # --- The open choices ---
 
 
+def _with_vision(cfg: Config, text: ModelConfig, notes: list[str]) -> ModelConfig:
+    """The `text` model of --init with the codes of `cfg`, and with its reach if that is longer."""
+    if text.encoder_layers:
+        raise UserError(f"--init {cfg.init} has an encoder, and vision codes need a decoder.")
+    changes = {name: getattr(cfg.model, name) for name in layouts.VISION}
+    notes.append(f"{cfg.init} reads only text, so the vision tables start fresh.")
+    if text.positions == "rope":
+        changes["max_positions"] = max(text.max_positions, cfg.model.max_positions)
+        if cfg.model.rope_base > text.rope_base:
+            changes["rope_base"] = cfg.model.rope_base
+            notes.append(
+                f"Its RoPE base rises to {cfg.model.rope_base:g}; "
+                f"--model.rope-base {text.rope_base:g} keeps it."
+            )
+    return replace(text, **changes)
+
+
 def _with_init(cfg: Config, folder: Path, notes: list[str]) -> Config:
     """`cfg` with the architecture and the tokenizer of the model in `folder`."""
     preset = PRESETS.get(cfg.preset, Config())
@@ -189,14 +206,7 @@ def _with_init(cfg: Config, folder: Path, notes: list[str]) -> Config:
     if cfg.model.image_size and not model.image_size:
         raise UserError(f"--init {cfg.init} has no image encoder; give a Florence-2 model.")
     if cfg.model.vision_codes and not model.vision_codes:
-        if model.encoder_layers:
-            raise UserError(f"--init {cfg.init} has an encoder, and vision codes need a decoder.")
-        codes = {name: getattr(cfg.model, name) for name in layouts.VISION}
-        model = replace(model, **codes)
-        notes.append(f"{cfg.init} reads only text, so the vision tables start fresh.")
-        if model.positions == "rope":  # A clip needs more positions than the text model had.
-            model = replace(model, max_positions=max(model.max_positions, cfg.model.max_positions))
-            notes.append(f"Its RoPE base is {model.rope_base:g}; --model.rope-base can raise it.")
+        model = _with_vision(cfg, model, notes)
     stretched = {}
     for name in layouts.ARCHITECTURE:
         asked, loaded = getattr(cfg.model, name), getattr(model, name)

@@ -190,12 +190,12 @@ def with_markup(tokenizer: Tokenizer, *, mask: bool = False) -> Tokenizer:
     return replace(tokenizer, backend=backend)
 
 
-def encode(tokenizer: Tokenizer, text: str) -> list[int]:
+def encode(tokenizer: Tokenizer, text: str, what: str = "the prompt") -> list[int]:
     """The ids of `text`, with no BOS or EOS."""
     try:
         return tokenizer.backend.encode(text).ids
     except Exception as error:  # tokenizers raises nothing narrower.
-        raise UserError(f"the tokenizer cannot encode {text!r:.60} ({error}).") from error
+        raise UserError(f"the tokenizer cannot encode {what} {text!r:.60} ({error}).") from error
 
 
 def printable(text: str) -> str:

@@ -82,6 +82,12 @@ def test_two_hosts_train_evaluate_save_and_resume_as_one_process_does(capsys):
     assert_same_run("two", state, "one")
 
 
+def test_a_ring_across_two_hosts_trains_as_one_process_does():
+    first, _ = succeeded(on_two_hosts("--steps", 3, "--mesh.seq", 4, "--out", "two"))
+    assert "on 2 hosts, each row on a ring of 4" in first.stdout
+    assert_same_run("two", run_gpt(*FLAGS, "--steps", 3, "--out", "one"), "one")
+
+
 PLANT = f"""
 import sys
 sys.path.insert(0, {str(ROOT)!r})

@@ -20,7 +20,7 @@ import model
 import train
 import utils
 from benchmarks.shapes import describe
-from config import PRESETS, Config, UserError
+from config import PRESETS, Config, UserError, parse_args
 from helpers import (
     BYTES,
     FAMILIES,
@@ -35,6 +35,7 @@ from helpers import (
     uneven_batch,
     write_jsonl,
 )
+from run import open_run
 
 LLAMA = FAMILIES["llama"]
 
@@ -123,6 +124,14 @@ def test_a_text_llama_gets_vision_tables_and_its_export_loads_here_and_in_transf
         assert {"eval_text_accuracy", "eval_vision_accuracy"} < row.keys()
     with pytest.raises(SystemExit, match=r"has no codebook\.safetensors for its 30 codes"):
         generate.main(["run", "--prompt", "x", "--out", "x.png"])
+
+
+@pytest.mark.parametrize(("flags", "base"), [("", 5e7), ("--model.rope-base 1e4", 1e4)])
+def test_lwm_7b_stretches_the_text_model_that_it_starts_from(flags, base):
+    convert.export(Path("llama"), random_params(LLAMA), LLAMA, BYTES)
+    cfg = parse_args(f"--preset lwm_7b --init llama {flags}".split())
+    ours = open_run(cfg, utils.make_mesh()).cfg.model
+    assert (ours.width, ours.max_positions, ours.rope_base) == (32, 2**20, base)
 
 
 def test_a_text_model_learns_only_the_fields_without_brackets(tmp_path):

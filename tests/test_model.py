@@ -153,7 +153,7 @@ def test_dropout_keeps_the_mean_and_has_no_pattern():
 def test_every_dropout_in_the_model_has_a_seed_of_its_own(monkeypatch):
     seen = []
 
-    def spy(x, rate, seeds):
+    def spy(x, rate, seeds, places):
         jax.debug.callback(lambda seeds: seen.append(int(seeds[0])), seeds)
         return x
 

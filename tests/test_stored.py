@@ -7,7 +7,10 @@ from pathlib import Path
 import jax
 import pytest
 
+import codebook
 import convert
+import generate
+import images
 import run
 import store
 import train
@@ -29,6 +32,10 @@ DECODER_FLAGS = """--preset moe_tiny --data data.jsonl --tokenizer bytes --seq-l
 FLORENCE_FLAGS = """--preset florence_tiny --data pictures --tokenizer bytes --batch-size 8
 --model.width 4 --model.heads 2 --model.mlp-width 4 --model.max-positions 64 --model.image-size 8
 --model.image-widths 4 4 --predictions 0 --no-jax-smi --out florence-run"""
+# And for format-1/lwm-run, after: prepare.py pictures --out clips --grid 2 --patch 1
+LWM_FLAGS = """--preset lwm_tiny --data clips --tokenizer bytes --batch-size 8 --seq-len 48
+--model.width 4 --model.heads 2 --model.mlp-width 4 --model.decoder-layers 1 --predictions 0
+--no-jax-smi --out lwm-run"""
 
 
 @pytest.fixture(autouse=True)
@@ -84,11 +91,21 @@ def test_a_captioning_run_of_format_1_opens_whole(capsys):
     assert f"held-out loss {loss:.4f}" in capsys.readouterr().out
 
 
+def test_a_run_and_a_codebook_with_vision_codes_of_format_1_open_whole():
+    loaded = generate.load("lwm-run")
+    weights = convert.load_params(Path("lwm-run/model"), loaded.cfg)
+    assert_trees_close(go_on(2, LWM_FLAGS).params, weights, 0)
+    record = json.loads(Path("clips/clips.jsonl").read_text().splitlines()[0])
+    blue = images.load_image(Path("pictures/blue.png"), 2)
+    assert (codebook.decode(loaded.codebook, record["vision"]) == blue).all()
+
+
 @pytest.mark.parametrize(
     ("flags", "folder"),
     [
         ("--preset bart_tiny", "bart_tiny-50a59c6a"),
         ("--preset bart_base --data a --optim.name sgd_agc", "bart_base-c42eb976"),
+        ("--preset llama_7b", "llama_7b-b011c94f"),
     ],
 )
 def test_a_released_command_still_finds_its_default_folder(flags, folder):
