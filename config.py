@@ -352,7 +352,7 @@ class Config:
     # The run's folder, local or gs://BUCKET/PATH. Without it, runs/PRESET-HASH, from the settings
     # that define the run.
     out: str | None = None
-    # Where token stores are kept. Without it, $PLAINTRAIN_CACHE or ~/.cache/plaintrain.
+    # For token stores and compiled steps. Without it, $PLAINTRAIN_CACHE or ~/.cache/plaintrain.
     cache_dir: str | None = None
 
     # Length of the run in updates; 0 only evaluates.
@@ -375,6 +375,9 @@ class Config:
     seq_len: int = 256
     # Type of the computation; weights stay float32. auto: bf16 on accelerators, fp32 on a CPU.
     precision: Literal["auto", "fp32", "tf32", "bf16", "fp16"] = "auto"
+    # auto: splash on TPU v4 and later, cuDNN on a GPU, each where the precision and the shapes
+    # allow, else XLA's operations. On a CPU, splash is interpreted, which is slow.
+    attention: Literal["auto", "xla", "splash"] = "auto"
     # Seeds the weights, the order of the rows, the noise and the dropout.
     seed: int = 0
 
@@ -394,6 +397,12 @@ class Config:
     wandb: Literal["disabled", "offline", "online"] = "disabled"
     # Keep a device memory profile in OUT/jax-smi for the jax-smi viewer.
     jax_smi: bool = True
+    # Trace this many updates, after the first two of this start, into OUT/profile.
+    profile: int = 0
+    # Keep compiled steps in the cache, so that a restart does not compile again.
+    compilation_cache: bool = True
+    # Do not train: compile the step for this TPU slice, such as v5e:4x4, and say what it takes.
+    plan: str | None = None
 
     model: ModelConfig = ModelConfig()
     noise: NoiseConfig = NoiseConfig()
@@ -406,7 +415,7 @@ class Config:
         _check_range(self, "", 0, math.inf, "tokens", "log_every", "eval_every", "save_every")
         _check_range(self, "", 1, math.inf, "batch_size", "rows_per_accelerator", "rows_on_cpu")
         _check_range(self, "", 1, math.inf, "accum")
-        _check_range(self, "", 0, math.inf, "patience", "predictions", "max_frames")
+        _check_range(self, "", 0, math.inf, "patience", "predictions", "max_frames", "profile")
         _check_range(self, "", 4, math.inf, "seq_len")
         _check_range(self, "", 0, 0.5, "eval_fraction")
         if [self.steps, self.epochs, self.tokens].count(None) < 2:

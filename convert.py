@@ -86,10 +86,10 @@ def _parts(cfg: ModelConfig) -> dict[str, list[_Part]]:
 # --- In ---
 
 
-def find_model(name: str) -> Path:
+def find_model(name: str, *, weights: bool = True) -> Path:
     """The folder of a model that is given by its folder, its run's folder or its hub name."""
-    files = ["*config.json", "model*.safetensors*", "tokenizer*.json", "vocab.json", "merges.txt"]
-    folder = hub.model_folder(name, [*files, _VISION, codebook.FILE])
+    files = ["*config.json", "tokenizer*.json", "vocab.json", "merges.txt", codebook.FILE]
+    folder = hub.model_folder(name, files + ["model*.safetensors*", _VISION] * weights)
     for candidate in (folder, folder / "model"):
         if (candidate / "config.json").is_file():
             return candidate

@@ -6,6 +6,7 @@ The layers of a stack share arrays whose first axis is the layer, so that a scan
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -15,6 +16,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import PartitionSpec as P
 from jax.typing import DTypeLike
 
+from attention import KernelName
 from config import ModelConfig
 
 # B batch, T length, D model width, E experts
@@ -32,6 +34,7 @@ class ParamSpec:
     gain: float = 1.0  # on the standard deviation that it starts with
     kernel: int = 0  # of a convolution, the side: its rows are (inputs, kernel, kernel)
     frozen: bool = False
+    exact: bool = False  # a matrix or table that is used in float32 at any precision
 
     @property
     def outer_axes(self) -> int:
@@ -179,15 +182,31 @@ class Compute(NamedTuple):
     fsdp: int = 1  # Above 1, the pass is inside a shard_map and has one device's shards.
     scan: Callable[..., tuple[Array, Any]] = scan_layers
     seq: int = 1  # Above 1, so many devices in a shard_map each take a part of every row.
+    kernel: KernelName = "xla"  # of attention
 
 
-def gather(table: Params, shards: Params, fsdp: int, *, layer: bool = False) -> Params:
+@partial(jax.custom_vjp, nondiff_argnums=(1, 2))
+def _all_gather(shard: Array, axis: int, dtype: DTypeLike) -> Array:
+    """The weights travel as `dtype`, which they will be used in. Their gradients add in float32."""
+    return lax.all_gather(shard.astype(dtype), "fsdp", axis=axis, tiled=True).astype(shard.dtype)
+
+
+_all_gather.defvjp(
+    lambda shard, axis, dtype: (_all_gather.fun(shard, axis, dtype), None),
+    lambda axis, _, __, grad: (lax.psum_scatter(grad, "fsdp", scatter_dimension=axis, tiled=True),),
+)
+
+
+def gather(
+    table: Params, shards: Params, fsdp: int, *, layer: bool = False, dtype: DTypeLike = "float32"
+) -> Params:
     """Whole weights from a device's shards: one `layer`'s, or all those outside the layers."""
 
     def whole(spec: ParamSpec, shard: Array) -> Array:
         axes = tuple(spec.partition(fsdp))[layer:]
         if "fsdp" not in axes or spec.stacked != layer:
             return shard
-        return lax.all_gather(shard, "fsdp", axis=axes.index("fsdp"), tiled=True)
+        is_cast = spec.role in ("matrix", "embedding") and not spec.exact
+        return _all_gather(shard, axes.index("fsdp"), dtype if is_cast else "float32")
 
     return jax.tree.map(whole, table, shards) if fsdp > 1 else shards

@@ -115,7 +115,7 @@ def param_table(cfg: ModelConfig) -> Params:
     if cfg.activation == "swiglu":
         feed_forward["gate"] = matrix(D, F)
     if E:
-        feed_forward["router"] = {"weight": ParamSpec((D, E), "matrix")}
+        feed_forward["router"] = {"weight": ParamSpec((D, E), "matrix", exact=True)}
     block = {"self_attention": attention, "mlp": feed_forward}
 
     table: Params = {"embed": ParamSpec((V, D), "embedding")}
@@ -183,7 +183,9 @@ def _attention(
     v_BSHK = _heads(w["v"], cfg, memory_BSD)
     causal = isinstance(rows, Batch) and not encoded
     arrays = q_BTHK, k_BSHK, v_BSHK, rows.segments, segments_BS
-    y_BTHK = attend(*arrays, causal=causal, block=cfg.attention_block, ring=how.seq)
+    y_BTHK = attend(
+        *arrays, causal=causal, block=cfg.attention_block, ring=how.seq, kernel=how.kernel
+    )
     return linear(w["out"], y_BTHK.reshape(x_BTD.shape))
 
 
@@ -263,7 +265,7 @@ def _stack(
     source: Any = getattr(rows, "source", None)
 
     def layer(shards: Params, number: Array, x_BTD: Array, memory_BSD: Any) -> tuple[Array, Any]:
-        w = gather(param_table(cfg)[name]["layers"], shards, how.fsdp, layer=True)
+        w = gather(param_table(cfg)[name]["layers"], shards, how.fsdp, layer=True, dtype=how.dtype)
         encoded = source and (memory_BSD, source.segments)
         return _block(w, cfg, x_BTD, rows, fold(seeds_B, number + 1), encoded, how)
 
@@ -323,7 +325,7 @@ def objective(
     counts = counts or count_targets(cfg, batch)
     batch = ring.own_part(batch, how.seq)
     seeds_B = None if dropout_keys is None else jax.vmap(jax.random.bits)(dropout_keys)
-    params = gather(param_table(cfg), params, how.fsdp)
+    params = gather(param_table(cfg), params, how.fsdp, dtype=how.dtype)
     x_BTD, aux = _forward(params, cfg, batch, seeds_B, how)
     with jax.named_scope("loss"):
         total, sums = modalities.cross_entropy(

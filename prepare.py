@@ -165,10 +165,15 @@ def _documents(cfg: Config, text: _Text, files: list[Path], label: str) -> Itera
     )
 
 
+def cache_folder(cfg: Config) -> Path:
+    """Where all that can be made again is kept."""
+    home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "plaintrain"
+    return Path(cfg.cache_dir or os.environ.get("PLAINTRAIN_CACHE") or home).expanduser()
+
+
 def _cached(cfg: Config, name: str, build: Callable[[Path], None]) -> Path:
     """The cache's folder `name`, which `build` fills if it is not there yet."""
-    home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "plaintrain"
-    cache = Path(cfg.cache_dir or os.environ.get("PLAINTRAIN_CACHE") or home).expanduser()
+    cache = cache_folder(cfg)
     folder = cache / name
     if not folder.exists():
         cache.mkdir(parents=True, exist_ok=True)
@@ -196,10 +201,26 @@ def _bpe_documents(cfg: Config, text: _Text) -> Iterator[str]:
                 break
 
 
+def _bpe_size(cfg: Config) -> int | None:
+    """None if --tokenizer names one that exists already."""
+    if not (match := re.fullmatch(r"bpe(?::(.*))?", cfg.tokenizer)):
+        return None
+    size, least = match[1] or str(_BPE_SIZE), load_tokenizer("bytes").vocab_size
+    if not size.isdecimal() or int(size) < least:
+        raise UserError(f"--tokenizer {cfg.tokenizer} needs a size of {least} or more: bpe:8192.")
+    return int(size)
+
+
+def tokenizer_size(cfg: Config) -> int:
+    """The most ids that the run's tokenizer will have."""
+    for_decoder = cfg.model.encoder_layers == 0
+    size = _bpe_size(cfg) or load_tokenizer(cfg.tokenizer, for_decoder=for_decoder).vocab_size
+    return size + bool(cfg.model.image_size)
+
+
 def _tokenizer(cfg: Config, text: _Text, eval_text: _Text | None) -> Tokenizer:
     for_decoder = cfg.model.encoder_layers == 0
-    match = re.fullmatch(r"bpe(?::(.*))?", cfg.tokenizer)
-    if not match:
+    if (size := _bpe_size(cfg)) is None:
         return load_tokenizer(cfg.tokenizer, for_decoder=for_decoder)
     if eval_text and bool(eval_text.largest_ids) != bool(text.largest_ids):
         raise UserError("to use text beside .bin files, name the --tokenizer that made those.")
@@ -211,15 +232,10 @@ def _tokenizer(cfg: Config, text: _Text, eval_text: _Text | None) -> Tokenizer:
         )
         return numbers_tokenizer(ids, for_decoder=for_decoder)
 
-    size = match[1] or str(_BPE_SIZE)
-    least = load_tokenizer("bytes").vocab_size
-    if not size.isdecimal() or int(size) < least:
-        raise UserError(f"--tokenizer {cfg.tokenizer} needs a size of {least} or more: bpe:8192.")
-
     def build(folder: Path) -> None:
-        save_tokenizer(train_bpe(_bpe_documents(cfg, text), int(size)), folder)
+        save_tokenizer(train_bpe(_bpe_documents(cfg, text), size), folder)
 
-    folder = _cached(cfg, f"bpe-{_digest(text.digest, int(size))}", build)
+    folder = _cached(cfg, f"bpe-{_digest(text.digest, size)}", build)
     return load_tokenizer(str(folder), for_decoder=for_decoder)
 
 

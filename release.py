@@ -151,7 +151,9 @@ def step(
     parts, counts = cfg.optim.accum, model.count_targets(cfg.model, batch)
     specs = jax.tree.map(lambda placed: placed.spec, utils.shardings(trained, cfg.model, mesh))
 
-    @jax.shard_map(mesh=mesh, in_specs=(specs, sharding.rows(mesh), P()), out_specs=(specs, P()))
+    @sharding.shard_map(
+        cfg, mesh, in_specs=(specs, sharding.rows(mesh), P()), out_specs=(specs, P())
+    )
     def on_each_device(trained: Trained, rows: tuple[Batch, Array], counts: dict) -> tuple:
         share = jnp.maximum(counts["tokens"], 1) / (mesh.size * parts)  # an average micro-batch's
 

@@ -178,7 +178,8 @@ def attend_in_blocks(
         """(B, T, ...) as (B, M, C, ...). Each piece is padded by itself."""
         length, rest = x.shape[1] // pieces, x.shape[2:]
         count = math.ceil(length / block)
-        C = math.ceil(length / count / kernel.multiple) * kernel.multiple
+        C = math.ceil(length / count)
+        C += -C % kernel.multiple(C)
         padding = [(0, 0), (0, 0), (0, count * C - length), *[(0, 0)] * len(rest)]
         return jnp.pad(x.reshape(B, pieces, length, *rest), padding).reshape(B, -1, C, *rest)
 

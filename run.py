@@ -22,19 +22,28 @@ import storage
 from codebook import Codebook
 from config import PRESETS, Config, ModelConfig, UserError
 from examples import Examples
-from prepare import Prepared, find_data, prepare
+from prepare import Prepared, find_data, prepare, tokenizer_size
 from store import Corpus
 from tokenizer import Tokenizer, has_tokenizer, save_tokenizer
 
 FORMAT = 1
 
 # These may differ between the hosts of a run.
-_PER_HOST = {"cache_dir", "wandb", "jax_smi", "hosts.coordinator", "hosts.count", "hosts.index"}
+_PER_HOST = {
+    "cache_dir",
+    "wandb",
+    "jax_smi",
+    "compilation_cache",
+    "profile",
+    "hosts.coordinator",
+    "hosts.count",
+    "hosts.index",
+}
 # These may change when a run goes on. All other settings define it.
 _FREE = _PER_HOST | {"out", "steps", "epochs", "tokens", "log_every", "eval_every", "save_every"}
 _FREE |= {"accum", "mesh.fsdp", "mesh.seq", "model.remat", "model.unroll"}
 _FREE |= {"model.loss_chunk", "model.attention_block", "model.mlp_chunk"}
-_FREE |= {"gradient_release", "keep_best", "patience", "predictions"}
+_FREE |= {"gradient_release", "keep_best", "patience", "predictions", "attention", "plan"}
 # These are compared by what they hold, so that files may move.
 _BY_CONTENT = {"data", "eval_data", "tokenizer"}
 _OUTPUTS = ("checkpoints", "metrics.jsonl", "predictions.jsonl", "model", "tokenizer")
@@ -318,13 +327,8 @@ def _with_vocabulary(cfg: Config, text: Prepared) -> Config:
     return replace(cfg, model=replace(cfg.model, vocab_size=cfg.model.vocab_size or needed))
 
 
-def _settle(cfg: Config, mesh: Mesh) -> Run:
-    """The run that `cfg` describes, with nothing written yet. The quick checks come first."""
-    if cfg.steps is None and cfg.epochs is None and cfg.tokens is None:
-        raise UserError("the run has no length; give --steps, --epochs or --tokens.")
-    out, notes = _folder(cfg), list[str]()
-    record = _read_record(out)
-    init_folder = None if cfg.init is None else convert.find_model(cfg.init)
+def _with_model(cfg: Config, mesh: Mesh, init_folder: Path | None, notes: list[str]) -> Config:
+    """`cfg` with the model of --init, if that suits the other settings."""
     if init_folder:
         cfg = _with_init(cfg, init_folder, notes)
     elif cfg.preset.startswith("florence2"):
@@ -343,6 +347,25 @@ def _settle(cfg: Config, mesh: Mesh) -> Run:
             f"--seq-len {cfg.seq_len} is past the model's {cfg.model.max_positions} positions; "
             + ("lower it." if fixed else "lower it, or raise --model.max-positions.")
         )
+    return cfg
+
+
+def without_data(cfg: Config, mesh: Mesh) -> tuple[Config, int]:
+    """The settled config and batch size of a fresh run, as far as no data or weights decide them."""
+    folder = None if cfg.init is None else convert.find_model(cfg.init, weights=False)
+    cfg = _with_model(cfg, mesh, folder, [])
+    vocab_size = cfg.model.vocab_size or tokenizer_size(cfg)
+    return replace(cfg, model=replace(cfg.model, vocab_size=vocab_size)), _batch_size(cfg, mesh, [])
+
+
+def _settle(cfg: Config, mesh: Mesh) -> Run:
+    """The run that `cfg` describes, with nothing written yet. The quick checks come first."""
+    if cfg.steps is None and cfg.epochs is None and cfg.tokens is None:
+        raise UserError("the run has no length; give --steps, --epochs or --tokens.")
+    out, notes = _folder(cfg), list[str]()
+    record = _read_record(out)
+    init_folder = None if cfg.init is None else convert.find_model(cfg.init)
+    cfg = _with_model(cfg, mesh, init_folder, notes)
     cfg, book = _with_codebook(cfg, init_folder)
     if record:
         cfg = _as_recorded(cfg, out, record["config"])

@@ -1,13 +1,17 @@
 """Weights inside a shard_map: which part a device has, and how devices agree on its gradient."""
 
+from collections.abc import Callable
+from typing import Any
+
 import jax
 from jax import Array, lax
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
+from config import Config
 from data import row_sharding
 from layers import Params
-from utils import fsdp_size
+from utils import attention_kernel, fsdp_size
 
 
 def partitions(table: Params, mesh: Mesh) -> Params:
@@ -18,6 +22,12 @@ def partitions(table: Params, mesh: Mesh) -> Params:
 def rows(mesh: Mesh) -> P:
     """How a batch is split."""
     return row_sharding(mesh).spec
+
+
+def shard_map(cfg: Config, mesh: Mesh, *, in_specs: Any, out_specs: Any) -> Callable:
+    """JAX's, which checks what differs between devices. The fused kernels cannot tell it."""
+    checked = attention_kernel(cfg, mesh) == "xla"
+    return jax.shard_map(mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=checked)
 
 
 def _copies(mesh: Mesh, partition: P) -> tuple[str, ...]:

@@ -33,7 +33,7 @@ class Kernel(NamedTuple):
     # From those, the output and log-sum-exp over all tiles and the output's gradient,
     # to this tile's share of the gradients of q, k and v.
     backward: Callable[..., tuple[Array, Array, Array]]
-    multiple: int = 1  # what a block's length must divide by
+    multiple: Callable[[int], int] = lambda _: 1  # from a length, what to pad it to a multiple of
 
 
 def _scores(q_GRTK: Array, k_GSK: Array, mask: Mask) -> Array:

@@ -25,6 +25,7 @@ import hosts
 import modalities
 import model
 import optim
+import plan
 import predictions
 import release
 import sharding
@@ -76,7 +77,7 @@ def gradients(
     keys = jax.random.split(key, len(batch.weights))
     weights, rows = sharding.partitions(model.param_table(cfg.model), mesh), sharding.rows(mesh)
 
-    @jax.shard_map(mesh=mesh, in_specs=(weights, rows, P(), P()), out_specs=(weights, P()))
+    @sharding.shard_map(cfg, mesh, in_specs=(weights, rows, P(), P()), out_specs=(weights, P()))
     def on_each_device(params: Params, rows: tuple, counts: Metrics, factor: ArrayLike) -> tuple:
         def loss(params: Params, batch: Batch, keys: Array) -> tuple[Array, Metrics]:
             total, sums = _objective(cfg, mesh, counts, params, batch, keys)
@@ -139,7 +140,7 @@ def make_eval_step(cfg: Config, mesh: Mesh) -> Callable[[Params, Batch], Metrics
     """A batch's sums without dropout, and as "tokens" the count to divide them by."""
     weights = sharding.partitions(model.param_table(cfg.model), mesh)
 
-    @jax.shard_map(mesh=mesh, in_specs=(weights, sharding.rows(mesh), P()), out_specs=P())
+    @sharding.shard_map(cfg, mesh, in_specs=(weights, sharding.rows(mesh), P()), out_specs=P())
     def on_each_device(params: Params, batch: Batch, counts: Metrics) -> Metrics:
         params = sharding.as_own(mesh, weights, params)
         _, sums = lax.map(
@@ -302,6 +303,8 @@ def main(args: Sequence[str] | None = None) -> None:
     """Train as the command line says. What a user can mend ends in one message."""
     try:
         cfg = parse_args(args)
+        if cfg.plan is not None:
+            return plan.show(cfg, make_train_step, state_shapes)
         hosts.connect(cfg.hosts)
         with hosts.only_first_prints():
             train(cfg)

@@ -16,6 +16,7 @@ from jax.sharding import PartitionSpec as P
 from PIL import Image
 from tqdm import tqdm
 
+import attention
 import data
 import hosts
 import images
@@ -76,12 +77,26 @@ def precision(cfg: Config, mesh: Mesh) -> str:
     return "fp32" if mesh.devices.flat[0].platform == "cpu" else "bf16"
 
 
+def attention_kernel(cfg: Config, mesh: Mesh) -> attention.KernelName:
+    """`cfg.attention`, settled for these devices."""
+    device, length = mesh.devices.flat[0], cfg.model.image_tokens + cfg.seq_len
+    if cfg.attention == "splash" and device.platform == "cpu":
+        return "interpreted splash"
+    ring = data.ring_size(mesh)
+    best = attention.best_kernel(cfg.model, device, precision(cfg, mesh), length, ring)
+    if cfg.attention == "splash" and best != "splash":
+        raise UserError("--attention splash needs a TPU from v4 on and bf16; give auto instead.")
+    return "xla" if cfg.attention == "xla" else best
+
+
 @contextmanager
 def computing(cfg: Config, mesh: Mesh) -> Iterator[Compute]:
     """Inside, products have the precision that `cfg` asks for. It gives the rest of that too."""
     dtype, matmuls = _PRECISIONS[precision(cfg, mesh)]
     with jax.default_matmul_precision(matmuls):
-        yield Compute(dtype, fsdp_size(mesh), seq=data.ring_size(mesh))
+        yield Compute(
+            dtype, fsdp_size(mesh), seq=data.ring_size(mesh), kernel=attention_kernel(cfg, mesh)
+        )
 
 
 def track_memory(folder: Path) -> None:
@@ -107,6 +122,7 @@ def _describe_devices(cfg: Config, mesh: Mesh) -> str:
         parts.append(f"FSDP over {fsdp}: each holds {held / count_params(cfg.model):.1%}")
     if (seq := data.ring_size(mesh)) > 1:
         parts.append(f"each row on a ring of {seq}")
+    parts.append(f"{attention_kernel(cfg, mesh)} attention")
     return ", ".join(parts)
 
 
@@ -137,17 +153,27 @@ def _describe_corpus(corpus: Corpus | Examples, rows: int) -> str:
     return f"{documents}, {len(corpus):,} tokens, {rows:,} rows"
 
 
+def _describe_batch(cfg: Config, rows: int, most: str = "") -> str:
+    micro = f" in {cfg.micro_batches} micro-batches" if cfg.micro_batches > 1 else ""
+    return f"{rows} rows x {most}{cfg.seq_len} tokens{micro}"
+
+
+def print_plan(cfg: Config, mesh: Mesh, rows: int) -> None:
+    """The part of the summary that needs no data."""
+    print(f"devices   {_describe_devices(cfg, mesh)}\nmodel     {_describe_model(cfg)}")
+    print(f"a step    {_describe_batch(cfg, rows)}, {cfg.optim.name}", flush=True)
+
+
 def print_summary(run: Run, mesh: Mesh, start: int) -> None:
     """Say what is about to happen, and every choice that was made for the user."""
     cfg, epochs = run.cfg, run.steps * run.batch_size / run.train_rows.count
-    micro = f" in {cfg.micro_batches} micro-batches" if cfg.micro_batches > 1 else ""
     most = "up to " if isinstance(run.text.train, Examples) else ""
     lines = {
         "devices": _describe_devices(cfg, mesh),
         "model": _describe_model(cfg),
         "data": _describe_corpus(run.text.train, run.train_rows.count),
         "held out": _describe_corpus(run.text.held_out, run.eval_rows.count),
-        "steps": f"{run.steps:,} of {run.batch_size} rows x {most}{cfg.seq_len} tokens{micro} "
+        "steps": f"{run.steps:,} of {_describe_batch(cfg, run.batch_size, most)} "
         f"({epochs:.1f} epochs), {cfg.optim.name} at {cfg.optim.lr:g}",
         "output": str(run.out),
     }

@@ -48,8 +48,8 @@ def param_table(cfg: ModelConfig) -> Params:
         inputs = C
     table = jax.tree.map(lambda spec: replace(spec, frozen=cfg.freeze_image_encoder), table)
     table["image_projector"] = {
-        "rows": ParamSpec((cfg.image_positions, inputs // 2), "embedding"),
-        "columns": ParamSpec((cfg.image_positions, inputs // 2), "embedding"),
+        "rows": ParamSpec((cfg.image_positions, inputs // 2), "embedding", exact=True),
+        "columns": ParamSpec((cfg.image_positions, inputs // 2), "embedding", exact=True),
         "out": {"weight": ParamSpec((inputs, cfg.width), "matrix")},
         "norm": layer_norm(cfg.width),
     }
@@ -159,7 +159,7 @@ def _stage(
     }
 
     def layer(shards: Params, number: Array, x_BYXC: Array, _: Array | None) -> tuple[Array, dict]:
-        w = gather(param_table(cfg)[name]["layers"], shards, how.fsdp, layer=True)
+        w = gather(param_table(cfg)[name]["layers"], shards, how.fsdp, layer=True, dtype=how.dtype)
         for half, (kind, attention) in enumerate(attentions.items()):
             block = 2 * (sum(cfg.image_depths[:stage]) + number) + half
             rate = cfg.drop_path * block / (2 * sum(cfg.image_depths) - 1)

@@ -1,0 +1,112 @@
+"""The TPU's fused attention kernel, for whole rows and as the tiles of a ring.
+
+It takes scaled queries, one row at a time with the heads first, in lengths that 128 divides.
+"""
+
+import math
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental.pallas.ops.tpu.splash_attention import splash_attention_kernel as library
+from jax.experimental.pallas.ops.tpu.splash_attention import splash_attention_mask as masks
+
+import tiles
+
+# B batch, T query length, S key length, H query heads, G key heads, K head width
+
+# A longer row goes through ring.py, in tiles of this side. Unlike the kernel, that skips what lies
+# between two documents.
+LONGEST = 4096
+
+_LANES, _BLOCK = 128, 512
+
+
+def _block(length: int) -> int:
+    """The kernel's own tile, for a length that 128 divides."""
+    return max(size for size in range(_LANES, _BLOCK + 1, _LANES) if length % size == 0)
+
+
+def _multiple(length: int) -> int:
+    """What to pad a length to a multiple of, so that the kernel's tiles are not small."""
+    return math.ceil(length / math.ceil(length / _BLOCK) / _LANES) * _LANES
+
+
+def _kernel(q_HTK: Any, k_GSK: Any, causal: bool, **options: Any) -> Any:
+    (H, T, _), S = q_HTK.shape[-3:], k_GSK.shape[-2]
+    queries, keys = _block(T), _block(S)
+    sizes = library.BlockSizes(
+        block_q=queries,
+        block_kv=keys,
+        block_q_dkv=queries,
+        block_kv_dkv=keys,
+        # One backward kernel saves computing the scores twice, but writes a dq for each tile.
+        use_fused_bwd_kernel=keys == S,
+        block_q_dq=None if keys == S else queries,
+        block_kv_dq=None if keys == S else keys,
+    )
+    mask = masks.MultiHeadMask([(masks.CausalMask if causal else masks.FullMask)((T, S))] * H)
+    return library.make_splash_mha_single_device(mask, block_sizes=sizes, **options)
+
+
+def attend(
+    q_BTHK: Array,
+    k_BSHK: Array,
+    v_BSHK: Array,
+    q_segments_BT: Array,
+    k_segments_BS: Array,
+    *,
+    causal: bool,
+    interpret: bool = False,
+) -> Array:
+    """`attention.attend` on every real query. With `interpret`, it runs on a CPU."""
+
+    def padded(x: Array) -> Array:
+        padding = -x.shape[1] % _multiple(x.shape[1])
+        return jnp.pad(x, [(0, 0), (0, padding), *[(0, 0)] * (x.ndim - 2)])
+
+    _, T, _, K = q_BTHK.shape
+    q, k, v = (padded(x).swapaxes(1, 2) for x in (q_BTHK * K**-0.5, k_BSHK, v_BSHK))
+    ids = library.SegmentIds(*(padded(x.astype(jnp.int32)) for x in (q_segments_BT, k_segments_BS)))
+    kernel = _kernel(q, k, causal, interpret=interpret, residual_checkpoint_name="attended")
+    return jax.vmap(kernel)(q, k, v, ids).swapaxes(1, 2)[:, :T]
+
+
+# --- As tiles ---
+
+
+def _by_mask(function: Any, mask: tiles.Mask) -> Any:
+    """The kernel is built for its mask, so a causal one is a branch of its own."""
+    ids = library.SegmentIds(mask.q_segments_T, mask.k_segments_S)
+    if mask.diagonal is False:
+        return function(False, ids)
+    return lax.cond(mask.diagonal, partial(function, True), partial(function, False), ids)
+
+
+def _forward(interpret: bool, q: Array, k: Array, v: Array, mask: tiles.Mask) -> Any:
+    def run(causal: bool, ids: Any) -> tuple[Array, Array]:
+        out, (lse,) = _kernel(q, k, causal, interpret=interpret, save_residuals=True)(q, k, v, ids)
+        return out, lse
+
+    return _by_mask(run, mask)
+
+
+def _backward(
+    interpret: bool, q: Array, k: Array, v: Array, mask: tiles.Mask, *of_all_tiles: Array
+) -> Any:
+    out, lse, d_out = of_all_tiles
+
+    def run(causal: bool, ids: Any) -> tuple[Array, Array, Array]:
+        # No public function takes the output and the log-sum-exp of other tiles too.
+        kernel = _kernel(q, k, causal, interpret=interpret)
+        saved = q, k, v, ids, None, out, lse, kernel.dq_mask_info, kernel.dkv_mask_info
+        return library._splash_attention_bwd(**kernel.kwargs, res=saved, do=d_out)[3:6]
+
+    return _by_mask(run, mask)
+
+
+def as_tiles(*, interpret: bool = False) -> tiles.Kernel:
+    """The kernel as ring.py takes it."""
+    return tiles.Kernel(partial(_forward, interpret), partial(_backward, interpret), _multiple)
