@@ -2,6 +2,8 @@
 
 import math
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import jax
@@ -10,19 +12,14 @@ from jax.sharding import Mesh
 import data
 import flops
 import utils
-from config import Config
+from config import Config, UserError
 
 _UNITS = {"K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    """Whether a device, or its compiler, ran out. JAX raises that as more than one type."""
-    return bool(re.search(r"RESOURCE_EXHAUSTED|Out of memory allocating", str(error)))
-
-
-def bytes_needed(error: BaseException) -> float | None:
-    """What the TPU compiler says that the step would have taken."""
-    used = re.search(r"Used ([\d.]+)([KMGT]) of [\d.]+[KMGT] hbm", str(error))
+def bytes_needed(error: BaseException | None) -> float | None:
+    """What the TPU compiler says that the step would have taken, the state included."""
+    used = re.search(r"(?:Used |temporaries \()([\d.]+)([KMGT])(?: of \S+ hbm|\))", str(error))
     return float(used[1]) * _UNITS[used[2]] if used else None
 
 
@@ -71,7 +68,7 @@ def _for_activations(cfg: Config, mesh: Mesh, rows: int) -> list[str]:
     return [mend for mend, applies in mends.items() if applies]
 
 
-def for_memory(cfg: Config, mesh: Mesh, rows: int, state: Any, error: BaseException) -> str:
+def _for_memory(cfg: Config, mesh: Mesh, rows: int, state: Any, error: BaseException) -> str:
     """One message, with the settings that would help: first those for the larger part."""
     device, held = mesh.devices.flat[0], bytes_a_device(state)
     needed, chip = bytes_needed(error), flops.chip(device)
@@ -81,7 +78,22 @@ def for_memory(cfg: Config, mesh: Mesh, rows: int, state: Any, error: BaseExcept
         mends.reverse()
     size = f"it needs {needed / 2**30:.1f} GiB" if needed else str(error).splitlines()[0][:200]
     return (
-        f"the step does not fit the memory of a {device.device_kind} ({size}), of which the state "
+        f"the step does not fit the memory of a {device.device_kind} ({size}). The state alone "
         f"takes {held / 2**30:.1f} GiB. These would help:"
         + "".join(f"\n  {mend}" for part in mends for mend in part)
     )
+
+
+class OutOfMemory(UserError):
+    """The step does not fit. Its cause is what JAX raised."""
+
+
+@contextmanager
+def on_memory(cfg: Config, mesh: Mesh, rows: int, state: Any) -> Iterator[None]:
+    """Inside, running out of memory gets advice, for a batch of `rows` and `state`'s shapes."""
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        if not re.search("RESOURCE_EXHAUSTED|Out of memory allocating", str(error)):
+            raise
+        raise OutOfMemory(_for_memory(cfg, mesh, rows, state, error)) from error

@@ -1,4 +1,4 @@
-"""Attention over packed rows, in the form that suits the device and the length; rotary positions."""
+"""Attention over packed rows, in the form that suits the device, and rotary positions."""
 
 from typing import Any, Literal
 

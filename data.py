@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 import jax
 import numpy as np
@@ -101,7 +101,7 @@ def _cuts_between_documents(corpus: Corpus, seq_len: int) -> list[int]:
 def _documents(corpus: Corpus, start: int, end: int) -> list[tuple[np.ndarray, np.ndarray]]:
     """Tokens and marks of each document, or part of one, in a row, without BOS and EOS."""
     tokens, marks = corpus.read(start, end + 1)
-    at_bos = np.flatnonzero(marks == DOCUMENT).tolist()
+    at_bos = (marks == DOCUMENT).nonzero()[0].tolist()
     if end == len(corpus):
         at_bos.append(end - start)
     firsts = [0] + [at + 1 for at in at_bos]
@@ -113,21 +113,26 @@ def _documents(corpus: Corpus, start: int, end: int) -> list[tuple[np.ndarray, n
 
 
 def _starts(marks: np.ndarray, mark: int) -> list[int]:
-    """Where the units of text begin. The first token begins one, even after a cut."""
-    return [0, *(np.flatnonzero(marks[1:] >= mark) + 1).tolist()]
+    """Where the units of text begin, and the end. The first token begins one, even after a cut."""
+    begins = marks >= mark
+    begins[0] = True
+    return [*begins.nonzero()[0].tolist(), len(marks)]
 
 
 def _permute_sentences(
     tokens: np.ndarray, marks: np.ndarray, rate: float, rng: Generator
 ) -> tuple[np.ndarray, np.ndarray]:
-    sentences = list(pairwise([*_starts(marks, SENTENCE), len(tokens)]))
-    if len(sentences) == 1:
+    bounds = _starts(marks, SENTENCE)
+    if len(bounds) == 2:
         return tokens, marks
-    order = np.arange(len(sentences))
-    moved = np.flatnonzero(rng.random(len(sentences)) < rate)
+    order = np.arange(len(bounds) - 1)
+    moved = (rng.random(len(order)) < rate).nonzero()[0]
     order[moved] = rng.permutation(moved)
-    index = np.concatenate([np.arange(*sentences[i]) for i in order])
-    return tokens[index], np.where(index == 0, SENTENCE, marks[index])
+    sentences, marks = [slice(bounds[n], bounds[n + 1]) for n in order.tolist()], marks.copy()
+    marks[0] = SENTENCE
+    return np.concatenate([tokens[s] for s in sentences]), np.concatenate(
+        [marks[s] for s in sentences]
+    )
 
 
 def _draw_spans(words: int, cfg: NoiseConfig, rng: Generator) -> list[tuple[int, int]]:
@@ -135,7 +140,8 @@ def _draw_spans(words: int, cfg: NoiseConfig, rng: Generator) -> list[tuple[int,
     # Fixing the number of spans rather than their total keeps the lengths truly Poisson,
     # and rounding it at random keeps the rate right for short documents.
     count = int(words * cfg.mask_rate / cfg.mean_span + rng.random())
-    hidden = [0, *np.minimum(rng.poisson(cfg.mean_span, count).cumsum(), words).tolist()]
+    lengths = rng.poisson(cfg.mean_span, count).tolist()
+    hidden = [total if total < words else words for total in accumulate(lengths, initial=0)]
     # Each span goes into a gap of its own between the kept words, while there are enough.
     gaps = words - hidden[-1] + 1
     kept_before = sorted((rng.permutation(max(gaps, count))[:count] % gaps).tolist())
@@ -152,7 +158,7 @@ def add_noise(
     The result has at most `room` more tokens than the document: an insertion past that is left out.
     """
     tokens, marks = _permute_sentences(tokens, marks, cfg.permute_rate, rng)
-    words = [*_starts(marks, WORD), len(tokens)]
+    words = _starts(marks, WORD)
     noised = tokens.tolist()
     for first, end in reversed(_draw_spans(len(words) - 1, cfg, rng)):
         if first < end or len(noised) < len(tokens) + room:
@@ -183,7 +189,7 @@ def pack_pairs(
     """One row in which each target is predicted from its source. Both come with BOS and EOS."""
     packed = pack(targets, seq_len, tokenizer.pad)
     # The decoder reads its targets one place late. BART fills the first place with EOS.
-    shifted = np.where(packed.positions == 0, tokenizer.eos, np.roll(packed.tokens, 1))
+    shifted = np.where(packed.positions == 0, tokenizer.eos, packed.tokens[np.arange(seq_len) - 1])
     return Batch(
         tokens=np.where(packed.segments > 0, shifted, tokenizer.pad),
         targets=packed.tokens,
@@ -274,7 +280,7 @@ def next_token_rows(
 
 def stack_rows(rows: list[Batch]) -> Batch:
     """Single rows as one batch."""
-    return jax.tree.map(lambda *arrays: np.stack(arrays), *rows)
+    return jax.tree.map(lambda *arrays: np.array(arrays), *rows)
 
 
 def _stack_built(rows: Rows, build: Callable[[int], Batch], numbers: Iterable[int]) -> Batch:

@@ -15,21 +15,21 @@ from model import Batch, param_table
 
 
 class Chip(NamedTuple):
-    """What one JAX device has, by its maker's data sheet."""
+    """What one JAX device has."""
 
-    flops: float  # a second, in dense bf16; in fp16 where it has no bf16
-    gib: float | None = None  # of a TPU's memory
+    flops: float  # a second by the data sheet, in dense bf16; in fp16 where it has no bf16
+    gib: float | None = None  # of a TPU's memory, what its compiler lets a program have
 
 
 # By JAX's device_kind; the first that matches counts. A v2, v3 or 7x chip is two devices.
 _CHIPS = {
-    r"TPU v2": Chip(23e12, 8),
-    r"TPU v3": Chip(61.5e12, 16),
-    r"TPU v4$": Chip(275e12, 32),
-    r"TPU v5( lite|e)": Chip(197e12, 16),
-    r"TPU v5p?$": Chip(459e12, 95),
-    r"TPU v6( lite|e)": Chip(918e12, 32),
-    r"TPU ?7x": Chip(1153.5e12, 96),
+    r"TPU v2": Chip(23e12, 7.48),
+    r"TPU v3": Chip(61.5e12, 15.48),
+    r"TPU v4$": Chip(275e12, 30.75),
+    r"TPU v5( lite|e)": Chip(197e12, 15.75),
+    r"TPU v5p?$": Chip(459e12, 95.74),
+    r"TPU v6( lite|e)": Chip(918e12, 31.25),
+    r"TPU ?7x": Chip(1153.5e12, 94.75),
     r"\bB200": Chip(2250e12),
     r"\bH[12]00 NVL": Chip(835e12),
     r"\bH100 PCIe": Chip(756e12),

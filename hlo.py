@@ -30,7 +30,9 @@ class Operation(NamedTuple):
 
 
 def _computations(text: str) -> dict[str, list[str]]:
-    found = re.finditer(r"^(ENTRY )?%([\w.-]+) [^\n]*\{\n(.*?)\n\}$", text, re.MULTILINE | re.DOTALL)
+    found = re.finditer(
+        r"^(ENTRY )?%([\w.-]+) [^\n]*\{\n(.*?)\n\}$", text, re.MULTILINE | re.DOTALL
+    )
     # A kernel's instruction has line breaks in it.
     return {"entry" if m[1] else m[2]: re.split(r"\n(?=  (?:ROOT )?%)", m[3]) for m in found}
 

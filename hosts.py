@@ -20,11 +20,19 @@ from jax.experimental.multihost_utils import process_allgather
 from config import HostsConfig, UserError
 
 
+def _has_tpu_chips() -> bool:
+    return bool(glob.glob("/dev/accel[0-9]*") + glob.glob("/dev/vfio/[0-9]*"))
+
+
+if not _has_tpu_chips():  # Else the TPU library, installed for --plan, complains at every start.
+    os.environ.setdefault("TPU_ACCELERATOR_TYPE", "v5litepod-8")
+    os.environ.setdefault("TPU_WORKER_HOSTNAMES", "localhost")
+
+
 def _may_be_a_pod() -> bool:
     """Only a machine with TPU chips is let ask the cloud's metadata server for its peers."""
     wanted = "tpu" in (os.environ.get("JAX_PLATFORMS") or "tpu")
-    chips = glob.glob("/dev/accel[0-9]*") + glob.glob("/dev/vfio/[0-9]*")
-    return wanted and bool(chips) and importlib.util.find_spec("libtpu") is not None
+    return wanted and _has_tpu_chips() and importlib.util.find_spec("libtpu") is not None
 
 
 def connect(cfg: HostsConfig) -> None:

@@ -19,7 +19,7 @@ from jax.typing import DTypeLike
 from attention import KernelName
 from config import ModelConfig
 
-# B batch, T length, D model width, E experts
+# B batch, T length, D model width, H heads, K head width, E experts
 
 Params = dict[str, Any]
 
@@ -58,27 +58,67 @@ def stacked(layer: Params, count: int) -> Params:
 # --- Arithmetic ---
 
 
+def _product(x: Array, weight: Array, summed: int = 1) -> Array:
+    """The last `summed` axes of `x` against the first of `weight`.
+
+    A TPU is fastest if it sees all axes, for then it writes the layout that the next operation
+    wants. A CPU, whose type is float32, makes a faster weight gradient of plain matrices.
+    """
+    weight = weight.astype(x.dtype)
+    if x.dtype != jnp.float32:
+        return jnp.tensordot(x, weight, summed)
+    inputs = math.prod(weight.shape[:summed])
+    y = x.reshape(-1, inputs) @ weight.reshape(inputs, -1)
+    return y.reshape(*x.shape[:-summed], *weight.shape[summed:])
+
+
+def _biased(w: Params, y: Array, axes: int = 1) -> Array:
+    if "bias" in w:
+        y += w["bias"].astype(y.dtype).reshape(y.shape[-axes:])
+    return checkpoint_name(y, "product")
+
+
 def linear(w: Params, x: Array, sizes_E: Array | None = None) -> Array:
     """With `sizes_E`, `x` is sorted by expert, and each expert's matrix takes that many of it."""
-    # As one matrix of tokens: from three axes, XLA makes a slower weight gradient on a CPU.
-    flat, weight = x.reshape(-1, x.shape[-1]), w["weight"].astype(x.dtype)
-    y = flat @ weight if sizes_E is None else lax.ragged_dot(flat, weight, sizes_E)
-    if "bias" in w:
-        y += w["bias"].astype(x.dtype)
-    return checkpoint_name(y, "product").reshape(*x.shape[:-1], -1)
+    if sizes_E is None:
+        return _biased(w, _product(x, w["weight"]))
+    return _biased(w, lax.ragged_dot(x, w["weight"].astype(x.dtype), sizes_E))
+
+
+def into_heads(w: Params, x_BTD: Array, K: int) -> Array:
+    """`linear`, with its outputs as (B, T, H, K)."""
+    return _biased(w, _product(x_BTD, w["weight"].reshape(x_BTD.shape[-1], -1, K)), axes=2)
+
+
+def from_heads(w: Params, x_BTHK: Array) -> Array:
+    """`linear` of all heads together."""
+    return _biased(w, _product(x_BTHK, w["weight"].reshape(*x_BTHK.shape[2:], -1), summed=2))
 
 
 def norm(w: Params, x: Array, eps: float = 1e-5, *, centred: bool = True) -> Array:
     """LayerNorm over the last axis, or RMSNorm unless `centred`."""
     y = x.astype(jnp.float32)
-    if centred:
-        y -= y.mean(-1, keepdims=True)
-    y *= lax.rsqrt(jnp.square(y).mean(-1, keepdims=True) + eps)
-    return (y * w["scale"] + w.get("bias", 0)).astype(x.dtype)
+    mean = y.mean(-1, keepdims=True) if centred else 0
+    if x.dtype == jnp.float32:
+        variance = jnp.square(y - mean).mean(-1, keepdims=True)
+    else:  # Both means in one pass. What that loses of float32, 16 bits never had.
+        variance = jnp.maximum(jnp.square(y).mean(-1, keepdims=True) - mean**2, 0)
+    return ((y - mean) * lax.rsqrt(variance + eps) * w["scale"] + w.get("bias", 0)).astype(x.dtype)
+
+
+@jax.custom_jvp
+def _unfused_gradient(x: Array) -> Array:
+    """`x`, with a gradient that is written out before it is used."""
+    return x
+
+
+_unfused_gradient.defjvps(lambda tangent, *_: lax.optimization_barrier(tangent))
 
 
 def mlp(w: Params, activation: str, x: Array, sizes_E: Array | None = None) -> Array:
     """Up, the activation in float32, and down again."""
+    # With a norm's sums fused into it, the product for x's gradient takes a TPU twice as long.
+    x = _unfused_gradient(x)
     h = linear(w["up"], x, sizes_E).astype(jnp.float32)
     match activation:
         case "gelu":
@@ -160,16 +200,28 @@ _STORED: dict[str, Callable[..., bool]] = {
 
 
 def scan_layers(
-    cfg: ModelConfig, name: str, layer: Layer, shards: Params, x: Array, memory: Array | None
+    cfg: ModelConfig,
+    name: str,
+    layer: Layer,
+    shards: Params,
+    x: Array,
+    memory: Array | None,
+    *,
+    trusting: bool = False,
 ) -> tuple[Array, Any]:
-    """`x` through all layers of the stack `name`, and their extra losses, stacked."""
+    """`x` through all layers of the stack `name`, and their extra losses, stacked.
+
+    With `trusting`, the compiler chooses what to keep of unrolled layers, unless memory is short.
+    It then fuses the cheap steps into the products, but would also keep gathered weights or scores.
+    """
 
     def step(x: Array, numbered: tuple[Params, Array]) -> tuple[Array, Any]:
         return layer(*numbered, x, memory)
 
     # To store a long row's products would put its MLP's chunks together again.
     stored = "long" if x.shape[1] > cfg.mlp_chunk and cfg.remat != "full" else cfg.remat
-    step = jax.checkpoint(step, policy=_STORED[stored], prevent_cse=cfg.unroll)
+    if not (trusting and cfg.unroll and stored in ("none", "light")):
+        step = jax.checkpoint(step, policy=_STORED[stored], prevent_cse=cfg.unroll)
     numbers = jnp.arange(len(jax.tree.leaves(shards)[0]))
     with jax.named_scope(name):
         return lax.scan(step, x, (shards, numbers), unroll=cfg.unroll)

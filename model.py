@@ -7,7 +7,7 @@ a LLaMA with a second embedding and head, for vision codes.
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -29,9 +29,10 @@ from layers import (
     ParamSpec,
     dropout,
     fold,
+    from_heads,
     gather,
     in_chunks,
-    linear,
+    into_heads,
     mlp,
     norm,
     stacked,
@@ -160,7 +161,7 @@ def _norm(w: Params, cfg: ModelConfig, x_BTD: Array) -> Array:
 
 def _heads(w: Params, cfg: ModelConfig, x_BTD: Array, positions_BT: Array | None = None) -> Array:
     """Queries, keys or values, (B, T, H, K). Those with positions are turned by RoPE."""
-    y_BTHK = linear(w, x_BTD).reshape(*x_BTD.shape[:2], -1, cfg.width // cfg.heads)
+    y_BTHK = into_heads(w, x_BTD, cfg.width // cfg.heads)
     if cfg.positions == "rope" and positions_BT is not None:
         return rotate(cfg, y_BTHK, positions_BT)
     return y_BTHK
@@ -186,7 +187,7 @@ def _attention(
     y_BTHK = attend(
         *arrays, causal=causal, block=cfg.attention_block, ring=how.seq, kernel=how.kernel
     )
-    return linear(w["out"], y_BTHK.reshape(x_BTD.shape))
+    return from_heads(w["out"], y_BTHK)
 
 
 def _dropout(cfg: ModelConfig, x_BTD: Array, seeds_B: Array | None, how: Compute) -> Array:
@@ -297,6 +298,8 @@ def logits(
 
     Those of vision codes follow the text's, and have a softmax of their own.
     """
+    # Attention in blocks has no forward-mode derivative, so here only long rows get it.
+    cfg = replace(cfg, attention_block=max(cfg.attention_block, 4096))
     x_BTD, _ = _forward(params, cfg, batch, None, Compute(dtype))
     names = modalities.NAMES if cfg.vision_codes else ["text"]
     return jnp.concatenate([loss.project(modalities.head(params, n), x_BTD) for n in names], -1)

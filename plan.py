@@ -37,8 +37,14 @@ def devices_of(topology: str) -> list[Any]:
     os.environ.update(TPU_SKIP_MDS_QUERY="1", TPU_WORKER_HOSTNAMES="localhost")
     os.environ.update(TPU_ACCELERATOR_TYPE="v5litepod-8", ALLOW_MULTIPLE_LIBTPU_LOAD="1")
     os.environ.setdefault("TPU_LOG_DIR", "disabled")
+    jax.config.update("jax_enable_compilation_cache", False)  # Stand-ins cannot load from it.
+    options: dict[str, Any] = {}
+    if topology.startswith("v4:"):  # As on a TPU VM, a chip's two cores are one device.
+        options["chip_config_name"] = "megacore"
+    if topology.endswith(":1x1"):
+        options["chips_per_host_bounds"] = (1, 1, 1)
     try:
-        return list(get_topology_desc(topology, platform="tpu").devices)
+        return list(get_topology_desc(topology, platform="tpu", **options).devices)
     except jax.errors.JaxRuntimeError as error:
         cause = str(error).splitlines()[0][:200]
         raise UserError(
@@ -66,9 +72,11 @@ def batch_shapes(cfg: Config, mesh: Mesh, rows: int) -> Batch:
     )
 
 
-def _print_memory(peak: float, state: float, mesh: Mesh) -> None:
-    chip = flops.chip(mesh.devices.flat[0])
-    print(f"peak memory: {peak / _GIB:.2f} GiB" + (f" of {chip.gib:g} GiB a chip" if chip else ""))
+def _print_memory(peak: float, state_shapes: Any, mesh: Mesh) -> None:
+    chip, state = flops.chip(mesh.devices.flat[0]), advice.bytes_a_device(state_shapes)
+    print(f"peak memory: {peak / _GIB:.2f} GiB")
+    if chip and chip.gib:
+        print(f"  capacity: {chip.gib:g} GiB a device, so {peak / _GIB / chip.gib:.0%} of it")
     print(f"  state: {state / _GIB:.2f} GiB (weights and optimizer)")
     print(f"  temporaries: {(peak - state) / _GIB:.2f} GiB (activations, gradients, gathers)")
 
@@ -83,7 +91,7 @@ def _print_work(cfg: Config, mesh: Mesh, batch: Batch, text: str) -> None:
     cycles = sum(op.cycles for op in hlo.operations(text))
     print(f"estimated cycles: {cycles / 1e6:,.1f}M, without attention kernels and collectives")
     collectives = hlo.collectives(text)
-    print("collectives:", "in a step, with their results on a chip" if collectives else "none")
+    print("collectives:", "in a step, with their results on a device" if collectives else "none")
     for kind, (count, size) in collectives.items():
         print(f"  {kind}: {count:,}, {size / _GIB:,.2f} GiB")
 
@@ -96,14 +104,11 @@ def show(cfg: Config, make_step: Callable[..., Any], state_shapes: Callable[...,
     utils.print_plan(cfg, mesh, rows)
     lowered = make_step(cfg, mesh, cfg.steps or 100_000).lower(state, batch)
     try:
-        compiled = lowered.compile()
-    except jax.errors.JaxRuntimeError as error:
-        if not advice.is_out_of_memory(error):
-            raise
-        if needed := advice.bytes_needed(error):
-            _print_memory(needed, advice.bytes_a_device(state), mesh)
-        raise UserError(advice.for_memory(cfg, mesh, rows, state, error)) from error
-    _print_memory(
-        compiled.memory_analysis().peak_memory_in_bytes, advice.bytes_a_device(state), mesh
-    )
+        with advice.on_memory(cfg, mesh, rows, state):
+            compiled = lowered.compile()
+    except advice.OutOfMemory as error:
+        if needed := advice.bytes_needed(error.__cause__):
+            _print_memory(needed, state, mesh)
+        raise
+    _print_memory(compiled.memory_analysis().peak_memory_in_bytes, state, mesh)
     _print_work(cfg, mesh, batch, compiled.as_text())

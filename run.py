@@ -351,7 +351,7 @@ def _with_model(cfg: Config, mesh: Mesh, init_folder: Path | None, notes: list[s
 
 
 def without_data(cfg: Config, mesh: Mesh) -> tuple[Config, int]:
-    """The settled config and batch size of a fresh run, as far as no data or weights decide them."""
+    """A fresh run's settled config and batch size, without reading data or weights."""
     folder = None if cfg.init is None else convert.find_model(cfg.init, weights=False)
     cfg = _with_model(cfg, mesh, folder, [])
     vocab_size = cfg.model.vocab_size or tokenizer_size(cfg)

@@ -35,8 +35,10 @@ def _multiple(length: int) -> int:
 
 
 def _kernel(q_HTK: Any, k_GSK: Any, causal: bool, **options: Any) -> Any:
-    (H, T, _), S = q_HTK.shape[-3:], k_GSK.shape[-2]
+    (H, T, K), S = q_HTK.shape[-3:], k_GSK.shape[-2]
     queries, keys = _block(T), _block(S)
+    # A TPU pads an array's last axis to 128, which would double heads of 64.
+    layout = library.QKVLayout.SEQ_MINOR if K % _LANES else library.QKVLayout.HEAD_DIM_MINOR
     sizes = library.BlockSizes(
         block_q=queries,
         block_kv=keys,
@@ -46,6 +48,9 @@ def _kernel(q_HTK: Any, k_GSK: Any, causal: bool, **options: Any) -> Any:
         use_fused_bwd_kernel=keys == S,
         block_q_dq=None if keys == S else queries,
         block_kv_dq=None if keys == S else keys,
+        q_layout=layout,
+        k_layout=layout,
+        v_layout=layout,
     )
     mask = masks.MultiHeadMask([(masks.CausalMask if causal else masks.FullMask)((T, S))] * H)
     return library.make_splash_mha_single_device(mask, block_sizes=sizes, **options)

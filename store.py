@@ -54,14 +54,18 @@ class Corpus:
     def _offsets(self) -> np.ndarray:
         return np.append(0, np.diff(self._stretches).cumsum())
 
+    @cached_property
+    def _shifts(self) -> np.ndarray:
+        return self._stretches[:, 0] - self._offsets[:-1]
+
     def __len__(self) -> int:
         return int(self._offsets[-1])
 
     def read(self, start: int, end: int) -> tuple[np.ndarray, np.ndarray]:
         """The tokens and marks of the stream from `start` to `end`."""
         index = np.arange(start, min(end, len(self)))
-        stretch = self._offsets.searchsorted(index, "right") - 1
-        index += self._stretches[stretch, 0] - self._offsets[stretch]
+        stretch = self._offsets[:-1].searchsorted(index, "right") - 1
+        index += self._shifts[stretch]
         return self._tokens[index], self._marks[index]
 
 

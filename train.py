@@ -19,6 +19,7 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 from jax.typing import ArrayLike
 
+import advice
 import convert
 import data
 import hosts
@@ -250,7 +251,8 @@ def _loop(
         evaluate(start)
         report.start_clock()
 
-    for step, batch in enumerate(data.prefetch(map(load, range(start, end)), mesh), start + 1):
+    batches = data.prefetch(map(load, range(start, end)), mesh)
+    for step, batch in enumerate(utils.profiled(run, batches, end - start), start + 1):
         state, metrics = train_step(state, batch)
         unread.append((step, metrics))
         due = partial(utils.due, step, last=end, ends_epoch=run.epoch(step) > run.epoch(step - 1))
@@ -274,13 +276,17 @@ def _loop(
 
 def train(cfg: Config) -> State:
     """Run or resume what `cfg` describes, export its best weights, and give the last state."""
+    if cfg.plan is not None:
+        raise UserError("a config with a plan is not for training; give it to plan.show.")
+    utils.keep_compiled_steps(cfg)
     mesh = utils.make_mesh(fsdp=cfg.mesh.fsdp, seq=cfg.mesh.seq)
     run = open_run(cfg, mesh)
     cfg = run.cfg
     if cfg.jax_smi:
         utils.track_memory(run.local / "jax-smi")
 
-    with Checkpoints(run.out / "checkpoints") as checkpoints:
+    advising = advice.on_memory(cfg, mesh, run.batch_size, state_shapes(cfg, mesh))
+    with advising, Checkpoints(run.out / "checkpoints") as checkpoints:
         state, progress = _starting_point(run, mesh, checkpoints)
         utils.print_summary(run, mesh, int(state.step))
         with utils.Reporter(run, int(state.step), progress) as report:

@@ -7,6 +7,8 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -24,8 +26,9 @@ import modalities
 import storage
 from config import Config, ModelConfig, UserError
 from examples import Examples
-from layers import Compute
-from model import count_params, param_table
+from layers import Compute, scan_layers
+from model import Batch, count_params, param_table
+from prepare import cache_folder
 from run import Run
 from store import Corpus
 from tokenizer import printable
@@ -93,10 +96,10 @@ def attention_kernel(cfg: Config, mesh: Mesh) -> attention.KernelName:
 def computing(cfg: Config, mesh: Mesh) -> Iterator[Compute]:
     """Inside, products have the precision that `cfg` asks for. It gives the rest of that too."""
     dtype, matmuls = _PRECISIONS[precision(cfg, mesh)]
+    fsdp, kernel = fsdp_size(mesh), attention_kernel(cfg, mesh)
+    scan = partial(scan_layers, trusting=fsdp == 1 and kernel != "xla")
     with jax.default_matmul_precision(matmuls):
-        yield Compute(
-            dtype, fsdp_size(mesh), seq=data.ring_size(mesh), kernel=attention_kernel(cfg, mesh)
-        )
+        yield Compute(dtype, fsdp, scan, data.ring_size(mesh), kernel)
 
 
 def track_memory(folder: Path) -> None:
@@ -107,6 +110,31 @@ def track_memory(folder: Path) -> None:
         folder = folder.with_name(f"{folder.name}-{jax.process_index()}")
     folder.mkdir(parents=True, exist_ok=True)
     jax_smi.initialise_tracking(dir_prefix=str(folder.resolve()))
+
+
+def keep_compiled_steps(cfg: Config) -> None:
+    """Turn on JAX's persistent cache, unless the user has chosen a folder for it.
+
+    Of several hosts only the first writes there, so they gain nothing without a shared one.
+    """
+    if (
+        cfg.compilation_cache
+        and jax.process_count() == 1
+        and not jax.config.jax_compilation_cache_dir
+    ):  # type: ignore[attr-defined]
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder(cfg) / "compiled"))
+
+
+def profiled(run: Run, batches: Iterator[Batch], count: int) -> Iterator[Batch]:
+    """The `count` `batches` of a loop. The updates on --profile of them are traced."""
+    if run.cfg.profile and count > 0:
+        yield from islice(batches, min(2, count - 1))  # These compile and warm up.
+        jax.block_until_ready(jax.live_arrays())
+        with jax.profiler.trace(run.local / "profile"):
+            yield from islice(batches, run.cfg.profile)
+            jax.block_until_ready(jax.live_arrays())
+        tqdm.write(f"The trace is in {run.local / 'profile'}; open it with xprof or Perfetto.")
+    yield from batches
 
 
 # --- The summary ---
@@ -179,7 +207,7 @@ def print_summary(run: Run, mesh: Mesh, start: int) -> None:
     }
     notes = list(run.notes)
     if run.local != run.out:
-        notes.append(f"wandb and jax-smi keep their files in {run.local}.")
+        notes.append(f"wandb, jax-smi and --profile keep their files in {run.local}.")
     if not cfg.data and cfg.model.image_size:
         notes.append(
             "No --data was given, so this trains on drawn shapes.\nFor real data, pass --data "
@@ -208,6 +236,14 @@ def due(step: int, every: int | str, last: int, ends_epoch: bool = False) -> boo
     return step == last or (
         ends_epoch if isinstance(every, str) else every > 0 and step % every == 0
     )
+
+
+def _most_tokens_per_s(run: Run) -> float | None:
+    """The target tokens a second that would be an `mfu` of 1, if the devices' peak is known."""
+    if (chip := flops.chip(jax.devices()[0])) is None:
+        return None
+    row = data.eval_row(run.train_rows, 0)
+    return jax.device_count() * chip.flops * len(row.tokens) / flops.per_row(run.cfg.model, row)
 
 
 def _one_line(text: str, *, end: bool) -> str:
@@ -265,6 +301,7 @@ class Reporter:
 
     def __init__(self, run: Run, start: int, progress: dict[str, Any] | None = None) -> None:
         self._run, self._start, self._open = run, start, ExitStack()
+        self._most_tokens_per_s = _most_tokens_per_s(run)
         # The counters that a checkpoint must carry for a resumed run to report the same.
         self.progress = progress or {"tokens": 0, "epoch_loss_sum": 0.0, "epoch_tokens": 0}
         self._saved = start  # the step of the latest checkpoint; 0 is none
@@ -337,7 +374,8 @@ class Reporter:
         if step == 1 or due(step, self._run.cfg.log_every, self._run.steps):
             self._log({"step": step, **metrics, "tokens": self.progress["tokens"], **speed})
             self._since_row = dict.fromkeys(self._since_row, 0)
-        self._show(step, f"loss {metrics['loss']:.3f}, {speed['tokens_per_s']:,.0f} tokens/s")
+        mfu = f", MFU {speed['mfu']:.0%}" if "mfu" in speed else ""
+        self._show(step, f"loss {metrics['loss']:.3f}, {speed['tokens_per_s']:,.0f} tokens/s{mfu}")
         self._add_to_epoch(step, metrics["loss"], tokens)
 
     def _speed(self, tokens: int) -> dict[str, float]:
@@ -347,10 +385,9 @@ class Reporter:
         since["steps"] += 1
         since["tokens"] += tokens
         since["seconds"] += self._clock - before
-        return {
-            "tokens_per_s": since["tokens"] / since["seconds"],
-            "step_time": since["seconds"] / since["steps"],
-        }
+        speed, most = since["tokens"] / since["seconds"], self._most_tokens_per_s
+        mfu = {"mfu": speed / most} if most else {}
+        return {"tokens_per_s": speed, "step_time": since["seconds"] / since["steps"]} | mfu
 
     def _show(self, step: int, text: str) -> None:
         if self._bar is None:  # Made late, so that compiling does not count in the time left.
