@@ -31,16 +31,34 @@ def cross_entropy(
     return _sums(head_VD, chunked(x_BTD), chunked(targets_BT), chunked(weights_BT))
 
 
-def _shift(head_VD: Array, x_CD: Array, targets_C1: Array, best_C1: Array) -> Array:
-    """What to take from the logits, so that their exponentials stay in range.
+def _softmax(head_VD: Array, x_CD: Array, targets_C1: Array) -> tuple[Array, Array, Array]:
+    """The probabilities, (C, V); each token's loss; and whether its target is the best guess."""
+    logits_CV = project(head_VD, x_CD)
+    target_C1, best_C1 = jnp.take_along_axis(logits_CV, targets_C1, -1), logits_CV.max(-1)[:, None]
+    odds_CV = jnp.exp(logits_CV - best_C1)
+    total_C1 = odds_CV.sum(-1, keepdims=True)
+    return odds_CV / total_C1, jnp.log(total_C1) + best_C1 - target_C1, target_C1 == best_C1
 
-    The best logit is known only after all have been written out. bf16 has the range to use the
-    target's instead, and then the exponentials leave the product directly, at half the size.
-    That is exact up to a loss of 115 nats on a token; past it, the worst logits count as equal.
+
+def _softmax_in_one_pass(
+    head_VD: Array, x_CD: Array, targets_C1: Array
+) -> tuple[Array, Array, Array]:
+    """The same for bf16, in a form that fuses into the product and never writes the logits out.
+
+    The best logit is known only at the end, so the target's keeps the exponentials in range. That
+    is exact up to a loss of 115 nats on a token. Past it, the highest logits count as equal.
     """
-    if x_CD.dtype != jnp.bfloat16:
-        return best_C1
-    return (x_CD * head_VD[targets_C1[:, 0]]).sum(-1, keepdims=True) + 40
+    logits_CV, is_target_CV = project(head_VD, x_CD), targets_C1 == jnp.arange(len(head_VD))
+    target_C1 = jnp.where(is_target_CV, logits_CV, 0).sum(-1, keepdims=True)
+    best_C1 = logits_CV.max(-1, keepdims=True)
+    shift_C1 = (x_CD * head_VD[targets_C1[:, 0]]).sum(-1, keepdims=True) + 40
+    odds_CV = jnp.exp(jnp.minimum(logits_CV - shift_C1, 75))
+    total_C1 = odds_CV.sum(-1, keepdims=True)
+    losses_C1 = jnp.maximum(jnp.log(total_C1) + shift_C1, best_C1) - target_C1
+    odds_CV = lax.optimization_barrier(odds_CV.astype(x_CD.dtype))
+    # The target's own is not rounded: 1 is about to be taken from it.
+    probs_CV = jnp.where(is_target_CV, jnp.exp(-losses_C1), odds_CV * (1 / total_C1))
+    return probs_CV, losses_C1, target_C1 == best_C1
 
 
 def _sums_and_gradient(head_VD: Array, *chunks: Array) -> tuple[Any, Any]:
@@ -52,21 +70,14 @@ def _sums_and_gradient(head_VD: Array, *chunks: Array) -> tuple[Any, Any]:
 
     def add_chunk(d_head_VD: Array, chunk: tuple[Array, ...]) -> tuple[Array, Any]:
         x_CD, targets_C1, weights_C1 = chunk
-        logits_CV, is_target_CV = project(head_VD, x_CD), targets_C1 == jnp.arange(len(head_VD))
-        target_C1 = jnp.where(is_target_CV, logits_CV, 0).sum(-1, keepdims=True)
-        best_C1 = logits_CV.max(-1, keepdims=True)
-        shift_C1 = _shift(head_VD, x_CD, targets_C1, best_C1)
-        odds_CV = jnp.exp(jnp.minimum(logits_CV - shift_C1, 75))
-        total_C1 = odds_CV.sum(-1, keepdims=True)
-        losses_C1 = jnp.maximum(jnp.log(total_C1) + shift_C1, best_C1) - target_C1
-        loss, correct = (weights_C1 * losses_C1).sum(), (weights_C1 * (target_C1 == best_C1)).sum()
+        softmax = _softmax_in_one_pass if x_CD.dtype == jnp.bfloat16 else _softmax
+        probs_CV, losses_C1, is_best_C1 = softmax(head_VD, x_CD, targets_C1)
+        loss, correct = (weights_C1 * losses_C1).sum(), (weights_C1 * is_best_C1).sum()
 
-        if x_CD.dtype == jnp.bfloat16:  # Else XLA stores the logits, and exponentiates them thrice.
-            odds_CV = lax.optimization_barrier(odds_CV.astype(x_CD.dtype))
         # The loss scale comes only later, and most probabilities are too small for float16.
         lift = 1024 if x_CD.dtype == jnp.float16 else 1
-        d_logits_CV = jnp.where(is_target_CV, jnp.expm1(-losses_C1), odds_CV * (1 / total_C1))
-        d_logits_CV = (lift * weights_C1 * d_logits_CV).astype(x_CD.dtype)
+        is_target_CV = targets_C1 == jnp.arange(len(head_VD))
+        d_logits_CV = (lift * weights_C1 * (probs_CV - is_target_CV)).astype(x_CD.dtype)
         d_x_CD = d_logits_CV @ head_VD.astype(x_CD.dtype)
         d_part_VD = jnp.einsum("cv,cd->vd", d_logits_CV, x_CD, preferred_element_type=jnp.float32)
         return d_head_VD + d_part_VD / lift, (loss, correct, d_x_CD / lift)

@@ -20,6 +20,7 @@ from tqdm import tqdm
 
 import attention
 import data
+import flops
 import hosts
 import images
 import modalities
