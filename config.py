@@ -122,6 +122,8 @@ class ModelConfig:
     remat: Literal["none", "light", "full"] = "light"
     # Unroll the layers instead of scanning them: slower to compile, at times faster to run.
     unroll: bool = False
+    # Unroll them only with fused attention and without FSDP, which is where it pays.
+    unroll_if_fused: bool = False
     # Tokens whose logits exist at once on a device.
     loss_chunk: int = 1024
     # A longer row's attention is computed in tiles of this many queries and keys.
@@ -515,7 +517,11 @@ PRESETS = {
         optim=OptimConfig(lr=5e-3, warmup_steps=50),
     ),
     # 139M parameters: the shape of facebook/bart-base.
-    "bart_base": Config(preset="bart_base", epochs=12, model=ModelConfig(vocab_size=50265)),
+    "bart_base": Config(
+        preset="bart_base",
+        epochs=12,
+        model=ModelConfig(vocab_size=50265, unroll_if_fused=True, loss_chunk=2048),
+    ),
     # 406M parameters: the shape of facebook/bart-large, which has the same tokenizer.
     "bart_large": Config(
         preset="bart_large",

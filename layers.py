@@ -220,11 +220,12 @@ def scan_layers(
 
     # To store a long row's products would put its MLP's chunks together again.
     stored = "long" if x.shape[1] > cfg.mlp_chunk and cfg.remat != "full" else cfg.remat
-    if not (trusting and cfg.unroll and stored in ("none", "light")):
-        step = jax.checkpoint(step, policy=_STORED[stored], prevent_cse=cfg.unroll)
+    unroll = cfg.unroll or (trusting and cfg.unroll_if_fused)
+    if not (trusting and unroll and stored in ("none", "light")):
+        step = jax.checkpoint(step, policy=_STORED[stored], prevent_cse=unroll)
     numbers = jnp.arange(len(jax.tree.leaves(shards)[0]))
     with jax.named_scope(name):
-        return lax.scan(step, x, (shards, numbers), unroll=cfg.unroll)
+        return lax.scan(step, x, (shards, numbers), unroll=unroll)
 
 
 class Compute(NamedTuple):

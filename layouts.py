@@ -13,7 +13,7 @@ from tokenizer import Tokenizer
 FORMAT = 1  # of the "plaintrain" type
 
 _RECIPE = ["load_balance_weight", "dropout", "init_std", "remat", "unroll", "loss_chunk"]
-_RECIPE += ["freeze_image_encoder", "drop_path", "attention_block", "mlp_chunk"]
+_RECIPE += ["freeze_image_encoder", "drop_path", "attention_block", "mlp_chunk", "unroll_if_fused"]
 # The settings that a model's folder decides.
 ARCHITECTURE = [field.name for field in fields(ModelConfig) if field.name not in _RECIPE]
 # These go under our own names beside any type's keys. transformers passes over them.

@@ -41,7 +41,7 @@ _PER_HOST = {
 }
 # These may change when a run goes on. All other settings define it.
 _FREE = _PER_HOST | {"out", "steps", "epochs", "tokens", "log_every", "eval_every", "save_every"}
-_FREE |= {"accum", "mesh.fsdp", "mesh.seq", "model.remat", "model.unroll"}
+_FREE |= {"accum", "mesh.fsdp", "mesh.seq", "model.remat", "model.unroll", "model.unroll_if_fused"}
 _FREE |= {"model.loss_chunk", "model.attention_block", "model.mlp_chunk"}
 _FREE |= {"gradient_release", "keep_best", "patience", "predictions", "attention", "plan"}
 # These are compared by what they hold, so that files may move.

@@ -118,11 +118,8 @@ def keep_compiled_steps(cfg: Config) -> None:
 
     Of several hosts only the first writes there, so they gain nothing without a shared one.
     """
-    if (
-        cfg.compilation_cache
-        and jax.process_count() == 1
-        and not jax.config.jax_compilation_cache_dir
-    ):  # type: ignore[attr-defined]
+    chosen = jax.config.values["jax_compilation_cache_dir"]
+    if cfg.compilation_cache and jax.process_count() == 1 and not chosen:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder(cfg) / "compiled"))
 
 

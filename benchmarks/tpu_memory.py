@@ -1,63 +1,70 @@
-"""Compile a preset's training step for a TPU slice, without a TPU, and print its memory.
+"""The table of docs/measurements.md: each full-size preset through --plan, on a slice that it fits.
 
     pip install "jax[tpu]"
-    python -m benchmarks.tpu_memory --preset llama_7b --topology v5e:4x8
+    python -m benchmarks.tpu_memory                                        # about an hour
+    python -m benchmarks.tpu_memory --preset llama_7b --topology v5e:4x8   # one row
 
-The slice is 8 v5e chips unless --topology names another. All other flags are train.py's, but no
-tokenizer is read, so the tiny presets need --model.vocab-size. The compiler refuses a step that
-does not fit a chip.
+Other flags are train.py's. A step that does not fit ends the script with --plan's advice.
 """
 
-import os
-
-# Set before JAX is imported, so that the TPU library looks for no real machine.
-os.environ.update(
-    JAX_PLATFORMS="cpu",
-    TPU_SKIP_MDS_QUERY="1",
-    TPU_WORKER_HOSTNAMES="localhost",
-    TPU_ACCELERATOR_TYPE="v5litepod-8",
-)
-
 import argparse
-from dataclasses import replace
-from typing import Any
+import re
+import subprocess
+import sys
+import time
+from pathlib import Path
 
-import jax
-import numpy as np
-from jax.experimental.topologies import get_topology_desc
-from jax.sharding import NamedSharding
-from jax.sharding import PartitionSpec as P
+CASES = [
+    ("v5e:2x4", "--preset bart_base"),
+    ("v5e:2x4", "--preset bart_base --model.no-unroll-if-fused"),
+    ("v3:2x2", "--preset bart_base"),
+    ("v4:2x2x1", "--preset bart_base"),
+    ("v6e:2x4", "--preset bart_base"),
+    ("v5e:2x4", "--preset bart_large"),
+    ("v5e:2x4", "--preset finetune"),
+    ("v5e:2x4", "--preset gpt2_small"),
+    ("v5e:2x4", "--preset llama_1b"),
+    ("v5e:4x4", "--preset llama_7b"),
+    ("v5e:4x4", "--preset llama_7b --gradient-release --optim.clip-norm 0"),
+    ("v5e:16x16", "--preset mixtral_8x7b"),
+    ("v5e:4x8", "--preset lwm_7b"),
+    ("v4:8x8x8", "--preset lwm_7b --seq-len 1048576 --mesh.seq 64"),
+    ("v5e:2x4", "--preset florence2_base"),
+    ("v5e:2x4", "--preset florence2_large"),
+]
+# For each column, where --plan prints it.
+COLUMNS = {
+    "rows x tokens": r"a step +(\d+) rows( x \d+)",
+    "attention": r"(\w+) attention",
+    "state": r"state: ([\d.]+)",
+    "peak": r"peak memory: ([\d.]+)",
+    "capacity": r"capacity: ([\d.]+)",
+    "cycles": r"estimated cycles: ([\d,.]+M)",
+    "least step time": r"least step time: (\S+ s)",
+}
 
-import data
-import train
-import utils
-from config import parse_args
-from tokenizer import load_tokenizer
+
+def row(topology: str, flags: list[str]) -> str:
+    """One line of the table."""
+    script, start = Path(__file__).parent.parent / "train.py", time.monotonic()
+    command = [sys.executable, str(script), *flags, "--plan", topology]
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(done.stdout + done.stderr)
+    found = ("".join(re.findall(pattern, done.stdout)[0]) for pattern in COLUMNS.values())
+    minutes = (time.monotonic() - start) / 60
+    name = " ".join(flags).removeprefix("--preset ")
+    return f"| `{name}` | {topology} | {' | '.join(found)} | {minutes:.1f} min |"
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--topology", default="v5e:2x4")
     known, flags = parser.parse_known_args()
-    cfg = parse_args(flags)
-    devices = get_topology_desc(known.topology, platform="tpu").devices
-    mesh = utils.make_mesh(devices, fsdp=cfg.mesh.fsdp)
-    rows = cfg.batch_size or cfg.rows_per_accelerator * mesh.size
-
-    row = data.pack_pairs([], [], cfg.seq_len, load_tokenizer("bytes"))
-    if side := cfg.model.image_size:
-        source = data.pack([], cfg.model.image_tokens + cfg.seq_len, pad=0)
-        row = replace(row, source=replace(source, pixels=np.zeros((side, side, 3), np.uint8)))
-    sharding = NamedSharding(mesh, P(mesh.axis_names))
-    batch = jax.tree.map(
-        lambda x: jax.ShapeDtypeStruct((rows, *x.shape), x.dtype, sharding=sharding),
-        row if cfg.model.encoder_layers else replace(row, source=None),
-    )
-    step: Any = train.make_train_step(cfg, mesh, steps=100_000)
-    memory = step.lower(train.state_shapes(cfg, mesh), batch).compile().memory_analysis()
-    print(f"{rows // mesh.size} rows of {cfg.seq_len} tokens a chip, {utils.precision(cfg, mesh)}")
-    print(f"state: {memory.argument_size_in_bytes / 2**30:.1f} GiB")
-    print(f"peak memory: {memory.peak_memory_in_bytes / 2**30:.1f} GiB")
+    print(f"| preset | slice | {' | '.join(COLUMNS)} | compiling |")
+    print("|---" * (len(COLUMNS) + 3) + "|")
+    for case in [(known.topology, flags)] if flags else [(t, f.split()) for t, f in CASES]:
+        print(row(*case), flush=True)
 
 
 if __name__ == "__main__":
