@@ -190,9 +190,9 @@ def dropout(
 Layer = Callable[[Params, Array, Array, Array | None], tuple[Array, Any]]
 
 # What the backward pass may store of a layer; the rest it computes again. None keeps
-# gathered weights or their casts, or under FSDP a device would end up holding every layer.
+# gathered weights or their copies, or under FSDP a device would end up holding every layer.
 _STORED: dict[str, Callable[..., bool]] = {
-    "none": lambda op, *_, **__: op.name not in ("all_gather", "convert_element_type"),
+    "none": lambda op, *_, **__: op.name not in ("all_gather", "convert_element_type", "reshape"),
     "light": jax.checkpoint_policies.save_only_these_names("product", "attended"),
     "long": jax.checkpoint_policies.save_only_these_names("attended"),
     "full": jax.checkpoint_policies.nothing_saveable,

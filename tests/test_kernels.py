@@ -1,0 +1,153 @@
+"""The fused and narrow paths compute what the plain ones do. Splash is interpreted on the CPU."""
+
+import re
+from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import attention
+import loss
+import splash
+import train
+import utils
+from attention import attend
+from config import Config, ModelConfig, UserError
+from helpers import FAMILIES, assert_trees_close, norm, random_params, uneven_batch
+from test_ring import around_a_ring, inputs, output_and_gradients, segments_of
+
+SPLASH = partial(attend, kernel="interpreted splash")
+PACKED = segments_of([301, 0], [13, 150, 1, 129, 8])
+SOURCES = segments_of([77, 0], [9, 2, 35, 28, 3])
+
+
+@pytest.mark.parametrize(
+    ("causal", "keys", "longest", "block"),
+    [(True, PACKED, 4096, 128), (False, SOURCES, 4096, 512), (True, PACKED, 128, 512)],
+    ids=["causal", "cross", "in-tiles"],
+)
+def test_splash_equals_dense_attention_on_packed_rows(causal, keys, longest, block, monkeypatch):
+    monkeypatch.setattr(splash, "LONGEST", longest)
+    monkeypatch.setattr(splash, "_BLOCK", block)  # At 128, the backward pass is two kernels.
+    dense = output_and_gradients(partial(attend, causal=causal), PACKED, keys)
+    fused = output_and_gradients(partial(SPLASH, causal=causal), PACKED, keys)
+    assert_trees_close(fused, dense, 1e-5)
+
+
+def test_splash_in_a_ring_equals_dense_attention():
+    dense = output_and_gradients(partial(attend, causal=True), PACKED, PACKED)
+    fused = output_and_gradients(around_a_ring(4, SPLASH, check_vma=False), PACKED, PACKED)
+    assert_trees_close(fused, dense, 1e-5)
+
+
+def gradients(cfg, **mesh):
+    arguments = random_params(cfg.model), uneven_batch(cfg.model), jax.random.key(0)
+    mesh = utils.make_mesh(jax.devices()[:4], **mesh)
+    return jax.jit(partial(train.gradients, cfg, mesh)), arguments
+
+
+@pytest.mark.parametrize(
+    ("family", "mesh"), [("bart", {}), ("llama", {"fsdp": 2, "seq": 2})], ids=["unrolled", "ring"]
+)
+def test_a_step_with_splash_has_the_gradients_of_one_without(family, mesh):
+    """With it JAX does not check what differs between devices, so a wrong scale would be silent."""
+    layers = {"decoder_layers": 1, "encoder_layers": int(family == "bart")}
+    cfg = Config(model=replace(FAMILIES[family], **layers, unroll_if_fused=True))
+    plain, arguments = gradients(cfg)
+    fused, _ = gradients(replace(cfg, attention="splash"), **mesh)
+    assert_trees_close(fused(*arguments), plain(*arguments), 1e-5)
+
+
+@pytest.mark.parametrize(("causal", "keys"), [(True, PACKED), (False, SOURCES)])
+def test_what_cudnn_is_asked_for_is_dense_attention(causal, keys, monkeypatch):
+    real = jax.nn.dot_product_attention
+
+    def on_the_cpu(q, k, v, *, implementation, **options):
+        assert implementation == "cudnn" and q.shape[1] % 2 == k.shape[1] % 2 == 0
+        return real(q, k, v, **options)
+
+    monkeypatch.setattr(jax.nn, "dot_product_attention", on_the_cpu)
+    dense, fused = (
+        output_and_gradients(partial(attend, causal=causal, kernel=kernel), PACKED, keys)
+        for kernel in ("xla", "cudnn")
+    )
+    assert_trees_close(fused, dense, 1e-5)
+
+
+def test_cudnn_accepts_the_shapes_forwards_and_backwards(monkeypatch):
+    from jax._src.cudnn import fused_attention_stablehlo as library
+
+    monkeypatch.setattr(library, "check_cudnn_version", lambda: 91000)
+    monkeypatch.setattr(library, "is_cuda_compute_capability_equal", lambda _: False)
+    monkeypatch.setattr(library, "check_compute_capability", lambda version: version == "8.0")
+    qkv = [x.astype(jnp.bfloat16) for x in inputs(PACKED, PACKED, width=64)[0]]
+
+    def total(qkv):
+        return attend(*qkv, PACKED, PACKED, causal=True, kernel="cudnn").sum()
+
+    text = jax.jit(jax.grad(total)).trace(qkv).lower(lowering_platforms=("cuda",)).as_text()
+    assert len(set(re.findall(r"__cudnn\$fmha\w+", text))) == 2
+
+
+@pytest.mark.parametrize(
+    ("kind", "precision", "changes", "expected"),
+    [
+        ("TPU v3", "bf16", {}, "xla"),
+        ("TPU v4", "bf16", {"ring": 4}, "splash"),
+        ("TPU v6 lite", "fp32", {}, "xla"),
+        ("NVIDIA H100 9.0", "fp16", {}, "cudnn"),
+        ("NVIDIA H100 9.0", "fp32", {}, "xla"),
+        ("NVIDIA H100 9.0", "bf16", {"ring": 2}, "xla"),
+        ("NVIDIA H100 9.0", "bf16", {"length": 16384}, "xla"),
+        ("NVIDIA H100 9.0", "bf16", {"cfg": ModelConfig(heads=3)}, "xla"),
+        ("NVIDIA T4 7.5", "fp16", {}, "xla"),
+    ],
+)
+def test_the_kernel_follows_the_device_and_the_shapes(kind, precision, changes, expected):
+    platform = "tpu" if "TPU" in kind else "gpu"
+    device = SimpleNamespace(platform=platform, device_kind=kind, compute_capability=kind[-3:])
+    settings = {"cfg": ModelConfig(), "length": 256, "ring": 1} | changes
+    assert attention.best_kernel(device=device, precision=precision, **settings) == expected
+
+
+def test_splash_is_refused_where_it_does_not_compile():
+    devices = np.array([SimpleNamespace(platform="tpu", device_kind="TPU v3")])
+    with pytest.raises(UserError, match="needs a TPU from v4 on"):
+        utils.attention_kernel(
+            Config(attention="splash"), SimpleNamespace(devices=devices, shape={})
+        )
+
+
+@pytest.mark.parametrize("spread", [0.1, 3])
+def test_the_loss_in_bf16_is_that_of_its_rounded_inputs(spread):
+    rng = np.random.default_rng(0)
+    head, x = (rng.normal(size=s).astype(jnp.bfloat16) for s in ((300, 16), (2, 40, 16)))
+    head = (head * spread).astype(jnp.bfloat16).astype(np.float32)
+    best = (x.astype(np.float32) @ head.T).argmax(-1)
+    targets, weights = np.where(rng.random(best.shape) < 0.5, best, 7), np.ones(best.shape)
+
+    def whole(head):
+        logits = x.astype(np.float32) @ head.T
+        return optax.softmax_cross_entropy_with_integer_labels(logits, targets).sum()
+
+    chunked = partial(loss.cross_entropy, x_BTD=x, targets_BT=targets, weights_BT=weights, chunk=32)
+    (total, correct), grad = jax.jit(jax.value_and_grad(chunked, has_aux=True))(head)
+    expected, its_grad = jax.value_and_grad(whole)(head)
+    assert total == pytest.approx(expected, rel=1e-5) and correct == (targets == best).sum()
+    assert norm(grad - its_grad) < 2**-8 * norm(its_grad)
+
+
+def test_in_bf16_matrices_are_gathered_in_bf16_and_their_gradients_added_in_float32():
+    cfg = Config(model=FAMILIES["moe"], precision="bf16")
+    (sharded, arguments), (whole, _) = gradients(cfg, fsdp=4), gradients(cfg)
+    text = sharded.lower(*arguments).as_text()
+    gathered = set(re.findall(r'all_gather".*-> tensor<(\w+)>', text))
+    assert {shape for shape in gathered if "bf16" not in shape} == {"32xf32", "32x8xf32"}  # router
+    assert "reduce_scatter" in text and not re.search(r"\}\) : .* -> tensor<\w+xbf16>", text)
+    (grads, _), (expected, _) = sharded(*arguments), whole(*arguments)
+    assert norm(optax.tree.sub(grads, expected)) < 2**-7 * norm(expected)

@@ -1,0 +1,166 @@
+"""--plan through the real TPU compiler, advice on memory, mfu, the profile and the cache."""
+
+import importlib.util
+import re
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import pytest
+import torch
+import transformers
+from torch.utils.flop_counter import FlopCounterMode
+
+import data
+import flops
+import hlo
+import layouts
+import model
+import plan
+import train
+import utils
+from config import parse_args
+from helpers import (
+    BYTES,
+    FAMILIES,
+    ROOT,
+    SMALL,
+    SMALL_GPT,
+    metrics_of,
+    run_gpt,
+    run_script,
+    uneven_batch,
+)
+from run import open_run
+
+needs_the_compiler = pytest.mark.skipif(
+    importlib.util.find_spec("libtpu") is None, reason="jax[tpu] is not installed"
+)
+ONE_LAYER = "--model.decoder-layers 1 --tokenizer bytes --batch-size 4"
+ONE_STAGE = "widths 32", "depths 1", "heads 2", "groups 2", "kernels 7", "strides 8", "paddings 3"
+
+
+def planned(flags):
+    return run_script(*flags.split(), devices=1, XLA_FLAGS="", HF_HUB_OFFLINE="1")
+
+
+@needs_the_compiler
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("bart_tiny --model.encoder-layers 1 --plan v5e:2x2", "4 x TPU v5 lite.*splash attention"),
+        ("gpt_tiny --plan v3:2x2 --batch-size 8", "8 x TPU v3, bf16, xla attention"),
+        ("llama_tiny --plan v6e:2x2 --mesh.fsdp 4", "TPU v6 lite.*splash.*all-gather: "),
+        ("moe_tiny --plan v4:2x2x1", "4 x TPU v4.*splash.*all-reduce: "),
+        ("lwm_tiny --plan v5e:2x2 --mesh.seq 4", "ring of 4, splash.*collective-permute: "),
+        (" --model.image-".join(["florence_tiny --plan v5e:2x2", *ONE_STAGE]), "pictures of 32"),
+    ],
+    ids=lambda value: value.split()[0],
+)
+def test_a_small_model_of_each_family_compiles_for_a_tpu_without_data(flags, expected):
+    done = planned(f"{ONE_LAYER} --preset {flags}")
+    assert done.returncode == 0 and re.search(expected, done.stdout, re.DOTALL), done
+    assert re.search(r"^peak memory: [\d.]+ GiB$", done.stdout, re.MULTILINE)
+    assert float(re.search(r"estimated cycles: ([\d.]+)M", done.stdout)[1]) > 0
+    assert not list(Path().iterdir())
+
+
+@needs_the_compiler
+def test_a_plan_that_does_not_fit_fails_and_its_advice_works():
+    flags = f"{ONE_LAYER} --preset gpt_tiny --model.vocab-size 4194304 --model.width 256"
+    done = planned(f"{flags} --seq-len 8 --plan v5e:2x2")
+    assert done.returncode == 1 and "Traceback" not in done.stderr, done
+    assert "does not fit" in done.stderr and "These would help:\n  --mesh.fsdp 4:" in done.stderr
+    assert float(re.search(r"peak memory: ([\d.]+)", done.stdout)[1]) > 15.75
+    assert "state: 12.00 GiB" in done.stdout  # Three float32 copies of 2**30 weights.
+    assert "state: 3.00 GiB" in planned(f"{flags} --seq-len 8 --plan v5e:2x2 --mesh.fsdp 4").stdout
+
+
+@needs_the_compiler
+def test_a_slice_that_does_not_exist_gets_one_message():
+    done = planned("--preset gpt_tiny --plan v9:2x2")
+    assert done.returncode == 1 and "no slice v9:2x2" in done.stderr, done
+    assert "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize("flags", [SMALL, SMALL_GPT], ids=["bart", "gpt"])
+def test_a_plan_has_the_batch_of_a_real_run(corpus_file, flags):
+    run = open_run(parse_args(flags), mesh := utils.make_mesh())
+    real, planned = data.train_batch(run.train_rows, 8, 0, 0), plan.batch_shapes(run.cfg, mesh, 8)
+    assert jax.tree.map(jax.typeof, real) == jax.tree.map(
+        lambda x: jax.typeof(jnp.zeros(x.shape, x.dtype)), planned
+    )
+
+
+def test_a_loops_collectives_count_once_for_each_trip():
+    mesh, split = utils.make_mesh(fsdp=8), jax.P(None, "fsdp")
+
+    @jax.shard_map(mesh=mesh, in_specs=split, out_specs=split)
+    def five_gathers(x):
+        return jax.lax.map(lambda row: row * jax.lax.all_gather(row, "fsdp").prod(), x)
+
+    text = jax.jit(five_gathers).lower(jnp.ones((5, 24))).compile().as_text()
+    assert hlo.collectives(text) == {"all-gather": (5, 5 * 24 * 4)}
+
+
+def test_a_real_run_that_is_out_of_memory_gets_the_same_advice(corpus_file):
+    flags = "--batch-size 4096 --model.vocab-size 500000 --model.loss-chunk 1000000 --steps 1"
+    limited = (
+        "sh",
+        "-c",
+        'ulimit -v 100000000 && exec "$@"',
+        "sh",
+        sys.executable,
+        ROOT / "train.py",
+    )
+    done = run_script(*SMALL_GPT, *flags.split(), devices=1, command=limited)
+    assert done.returncode == 1 and "Traceback" not in done.stderr, done.stderr
+    assert "does not fit" in done.stderr and "--accum 2: 2048 rows at a time" in done.stderr
+
+
+@pytest.mark.parametrize("family", ["bart", "gpt", "llama"])
+def test_model_flops_are_what_pytorch_counts_less_the_masked_half(family):
+    cfg = FAMILIES[family]
+    settings = layouts.write_configs(cfg, BYTES)["config.json"]
+    config = transformers.AutoConfig.for_model(**settings, attn_implementation="eager")
+    theirs, ids = getattr(transformers, config.architectures[0])(config), torch.full((1, 32), 7)
+    with FlopCounterMode(display=False) as counter:
+        theirs(ids, labels=ids).loss.backward()
+    masked = cfg.decoder_layers * 6 * 32 * 32 * cfg.width
+    expected = counter.get_total_flops() - masked
+    assert flops.per_row(cfg, uneven_batch(cfg)) == pytest.approx(expected, rel=1e-4)
+
+
+def test_only_the_experts_that_a_token_goes_to_count():
+    moe = FAMILIES["moe"]
+    dense, batch = replace(moe, experts=0, mlp_width=2 * moe.mlp_width), uneven_batch(moe)
+    assert flops.per_row(moe, batch) == pytest.approx(flops.per_row(dense, batch), rel=0.01)
+    assert model.count_params(moe) > 2 * model.count_params(dense)
+
+
+def test_mfu_counts_real_targets_and_appears_only_where_the_peak_is_known(corpus_file, monkeypatch):
+    run_gpt("--steps", 2, "--out", "unknown")
+    assert not metrics_of("unknown", "mfu")
+    monkeypatch.setitem(flops._CHIPS, "cpu", flops.Chip(1e9))
+    run_gpt("--steps", 2, "--out", "known", "--profile", 1)
+    a_token = 6 * (4 * 16 * 16 + 2 * 16 * 32 + 48 * 16 + 261 * 16)
+    first, second = metrics_of("known", "mfu")
+    assert first["tokens"] < 8 * 48  # The place of each EOS is padding.
+    assert second["mfu"] == pytest.approx(second["tokens_per_s"] * a_token / 8e9)
+    assert list(Path("known/profile").rglob("*.xplane.pb"))
+
+
+def test_a_restart_takes_its_step_from_the_cache(corpus_file):
+    flags, own = (*SMALL_GPT, "--steps", 1), {"JAX_COMPILATION_CACHE_DIR": ""}
+    assert run_script(*flags, "--out", "first", devices=1, **own).returncode == 0
+    assert list(Path("cache/compiled").glob("jit_train_step-*"))
+    done = run_script(*flags, "--out", "second", devices=1, JAX_LOG_COMPILES="1", **own)
+    assert "cache hit for 'jit_train_step'" in done.stderr
+    assert metrics_of("first")[-1] == metrics_of("second")[-1]
+
+
+def test_a_config_with_a_plan_does_not_train():
+    with pytest.raises(train.UserError, match="not for training"):
+        train.train(parse_args([*SMALL, "--plan", "v5e:2x2"]))
