@@ -17,8 +17,6 @@ import images
 import readers
 from config import UserError
 
-_TABLES = (".jsonl", ".json", ".parquet")
-
 
 class Caption(NamedTuple):
     """One example. Its prompt is spelled out as the model reads it."""
@@ -38,7 +36,7 @@ def find_files(names: Sequence[str]) -> list[Path]:
     files: dict[Path, Path] = {}
     for name in names:
         found = readers.find_files([name], endings=(*images.ENDINGS, ".jsonl", ".parquet", ".txt"))
-        kept = [file for file in found if readers.file_format(file) in _TABLES]
+        kept = [file for file in found if readers.file_format(file) in readers.TABLES]
         if not kept:
             kept = [file for file in found if file.suffix.lower() in images.ENDINGS]
             stems = {stem for file in kept for stem in (file, file.with_suffix(""))}
@@ -72,8 +70,8 @@ def _beside(pictures: Sequence[Path], prompt: str) -> Iterator[Caption]:
 
 def read(files: Sequence[Path], field: str, prompt: str) -> list[Caption]:
     """The captions in the tables among `files`, and those beside the pictures among them."""
-    tables = [file for file in files if readers.file_format(file) in _TABLES]
-    pictures = [file for file in files if readers.file_format(file) not in _TABLES]
+    tables = [file for file in files if readers.file_format(file) in readers.TABLES]
+    pictures = [file for file in files if readers.file_format(file) not in readers.TABLES]
     captions = list(_beside(pictures, florence.spell_out(prompt)))
     fields = {field: "--text-field", "image": ""}
     for table, place, (text, name, own) in readers.read_records(

@@ -31,7 +31,9 @@ class _Field(NamedTuple):
 
 def holds_records(path: Path) -> bool:
     """Whether `path` is JSON whose first record names its "fields"."""
-    return readers.file_format(path) != ".parquet" and "fields" in readers.first_fields(path)
+    return readers.file_format(path) in (".jsonl", ".json") and "fields" in readers.first_fields(
+        path
+    )
 
 
 def with_ends(cfg: ModelConfig, frames: np.ndarray, max_frames: int = 0) -> np.ndarray:
@@ -81,7 +83,12 @@ def _fields(cfg: Config, record: dict[str, Any]) -> Iterator[_Field]:
             kind = type(record[wrong[0]]).__name__
             raise UserError(f"{wrong[0]!r} holds {kind}, not text or a list of codes")
         else:
-            yield _Field(readers.encodable(" ".join(record[part] for part in parts)), scored)
+            text = " ".join(record[part] for part in parts)
+            if len(text) > readers.LONGEST_EXAMPLE:
+                raise UserError(
+                    f"{name!r} is past the limit of {readers.LONGEST_EXAMPLE:,} characters"
+                )
+            yield _Field(readers.encodable(text), scored)
 
 
 def _records(cfg: Config, files: Sequence[Path], label: str) -> Iterator[list[_Field]]:

@@ -201,10 +201,8 @@ class ModelConfig:
     @property
     def image_grid(self) -> int:
         """Rows, and columns, of the image encoder's last stage."""
-        side, stages = (
-            self.image_size,
-            (self.image_kernels, self.image_strides, self.image_paddings),
-        )
+        stages = self.image_kernels, self.image_strides, self.image_paddings
+        side = self.image_size
         for kernel, stride, padding in zip(*stages, strict=True):
             side = (side + 2 * padding - kernel) // stride + 1
         return side
@@ -325,7 +323,7 @@ class Config:
     # gpt2_small, llama_tiny, llama_1b, llama_7b, moe_tiny, mixtral_8x7b, lwm_tiny, lwm_7b,
     # finetune, florence_tiny, florence2_base or florence2_large.
     preset: str = "custom"
-    # Text to train on: .txt, .jsonl or .parquet files (gzipped too), folders, globs,
+    # Text to train on: .txt, .jsonl, .json, .csv, .tsv or .parquet (gzipped too), folders, globs,
     # hf://datasets/OWNER/NAME/PATH or "wikipedia"; or the .bin token files of nanoGPT and llm.c.
     # Records with a source and a target are pairs. A model with an image encoder takes a folder
     # of pictures with .txt captions, or a .jsonl that names them. One with vision codes takes
@@ -335,7 +333,7 @@ class Config:
     eval_data: tuple[str, ...] = ()
     # Share held out when there is no --eval-data, up to a million tokens or 2,000 examples.
     eval_fraction: float = 0.02
-    # The JSON field or Parquet column that holds the text.
+    # The field or column that holds the text.
     text_field: str = "text"
     # The field that holds a pair's source, in records that lack --text-field.
     source_field: str = "source"

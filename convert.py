@@ -314,10 +314,8 @@ def export(
     sizes |= {name: tensor.nbytes for name, tensor in constants.items()}
     vision = {name: sizes.pop(name) for name in parts if name.startswith("vision_")}
     files = _files(sizes)
-    if hosts.is_first() and (
-        len(files) > 1 or vision
-    ):  # Half old and half new, the folder must not load.
-        (folder / "config.json").unlink(missing_ok=True)
+    if hosts.is_first() and (len(files) > 1 or vision):
+        (folder / "config.json").unlink(missing_ok=True)  # Half old and half new, it must not load.
     for file, names in (files | ({_VISION: list(vision)} if vision else {})).items():
         tensors = {
             name: _tensor(params, parts[name]) if name in parts else constants[name]

@@ -130,9 +130,8 @@ def _permute_sentences(
     order[moved] = rng.permutation(moved)
     sentences, marks = [slice(bounds[n], bounds[n + 1]) for n in order.tolist()], marks.copy()
     marks[0] = SENTENCE
-    return np.concatenate([tokens[s] for s in sentences]), np.concatenate(
-        [marks[s] for s in sentences]
-    )
+    shuffled = np.concatenate([tokens[sentence] for sentence in sentences])
+    return shuffled, np.concatenate([marks[sentence] for sentence in sentences])
 
 
 def _draw_spans(words: int, cfg: NoiseConfig, rng: Generator) -> list[tuple[int, int]]:

@@ -67,7 +67,7 @@ def find_clips(names: Sequence[str], *, without: Path | None = None) -> list[Cli
         files = [
             file for file in files if not without or file.parent.resolve() != without.resolve()
         ]
-        if tables := [file for file in files if readers.file_format(file) in (".jsonl", ".json")]:
+        if tables := [file for file in files if readers.file_format(file) in readers.TABLES]:
             clips += [Clip([one.picture], one.text) for one in captions.read(tables, "text", "")]
             continue
         folders = defaultdict(list)

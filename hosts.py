@@ -7,7 +7,9 @@ import glob
 import importlib.util
 import json
 import os
+import re
 import signal
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from functools import partial
@@ -39,14 +41,15 @@ def connect(cfg: HostsConfig) -> None:
     """Join the hosts of `cfg`, of a SLURM step or of a TPU pod. It must precede all use of JAX."""
     if cfg.count == 1 or jax.distributed.is_initialized():
         return
-    # A host that fails alone waits this long for the others before it exits.
-    initialize = partial(jax.distributed.initialize, shutdown_timeout_seconds=20)
+    # A host that fails alone waits this long for the others, and they as long for a silent one.
+    patience: dict[str, Any] = {"shutdown_timeout_seconds": 20, "heartbeat_timeout_seconds": 20}
+    initialize = partial(jax.distributed.initialize, **patience)
     if cfg.coordinator:
         local = cfg.coordinator.startswith(("127.", "localhost:", "[::1]"))
         initialize(
-            cfg.coordinator,
-            cfg.count,
-            cfg.index,
+            coordinator_address=cfg.coordinator,
+            num_processes=cfg.count,
+            process_id=cfg.index,
             cluster_detection_method="deactivate",
             coordinator_bind_address=cfg.coordinator if local else None,  # None: every interface.
         )
@@ -91,7 +94,7 @@ def exchange(value: Any) -> list[Any]:
 
 
 @contextmanager
-def failing_together() -> Iterator[None]:
+def failing_together(kind: type[UserError] = UserError) -> Iterator[None]:
     """A mistake on one host is raised on all, so that none waits for ever. No collective inside."""
     message = None
     try:
@@ -102,4 +105,18 @@ def failing_together() -> Iterator[None]:
         message = str(error)
     for index, failure in enumerate(exchange(message)):
         if failure is not None:
-            raise UserError(f"on host {index}, {failure}")
+            raise kind(f"on host {index}, {failure}")
+
+
+@contextmanager
+def leaving_if_one_dies() -> Iterator[None]:
+    """A collective with a dead host raises at once, but an ordinary exit would wait for it."""
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        if jax.process_count() == 1 or not re.search("Gloo|NCCL|UNAVAILABLE", str(error)):
+            raise
+        cause = str(error).splitlines()[0][:300]
+        print(f"error: another host is gone ({cause}). Repeat the command on all.", file=sys.stderr)
+        sys.stdout.flush()
+        os._exit(1)

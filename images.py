@@ -1,6 +1,7 @@
 """A picture's file in, what a person sees in it out: upright, in sRGB, on white."""
 
 import io
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -11,6 +12,9 @@ from PIL import Image, ImageCms, ImageOps
 from config import UserError
 
 ENDINGS = (".png", ".jpg", ".jpeg", ".webp")
+# Phones take pictures of 200 million pixels, which Pillow's own limit would refuse.
+Image.MAX_IMAGE_PIXELS = _MOST_PIXELS = 400_000_000
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # `as_seen` refuses.
 # Pillow scales these samples to 8 bits, but not the value that a PNG calls transparent.
 _TRANSPARENT_SCALES = {"L;2": 85, "L;4": 17}
 
@@ -44,6 +48,8 @@ def _colours(picture: Image.Image) -> Image.Image:
 
 def as_seen(file: Image.Image) -> Image.Image:
     """The RGB picture that a viewer shows for an open file, or for its present frame."""
+    if file.width * file.height > _MOST_PIXELS:  # Only its header has been read so far.
+        raise Image.DecompressionBombError
     stored_as = file.tile[0].args if getattr(file, "tile", None) else None  # type: ignore[attr-defined]
     picture = ImageOps.exif_transpose(file)
     opacity = _opacity(picture, stored_as) if picture.has_transparency_data else None
@@ -61,6 +67,10 @@ def naming_faults(path: Path, kind: str = "a PNG, JPEG or WebP picture") -> Iter
         raise UserError(f"the picture {path} is missing") from error
     except Image.UnidentifiedImageError as error:
         raise UserError(f"{path} is not {kind}") from error
+    except Image.DecompressionBombError as error:
+        raise UserError(
+            f"the picture {path} is past the limit of {_MOST_PIXELS:,} pixels"
+        ) from error
     except Exception as error:  # Pillow's decoders raise all kinds.
         raise UserError(f"the picture {path} does not open ({error})") from error
 

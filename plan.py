@@ -16,6 +16,7 @@ import data
 import flops
 import hlo
 import run
+import summary
 import utils
 from config import Config, UserError
 from model import Batch
@@ -101,7 +102,7 @@ def show(cfg: Config, make_step: Callable[..., Any], state_shapes: Callable[...,
     mesh = utils.make_mesh(devices_of(str(cfg.plan)), fsdp=cfg.mesh.fsdp, seq=cfg.mesh.seq)
     cfg, rows = run.without_data(cfg, mesh)
     state, batch = state_shapes(cfg, mesh), batch_shapes(cfg, mesh, rows)
-    utils.print_plan(cfg, mesh, rows)
+    print(summary.of_plan(cfg, utils.describe_devices(cfg, mesh), rows), flush=True)
     lowered = make_step(cfg, mesh, cfg.steps or 100_000).lower(state, batch)
     try:
         with advice.on_memory(cfg, mesh, rows, state):

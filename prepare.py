@@ -14,9 +14,12 @@ import os
 import re
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import tyro
 from tqdm import tqdm
@@ -28,6 +31,7 @@ import codebook
 import examples
 import footage
 import readers
+import storage
 import store
 from config import Config, UserError
 from tokenizer import (
@@ -70,22 +74,43 @@ def _digest(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:24]
 
 
-def _survey(cfg: Config, path: Path) -> tuple[str, int]:
-    """A .bin file's hash and largest id. It is read through only when it is new or has changed."""
-    file, stat = bins.open_file(path), path.stat()
+def _remembered(cfg: Config, path: Path, kind: str, read_through: Callable[[], Any]) -> Any:
+    """What reading all of the file `path` finds. A large one is read again only once it changes."""
+    stat = path.stat()
+    if stat.st_size < 2**20:
+        return read_through()
 
     def build(folder: Path) -> None:
-        (folder / "survey.json").write_text(json.dumps(bins.survey(file)))
+        # File systems round the times, so a file that is this new could still change unseen.
+        if 0 <= (age := time.time() - stat.st_ctime) < 1:
+            time.sleep(1 - age)
+        storage.write(folder / "survey.json", json.dumps(read_through()))
 
     key = _digest(str(path.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
-    folder = _cached(cfg, f"bin-{key}", build)
+    folder = _cached(cfg, f"{kind}-{key}", build)
     try:
-        digest, largest, looks_wider = json.loads((folder / "survey.json").read_text())
+        return json.loads((folder / "survey.json").read_text())
     except (OSError, ValueError) as error:
         raise UserError(f"{folder} does not open; delete it to have it made again.") from error
+
+
+def _survey(cfg: Config, path: Path) -> tuple[str, int]:
+    """A .bin file's hash and largest id."""
+    survey = partial(bins.survey, bins.open_file(path))
+    digest, largest, looks_wider = _remembered(cfg, path, "bin", survey)
     if looks_wider:
         tqdm.write(f"Warning: every second id in {path} is 0. It is read as uint16; is it wider?")
     return digest, largest
+
+
+def _content(cfg: Config, path: Path) -> list[str]:
+    """A text file's format and hash."""
+
+    def sha256() -> str:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+
+    return [readers.file_format(path), _remembered(cfg, path, "hash", sha256)]
 
 
 def _captioned(cfg: Config, files: list[Path]) -> _Text:
@@ -125,17 +150,13 @@ def _holds_records(cfg: Config, files: list[Path]) -> bool:
 def _text(cfg: Config, files: list[Path]) -> _Text:
     if cfg.model.image_size:
         return _captioned(cfg, files)
+    bar = partial(tqdm, files, desc="checking files", leave=False, delay=2)
     if token_files := [path for path in files if readers.file_format(path) == ".bin"]:
         if token_files != files:
             raise UserError(f"{token_files[0]} holds ids, and other files text; give one kind.")
-        bar = tqdm(files, desc="checking files", leave=False, delay=2)
-        digests, largest = zip(*(_survey(cfg, path) for path in bar), strict=True)
+        digests, largest = zip(*(_survey(cfg, path) for path in bar()), strict=True)
         return _Text(files, _digest(digests), dict(zip(files, largest, strict=True)))
-    contents = []
-    for path in tqdm(files, desc="checking files", leave=False, delay=2):
-        with path.open("rb") as file:
-            digest = hashlib.file_digest(file, "sha256").hexdigest()
-        contents.append([readers.file_format(path), digest])
+    contents = [_content(cfg, path) for path in bar()]
     if _holds_records(cfg, files):
         book, model = codebook.find([file.parent for file in files]), cfg.model
         layout = model.vision_codes, model.frame_codes, cfg.max_frames, book and book.digest

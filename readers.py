@@ -1,14 +1,10 @@
-"""Users' files in, documents out. Everything streams, so no file has to fit in memory."""
+"""Users' files in, documents out: which files a name stands for, and the texts in their records."""
 
-import codecs
 import glob
-import gzip
-import io
-import itertools
 import json
 import re
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -17,15 +13,15 @@ from typing import IO, Any
 from tqdm import tqdm
 
 import hub
+import parsers
 from config import UserError
+
+TABLES = (".jsonl", ".json", ".csv", ".tsv", ".parquet")  # the formats whose records have fields
+LONGEST_EXAMPLE = 10_000_000  # characters of a text that is tokenised whole, such as a source
 
 _WIKIPEDIA = "hf://datasets/wikimedia/wikipedia/20231101.en"
 _FORMATS = (".txt", ".jsonl", ".parquet")
-# A tokenizer needs hundreds of bytes for each character that it holds, so a document past this
-# many characters is cut into several.
-_LONGEST_DOCUMENT = 1_000_000
-_BLANK_LINE = r"\n[^\S\n]*\n"
-_SEPARATORS = {"paragraph": _BLANK_LINE, "line": r"\n", "file": r"(?!)"}
+_OFTEN_METADATA = (".json", ".csv", ".tsv")
 
 # For each field to read, the flag that names it: "" if none does, None if it may be missing.
 _Fields = dict[str, str | None]
@@ -40,7 +36,9 @@ def find_files(names: Sequence[str], *, endings: Sequence[str] = _FORMATS) -> li
     for name in names:
         found = _expand(name, endings)
         if not found:
-            formats = ", ".join((*endings, ".bin") if endings == _FORMATS else endings)
+            formats = ", ".join(
+                (*endings, *_OFTEN_METADATA, ".bin") if endings == _FORMATS else endings
+            )
             raise UserError(f"no {formats} file was found at {name}; check the path.")
         for file in found:
             files.setdefault(file.resolve(), file)
@@ -68,16 +66,25 @@ def _matches(root: Path, pattern: str, endings: Sequence[str]) -> list[Path]:
     names = [pattern]
     if not (root / pattern).exists():
         names = glob.glob(pattern, root_dir=root, recursive=True)
-    files = []
+    named, inside = list[Path](), list[Path]()
     for path in (root / name for name in names):
-        if path.is_dir():  # glob leaves out hidden files and folders.
-            inside = (path / name for name in glob.glob("**", root_dir=path, recursive=True))
-            files += [file for file in inside if file_format(file) != ".json" and not file.is_dir()]
+        if path.is_dir():  # glob leaves out hidden files and folders. Office's locks start with ~$.
+            found = (path / name for name in glob.glob("**", root_dir=path, recursive=True))
+            inside += [file for file in found if not (file.is_dir() or file.name.startswith("~$"))]
         else:
-            files.append(path)
-    # Many other things are called .bin, so those count only where there is no text.
-    text = [file for file in files if file_format(file) in (*endings, ".json")]
-    return sorted(text or (file for file in files if file_format(file) == ".bin"))
+            named.append(path)
+
+    def with_ending(files: list[Path], *endings: str) -> list[Path]:
+        return sorted(file for file in files if file_format(file) in endings)
+
+    # Many other things have the later endings, so those count only where there is nothing else.
+    files, doubtful = named + inside, with_ending(named + inside, *_OFTEN_METADATA)
+    chosen = with_ending(files, *endings) + with_ending(named, ".json")
+    chosen = sorted(chosen) or with_ending(files, ".bin") or doubtful
+    if left := sorted(set(doubtful) - set(chosen)):
+        more = f" and {len(left) - 1:,} more" if len(left) > 1 else ""
+        tqdm.write(f"Left out, as it may be metadata: {left[0]}{more}. Name a file to read it.")
+    return chosen
 
 
 def file_format(path: Path) -> str:
@@ -100,7 +107,7 @@ def read_documents(
     """Every document of `files` that has any text, with a progress bar."""
     fields = {field: "--text-field"}
     for _, _, (text,) in read_records(files, fields, txt_document=txt_document, label=label):
-        yield from _cut(text)
+        yield from parsers.cut(text)
 
 
 def read_records(
@@ -118,6 +125,8 @@ def read_records(
     empty, wanted = 0, {**fields, **dict.fromkeys(optional)}
     read = partial(_read_file, fields=wanted, txt_document=txt_document)
     for file, (place, texts) in _read_files(files, read, label):
+        limit = LONGEST_EXAMPLE if len(fields) > 1 else None
+        parsers.check_size(place, max(len(text or "") for text in texts), limit)
         if all(text and not text.isspace() for text in texts[: len(fields)]):
             yield file, place, [text or "" for text in texts]
         else:
@@ -129,11 +138,7 @@ def read_records(
 
 def read_objects(files: Sequence[Path], *, label: str) -> Iterator[tuple[str, dict[str, Any]]]:
     """The place of every record of JSON `files`, and the record as it is."""
-
-    def read(path: Path, raw: IO[bytes]) -> Iterator[tuple[str, dict[str, Any]]]:
-        return _json_objects(path, _decoded(raw), "text")
-
-    return (record for _, record in _read_files(files, read, label))
+    return (record for _, record in _read_files(files, partial(_objects, wanted=["text"]), label))
 
 
 def encodable(text: str) -> str:
@@ -145,18 +150,19 @@ def first_fields(path: Path) -> list[str]:
     """The fields of the first record. A fault gives none here, and its message when it is read."""
     with path.open("rb") as raw, suppress(Exception):
         if file_format(path) == ".parquet":
-            import pyarrow.parquet
-
-            return pyarrow.parquet.read_schema(_unzipped(raw)).names
-        if file_format(path) in (".jsonl", ".json"):
-            return list(next(_json_records(path, _decoded(raw)))[1].keys())
+            return parsers.parquet_columns(raw)
+        return list(next(_objects(path, raw, ["text"]))[1])
     return []
 
 
 def read_text(path: Path) -> str:
     """A small text file, without the space around its text."""
+    text = ""
     with _opened(path) as raw:
-        return " ".join(str(text) for _, (text,) in _read_file(path, raw, {"": None}, "file"))
+        for part in parsers.from_txt(path, raw, "file"):
+            text = f"{text} {part}".lstrip()
+            parsers.check_size(str(path), len(text), LONGEST_EXAMPLE)
+    return text
 
 
 @contextmanager
@@ -181,128 +187,34 @@ def _read_files(files: Sequence[Path], read: Callable, label: str) -> Iterator[t
 
 
 def _read_file(path: Path, raw: IO[bytes], fields: _Fields, txt_document: str) -> Iterator[_Record]:
-    match file_format(path):
-        case ".parquet":
-            yield from _read_parquet(path, _unzipped(raw), fields)
+    if file_format(path) != ".txt":
+        for place, record in _objects(path, raw, fields):
+            _check_fields(place, fields, list(record))
+            yield place, [text and encodable(text) for text in _strings(place, fields, record)]
+    elif len(fields) > 1:
+        raise UserError(f"{path} is plain text, and the files before it hold pairs; leave it out.")
+    else:
+        yield from ((str(path), [text]) for text in parsers.from_txt(path, raw, txt_document))
+
+
+def _objects(path: Path, raw: IO[bytes], wanted: Collection[str]) -> parsers.Records:
+    match kind := file_format(path):
         case ".jsonl" | ".json":
-            yield from _read_json(path, _decoded(raw), fields)
-        case ".txt" if len(fields) > 1:
-            raise UserError(
-                f"{path} is plain text, and the files before it hold pairs; leave it out."
-            )
-        case ".txt":
-            for text in _read_txt(path, _decoded(raw), txt_document):
-                yield str(path), [text]
+            records = parsers.from_json(path, raw)
+        case ".csv" | ".tsv":
+            records = parsers.from_csv(path, raw, tabs=kind == ".tsv")
+        case ".parquet":
+            records = parsers.from_parquet(path, raw, wanted)
         case _:
             raise UserError(
-                f"{path}: the name does not say what it holds. Give it one of the endings "
-                f"{', '.join(_FORMATS)}, with .gz after it if it is gzipped, or .bin for ids."
+                f"{path}: the name does not say what it holds. Give it one of the endings .txt, "
+                f"{', '.join(TABLES)}, with .gz after it if it is gzipped, or .bin for ids."
             )
-
-
-def _starts_with(stream: IO[bytes], *prefixes: bytes) -> bool:
-    head = stream.read(4)
-    stream.seek(0)
-    return head.startswith(prefixes)
-
-
-def _unzipped(raw: IO[bytes]) -> Any:
-    return gzip.GzipFile(fileobj=raw) if _starts_with(raw, b"\x1f\x8b") else raw
-
-
-def _decoded(raw: IO[bytes]) -> IO[str]:
-    """UTF-8, or what a byte-order mark says. Bad bytes get through, for `_check_text` to place."""
-    stream = _unzipped(raw)
-    if _starts_with(stream, codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE):
-        return io.TextIOWrapper(stream, "utf-32")
-    if _starts_with(stream, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
-        return io.TextIOWrapper(stream, "utf-16")
-    return io.TextIOWrapper(stream, "utf-8-sig", errors="surrogateescape")
-
-
-def _check_text(path: Path, first_line: int, text: str) -> None:
-    # A NUL is valid UTF-8, but it is what UTF-16 without a byte-order mark looks like.
-    if bad := re.search("[\0\udc80-\udcff]", text):
-        line = first_line + text.count("\n", 0, bad.start())
-        byte = ord(bad[0]) % 256
-        raise UserError(
-            f"{path}, line {line}: this is not UTF-8 text (byte 0x{byte:02X}). "
-            "Save the file as UTF-8, without NUL bytes."
-        )
-
-
-def _cut(text: str) -> list[str]:
-    """`text` in parts of a bounded length, cut before a space where there is one."""
-    parts, start = [], 0
-    while len(text) - start > _LONGEST_DOCUMENT:
-        limit = start + _LONGEST_DOCUMENT
-        space = text.rfind(" ", start + _LONGEST_DOCUMENT // 2, limit)
-        end = space if space > 0 else limit
-        parts.append(text[start:end])
-        start = end
-    return [*parts, text[start:]]
-
-
-def _read_txt(path: Path, file: IO[str], document: str) -> Iterator[str]:
-    rest, line = "", 1
-    while block := file.read(_LONGEST_DOCUMENT):
-        _check_text(path, line, block)
-        line += block.count("\n")
-        if document == "auto":
-            document = "paragraph" if re.search(_BLANK_LINE, block.strip()) else "line"
-        *finished, rest = re.split(_SEPARATORS[document], rest + block)
-        *parts, rest = _cut(rest)
-        yield from filter(None, map(str.strip, finished + parts))
-    yield from filter(None, [rest.strip()])
-
-
-def _read_json(path: Path, file: IO[str], fields: _Fields) -> Iterator[_Record]:
-    for place, record in _json_objects(path, file, next(iter(fields))):
-        _check_fields(place, fields, list(record))
-        yield place, [text and encodable(text) for text in _strings(place, fields, record)]
-
-
-def _json_objects(path: Path, file: IO[str], field: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    for place, record in _json_records(path, file):
+    for place, record in records:
         if not isinstance(record, dict):
-            example = json.dumps({field: "..."})
+            example = json.dumps(dict.fromkeys(wanted, "..."))
             raise UserError(f"{place}: a record must be an object, such as {example}.")
         yield place, record
-
-
-def _json_records(path: Path, file: IO[str]) -> Iterator[tuple[str, Any]]:
-    """Each record with its place: one a line, or the items of a file that is one array."""
-    lines = ((number, line) for number, line in enumerate(file, 1) if line.strip())
-    for index, (number, line) in enumerate(lines):
-        is_array = index == 0 and line.lstrip().startswith("[")
-        text = line + file.read() if is_array else line.rstrip()
-        _check_text(path, number, text)
-        try:
-            value = json.loads(text)
-        except json.JSONDecodeError as error:
-            raise UserError(
-                f"{path}, line {number + error.lineno - 1}: not valid JSON ({error.msg}, column "
-                f"{error.colno}). Each line must be one object."
-            ) from error
-        if is_array:
-            yield from ((f"{path}, record {i}", record) for i, record in enumerate(value, 1))
-        else:
-            yield f"{path}, line {number}", value
-
-
-def _read_parquet(path: Path, file: IO[bytes], fields: _Fields) -> Iterator[_Record]:
-    import pyarrow
-    import pyarrow.parquet
-
-    try:
-        table = pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
-        _check_fields(str(path), fields, present := table.schema_arrow.names)
-        batches = table.iter_batches(256, columns=[field for field in fields if field in present])
-        records = itertools.chain.from_iterable(batch.to_pylist() for batch in batches)
-        for row, record in enumerate(records, 1):
-            yield (place := f"{path}, row {row}"), _strings(place, fields, record)
-    except pyarrow.ArrowException as error:
-        raise OSError(error) from error
 
 
 def _check_fields(place: str, fields: _Fields, present: list[str]) -> None:
@@ -310,7 +222,8 @@ def _check_fields(place: str, fields: _Fields, present: list[str]) -> None:
         if flag is not None and field not in present:
             pairs = ", or a pair with --source-field and --target-field" if len(fields) == 1 else ""
             mend = f"Choose one with {flag}{pairs}" if flag else "Every record needs it"
-            raise UserError(f"{place}: there is no field {field!r}, only {present}. {mend}.")
+            names = f"{present!s:.500}"  # A table without a first line of names has text there.
+            raise UserError(f"{place}: there is no field {field!r}, only {names}. {mend}.")
 
 
 def _strings(place: str, fields: _Fields, record: dict[str, Any]) -> list[str | None]:
@@ -328,7 +241,7 @@ def sample_documents() -> list[str]:
     """The paragraphs of Python's language reference, which every installation carries."""
     from pydoc_data.topics import topics
 
-    paragraphs = re.split(_BLANK_LINE, "\n\n".join(topics.values()))
+    paragraphs = re.split(parsers.BLANK_LINE, "\n\n".join(topics.values()))
     unwrapped = (" ".join(paragraph.split()) for paragraph in paragraphs)
     prose = (text for text in unwrapped if sum(map(str.isalpha, text)) > len(text) / 2)
     # Topics quote each other, and a repeat could land on both sides of the held-out split.

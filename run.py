@@ -5,6 +5,7 @@ import json
 import math
 import tempfile
 import uuid
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ import data
 import examples
 import hosts
 import layouts
+import lock
 import storage
 from codebook import Codebook
 from config import PRESETS, Config, ModelConfig, UserError
@@ -136,16 +138,20 @@ def _read_record(out: Path) -> dict[str, Any] | None:
         raise UserError(f"{path} is damaged ({error!r}); give another --out.") from error
 
 
-def _write_record(run: Run) -> None:
-    """Claim the folder with the settings and the tokenizer that the run starts with."""
+def _claim(run: Run, holding: ExitStack | None) -> None:
+    """Give the folder the settings and the tokenizer that the run starts with."""
+    if holding:
+        holding.enter_context(lock.held(run.out))
     record = {
         "format": FORMAT,
         "id": run.id,
         "config": asdict(run.cfg) | {"batch_size": run.batch_size},
         "fingerprints": run.text.fingerprints,
     }
-    if not (run.out / "run.json").exists():
+    if not (present := _read_record(run.out)):
         storage.write(run.out / "run.json", json.dumps(record, indent=2))
+    elif present["id"] != run.id:
+        raise UserError(f"another run has started in {run.out} meanwhile; repeat the command.")
     if not has_tokenizer(run.out / "tokenizer"):
         save_tokenizer(run.text.tokenizer, run.out / "tokenizer")
 
@@ -300,11 +306,8 @@ def _truncation(cfg: Config, text: Prepared) -> list[str]:
         if isinstance(part, Examples):
             cut = examples.kept_lengths(part, cfg.model, cfg.seq_len) < part.lengths
             counts.append(f"{cut.any(1).sum():,} of {len(part):,} {kind}")
-    return (
-        [f"Truncated to --seq-len {cfg.seq_len}: {' and '.join(counts)} examples."]
-        if counts
-        else []
-    )
+    note = f"Truncated to --seq-len {cfg.seq_len}: {' and '.join(counts)} examples."
+    return [note] if counts else []
 
 
 def _steps(cfg: Config, rows: data.Rows, batch_size: int) -> int:
@@ -438,8 +441,11 @@ def _check_folder_is_shared(run: Run) -> None:
             )
 
 
-def open_run(cfg: Config, mesh: Mesh) -> Run:
-    """Start the run that `cfg` describes, or find it again. All hosts call this together."""
+def open_run(cfg: Config, mesh: Mesh, *, holding: ExitStack | None = None) -> Run:
+    """Start the run that `cfg` describes, or find it again. All hosts call this together.
+
+    With `holding`, the run's folder is locked until that stack closes.
+    """
     if cfg.hosts.count not in (None, jax.process_count()):
         raise UserError(
             f"--hosts.count is {cfg.hosts.count}, and JAX sees {jax.process_count()}. "
@@ -448,14 +454,14 @@ def open_run(cfg: Config, mesh: Mesh) -> Run:
     with hosts.failing_together():
         run = _settle(cfg, mesh)
     if jax.process_count() == 1:
-        _write_record(run)
+        _claim(run, holding)
         return run
 
     _check_hosts_agree(run)
     run = replace(run, id=hosts.exchange(run.id)[0])
     with hosts.failing_together():
         if hosts.is_first():
-            _write_record(run)
+            _claim(run, holding)
     with hosts.failing_together():
         _check_folder_is_shared(run)
     return run

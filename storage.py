@@ -1,6 +1,7 @@
 """Files that are either on this machine or in a Cloud Storage bucket."""
 
 import json
+import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -34,17 +35,30 @@ def locate(name: str) -> Path:
     return cast(Path, epath.Path(name))
 
 
+def sync(file: IO) -> None:
+    """Get `file` onto the disk, so that it is whole even if the machine then loses its power."""
+    file.flush()
+    os.fsync(file.fileno())
+
+
+@contextmanager
+def _naming(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise OSError(f"{path} could not be written ({error})") from error
+
+
 @contextmanager
 def writing(path: Path) -> Iterator[IO[bytes]]:
     """A file on this machine that replaces `path` only once it is whole."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.unfinished")
     try:
-        with draft.open("wb") as file:
+        with _naming(path), draft.open("wb") as file:
             yield file
+            sync(file)
         draft.replace(path)
-    except OSError as error:
-        raise OSError(f"{path} could not be written ({error})") from error
     finally:
         draft.unlink(missing_ok=True)
 
@@ -94,8 +108,10 @@ class Journal:
 
     def add(self, row: dict[str, Any]) -> None:
         """Append `row`."""
-        with self._local.open("a", encoding="utf-8", errors="backslashreplace") as file:
-            file.write(json.dumps(row, ensure_ascii=False) + "\n")
+        with _naming(self._local), self._local.open("ab") as file:
+            file.write(
+                json.dumps(row, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"
+            )
         if time.monotonic() - self._uploaded > _UPLOAD_SECONDS:
             self.flush()
 
@@ -103,4 +119,7 @@ class Journal:
         """See that every row is in `stored`."""
         if in_bucket(self._stored):
             write(self._stored, self._local.read_bytes())
+        else:
+            with _naming(self._local), self._local.open("ab") as file:
+                sync(file)
         self._uploaded = time.monotonic()

@@ -16,6 +16,7 @@ import numpy as np
 import regex
 from tokenizers import Encoding
 
+import storage
 from config import UserError
 from tokenizer import Tokenizer
 
@@ -140,8 +141,10 @@ def write_tokens(
             tokens.write(document.astype(dtype).data)
             marks.write(its_marks.astype(np.uint8).data)
             ends.write(length.to_bytes(8, "little"))
+        for file in tokens, marks, ends:
+            storage.sync(file)
     header = {"format": FORMAT, "dtype": dtype, "tokens": length, "documents": count}
-    (folder / "store.json").write_text(json.dumps(header))
+    storage.write(folder / "store.json", json.dumps(header))
 
 
 def write_store(

@@ -7,6 +7,7 @@ import math
 import sys
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -28,12 +29,14 @@ import model
 import optim
 import plan
 import predictions
+import quiet
 import release
 import sharding
 import stopping
 import utils
 from checkpoint import Checkpoints
 from config import Config, UserError, parse_args
+from interrupts import Interrupts
 from model import Batch, Params
 from run import Run, open_run
 
@@ -109,14 +112,18 @@ def make_train_step(
         grads, metrics = gradients(cfg, mesh, state.params, batch, key, scale)
         metrics["grad_norm"] = optax.tree.norm(grads)
 
+        def take(params: Params, opt_state: Any) -> tuple[Params, Any]:
+            updates, opt_state = optimizer.update(grads, opt_state, params)
+            return optax.apply_updates(params, updates), opt_state
+
+        def skip(params: Params, opt_state: Any) -> tuple[Params, Any]:
+            opt_state["rate"] = take(params, opt_state)[1]["rate"]  # The schedule goes by the step.
+            return params, opt_state
+
         # Both numbers come from all devices, so all take the update or all leave it out.
         finite = jnp.isfinite(metrics["loss"]) & jnp.isfinite(metrics["grad_norm"])
         with jax.named_scope("optimizer"):
-            updates, opt_state = optimizer.update(grads, state.opt_state, state.params)
-            new = optax.apply_updates(state.params, updates), opt_state
-            params, opt_state = optax.tree.where(finite, new, (state.params, state.opt_state))
-            opt_state["rate"] = new[1]["rate"]  # The schedule goes by the step in any case.
-        return (params, opt_state), metrics
+            return lax.cond(finite, take, skip, state.params, state.opt_state), metrics
 
     @partial(jax.jit, donate_argnames="state")
     def train_step(state: State, batch: Batch) -> tuple[State, Metrics]:
@@ -197,14 +204,18 @@ def state_shapes(cfg: Config, mesh: Mesh) -> State:
 # --- The loop ---
 
 
-def _evaluate(run: Run, mesh: Mesh, eval_step: Callable, params: Params) -> dict[str, float]:
-    """Means over the target tokens of every held-out row."""
+def _evaluate(
+    run: Run, mesh: Mesh, eval_step: Callable, params: Params, interrupts: Interrupts
+) -> dict[str, float] | None:
+    """Means over the target tokens of every held-out row. None if a signal cuts that short."""
     own = data.host_rows(mesh, run.batch_size)
     batches = data.prefetch(data.eval_batches(run.eval_rows, run.batch_size, only=own), mesh)
     totals: Counter = Counter()
     count = math.ceil(run.eval_rows.count / run.batch_size)
     with utils.progress_bar("evaluating", count, unit="batch", leave=False) as bar:
         for batch in batches:
+            if interrupts.poll():
+                return None
             totals.update({name: total.item() for name, total in eval_step(params, batch).items()})
             bar.set_postfix_str(f"loss {totals['loss'] / max(totals['tokens'], 1):.3f}", False)
             bar.update()
@@ -214,7 +225,7 @@ def _evaluate(run: Run, mesh: Mesh, eval_step: Callable, params: Params) -> dict
 
 
 def _starting_point(run: Run, mesh: Mesh, checkpoints: Checkpoints) -> tuple[State, dict | None]:
-    """The latest checkpoint, else the weights of --init, else fresh ones."""
+    """The latest sound checkpoint, else the weights of --init, else fresh ones."""
     cfg = run.cfg
     if checkpoints.latest is None:
         shardings = utils.shardings(model.param_table(cfg.model), cfg.model, mesh)
@@ -226,79 +237,97 @@ def _starting_point(run: Run, mesh: Mesh, checkpoints: Checkpoints) -> tuple[Sta
             f"{run.out} has done {checkpoints.latest:,} steps, more than the {run.steps:,} asked "
             "for. Ask for more to extend it, or give another --out for a new run."
         )
-    return checkpoints.restore(checkpoints.latest, state_shapes(cfg, mesh), mesh)
+    return checkpoints.restore_latest(state_shapes(cfg, mesh), mesh)
 
 
 def _loop(
-    run: Run, mesh: Mesh, state: State, checkpoints: Checkpoints, report: utils.Reporter
+    run: Run,
+    mesh: Mesh,
+    state: State,
+    checkpoints: Checkpoints,
+    report: utils.Reporter,
+    interrupts: Interrupts,
 ) -> State:
-    """Update `state` until the run's length or its patience is used up."""
+    """Update `state` until the run's length or its patience is used up, or a signal comes."""
     cfg, start, progress = run.cfg, int(state.step), report.progress
     train_step, eval_step = make_train_step(cfg, mesh, run.steps), make_eval_step(cfg, mesh)
 
     def evaluate(step: int) -> None:
-        report.evaluation(step, metrics := _evaluate(run, mesh, eval_step, state.params))
-        if step == 0 or step > start:  # A finished run's last evaluation has been counted.
-            stopping.record(progress, step, metrics["loss"])
-        if cfg.predictions and (step or cfg.init):  # Random weights have nothing to show.
-            report.predictions(step, predictions.predict(run, mesh, state.params))
+        if metrics := _evaluate(run, mesh, eval_step, state.params, interrupts):
+            report.evaluation(step, metrics)
+            # A finished run is evaluated again, but that does not count twice.
+            if progress.pop("evaluation_due", False) or step == 0:
+                stopping.record(progress, step, metrics["loss"])
+            if cfg.predictions and (step or cfg.init):  # Random weights have nothing to show.
+                report.predictions(step, predictions.predict(run, mesh, state.params))
 
-    end = start if stopping.out_of_patience(cfg, progress) else run.steps
-    own = data.host_rows(mesh, run.batch_size)
-    load = partial(data.train_batch, run.train_rows, run.batch_size, cfg.seed, only=own)
-    unread: deque[tuple[int, Metrics]] = deque()
-    if start == 0 or start >= end:
+    def must_stop() -> bool:
+        return interrupts.poll() or stopping.out_of_patience(cfg, progress)
+
+    finished = start >= run.steps or stopping.out_of_patience(cfg, progress)
+    if start == 0 or finished or "evaluation_due" in progress:
         evaluate(start)
         report.start_clock()
 
+    end, own = start if must_stop() else run.steps, data.host_rows(mesh, run.batch_size)
+    load = partial(data.train_batch, run.train_rows, run.batch_size, cfg.seed, only=own)
     batches = data.prefetch(map(load, range(start, end)), mesh)
+    unread: deque[tuple[int, Metrics]] = deque()
     for step, batch in enumerate(utils.profiled(run, batches, end - start), start + 1):
         state, metrics = train_step(state, batch)
         unread.append((step, metrics))
         due = partial(utils.due, step, last=end, ends_epoch=run.epoch(step) > run.epoch(step - 1))
-        evaluating, saving = due(cfg.eval_every), due(cfg.save_every)
+        evaluating, saving = due(cfg.eval_every), due(cfg.save_every) | interrupts.poll()
         # To read a step's metrics is to wait for it. So they are read a step late, when the
         # devices have the next one to work on, unless the loop pauses here anyway.
         while len(unread) > (0 if evaluating or saving else 1):
             report.update(*unread.popleft())
+        checkpoints.check()
+        if not (evaluating or saving):
+            continue
+
         if evaluating:
+            progress["evaluation_due"] = True  # If a signal cuts it short, the resume makes it up.
             evaluate(step)
-        best, stop = stopping.kept_step(cfg, progress), stopping.out_of_patience(cfg, progress)
+        best, stop = stopping.kept_step(cfg, progress), must_stop()
         if saving or stop or best == step:  # Last, so that only a checked state is saved.
             report.saving(step)
             checkpoints.save(step, state, progress, keep=best)
         if stop:
             break
-        if evaluating or saving:
-            report.start_clock()
+        report.start_clock()
     return state
 
 
 def train(cfg: Config) -> State:
-    """Run or resume what `cfg` describes, export its best weights, and give the last state."""
+    """Run or resume what `cfg` describes, export its best weights, and give the last state.
+
+    Ctrl-C and SIGTERM save the step at hand, and then raise KeyboardInterrupt and SystemExit.
+    """
     if cfg.plan is not None:
         raise UserError("a config with a plan is not for training; give it to plan.show.")
     utils.keep_compiled_steps(cfg)
     mesh = utils.make_mesh(fsdp=cfg.mesh.fsdp, seq=cfg.mesh.seq)
-    run = open_run(cfg, mesh)
-    cfg = run.cfg
-    if cfg.jax_smi:
-        utils.track_memory(run.local / "jax-smi")
+    with ExitStack() as stack:
+        run = open_run(cfg, mesh, holding=stack)
+        cfg = run.cfg
+        if cfg.jax_smi:
+            utils.track_memory(run.local / "jax-smi")
+        stack.enter_context(advice.on_memory(cfg, mesh, run.batch_size, state_shapes(cfg, mesh)))
+        checkpoints = stack.enter_context(Checkpoints(run.out / "checkpoints"))
 
-    advising = advice.on_memory(cfg, mesh, run.batch_size, state_shapes(cfg, mesh))
-    with advising, Checkpoints(run.out / "checkpoints") as checkpoints:
         state, progress = _starting_point(run, mesh, checkpoints)
-        utils.print_summary(run, mesh, int(state.step))
-        with utils.Reporter(run, int(state.step), progress) as report:
-            state = _loop(run, mesh, state, checkpoints, report)
-        params = stopping.best_params(
-            cfg, report.progress, checkpoints, state.params, int(state.step)
-        )
+        utils.print_summary(run, mesh, start := int(state.step))
+        with Interrupts(mesh) as interrupts, utils.Reporter(run, start, progress) as report:
+            state = _loop(run, mesh, state, checkpoints, report, interrupts)
+            checkpoints.check(wait=True)
+            if interrupts.agreed:
+                print(f"Stopped at step {int(state.step):,}. The same command goes on from there.")
 
-    convert.export(
-        run.out / "model", params, cfg.model, run.text.tokenizer, run.generation, run.codebook
-    )
-    print(f"The model is in {run.out / 'model'}")
+        step, folder = int(state.step), run.out / "model"
+        params = stopping.best_params(cfg, report.progress, checkpoints, state.params, step)
+        convert.export(folder, params, cfg.model, run.text.tokenizer, run.generation, run.codebook)
+    print(f"The model is in {folder}")
     return state
 
 
@@ -307,12 +336,13 @@ def train(cfg: Config) -> State:
 
 def main(args: Sequence[str] | None = None) -> None:
     """Train as the command line says. What a user can mend ends in one message."""
+    quiet.libraries()
     try:
         cfg = parse_args(args)
         if cfg.plan is not None:
             return plan.show(cfg, make_train_step, state_shapes)
         hosts.connect(cfg.hosts)
-        with hosts.only_first_prints():
+        with hosts.leaving_if_one_dies(), hosts.only_first_prints():
             train(cfg)
     except (UserError, OSError) as error:
         sys.exit(f"error: {error}")

@@ -1,12 +1,10 @@
-"""Devices and reporting: the mesh, the summary, metrics, the progress bar, wandb and jax-smi."""
+"""Devices and reporting: the mesh, the precision, jax-smi, metrics and the progress bar."""
 
 import math
-import os
 import sys
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -15,24 +13,23 @@ from typing import Any
 import jax
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
-from PIL import Image
 from tqdm import tqdm
 
 import attention
+import curves
 import data
 import flops
 import hosts
-import images
 import modalities
 import storage
+import summary
 from config import Config, ModelConfig, UserError
-from examples import Examples
 from layers import Compute, scan_layers
 from model import Batch, count_params, param_table
 from prepare import cache_folder
 from run import Run
-from store import Corpus
 from tokenizer import printable
+from tracking import Tracker
 
 # The type of the activations, and how exact a product of float32 matrices is. Unless told
 # otherwise, accelerators round its inputs.
@@ -135,10 +132,8 @@ def profiled(run: Run, batches: Iterator[Batch], count: int) -> Iterator[Batch]:
     yield from batches
 
 
-# --- The summary ---
-
-
-def _describe_devices(cfg: Config, mesh: Mesh) -> str:
+def describe_devices(cfg: Config, mesh: Mesh) -> str:
+    """Their kind and number, and how the step will use them."""
     parts = [f"{mesh.size} x {mesh.devices.flat[0].device_kind}", precision(cfg, mesh)]
     if jax.process_count() > 1:
         parts.append(f"on {jax.process_count()} hosts")
@@ -152,78 +147,9 @@ def _describe_devices(cfg: Config, mesh: Mesh) -> str:
     return ", ".join(parts)
 
 
-def _describe_model(cfg: Config) -> str:
-    model = cfg.model
-    layers = f"{model.encoder_layers}+{model.decoder_layers}".removeprefix("0+")
-    parts = [f"{count_params(model):,} parameters", f"{layers} layers of width {model.width}"]
-    if model.experts:
-        parts.append(f"{model.experts_per_token} of {model.experts} experts")
-    if model.image_size:
-        frozen = " by a frozen encoder" if model.freeze_image_encoder else ""
-        parts.append(
-            f"pictures of {model.image_size} pixels as {model.image_tokens} tokens{frozen}"
-        )
-    parts.append(f"vocabulary {model.vocab_size:,}")
-    if model.vision_codes:
-        parts.append(f"{model.vision_codes:,} vision codes, {model.frame_codes} a frame")
-    return ", ".join(parts + ([f"from {cfg.init}"] if cfg.init else []))
-
-
-def _describe_corpus(corpus: Corpus | Examples, rows: int) -> str:
-    if isinstance(corpus, Examples):
-        sources, targets = corpus.lengths.sum(0)
-        kind = "captioned pictures" if corpus.pictures else f"pairs, {sources:,} source tokens"
-        return f"{len(corpus):,} {kind}, {targets:,} target tokens"
-    few = {None: "ids from .bin", 0: "the end of the only document", 1: "1 document"}
-    documents = few.get(corpus.documents) or f"{corpus.documents:,} documents"
-    return f"{documents}, {len(corpus):,} tokens, {rows:,} rows"
-
-
-def _describe_batch(cfg: Config, rows: int, most: str = "") -> str:
-    micro = f" in {cfg.micro_batches} micro-batches" if cfg.micro_batches > 1 else ""
-    return f"{rows} rows x {most}{cfg.seq_len} tokens{micro}"
-
-
-def print_plan(cfg: Config, mesh: Mesh, rows: int) -> None:
-    """The part of the summary that needs no data."""
-    print(f"devices   {_describe_devices(cfg, mesh)}\nmodel     {_describe_model(cfg)}")
-    print(f"a step    {_describe_batch(cfg, rows)}, {cfg.optim.name}", flush=True)
-
-
 def print_summary(run: Run, mesh: Mesh, start: int) -> None:
     """Say what is about to happen, and every choice that was made for the user."""
-    cfg, epochs = run.cfg, run.steps * run.batch_size / run.train_rows.count
-    most = "up to " if isinstance(run.text.train, Examples) else ""
-    lines = {
-        "devices": _describe_devices(cfg, mesh),
-        "model": _describe_model(cfg),
-        "data": _describe_corpus(run.text.train, run.train_rows.count),
-        "held out": _describe_corpus(run.text.held_out, run.eval_rows.count),
-        "steps": f"{run.steps:,} of {_describe_batch(cfg, run.batch_size, most)} "
-        f"({epochs:.1f} epochs), {cfg.optim.name} at {cfg.optim.lr:g}",
-        "output": str(run.out),
-    }
-    notes = list(run.notes)
-    if run.local != run.out:
-        notes.append(f"wandb, jax-smi and --profile keep their files in {run.local}.")
-    if not cfg.data and cfg.model.image_size:
-        notes.append(
-            "No --data was given, so this trains on drawn shapes.\nFor real data, pass --data "
-            "FOLDER, where each picture has its caption in a .txt of the same name."
-        )
-    elif not cfg.data and cfg.model.vision_codes:
-        notes.append(
-            "No --data was given, so this trains on drawn clips of moving shapes.\nFor real data, "
-            "run prepare.py on pictures or folders of frames, and pass its --out as --data."
-        )
-    elif not cfg.data:
-        notes.append(
-            "No --data was given, so this trains on a small sample: Python's own language "
-            "reference.\nFor real data, pass --data FILE_OR_FOLDER or --data wikipedia."
-        )
-    if start:
-        notes.append(f"Resuming from the checkpoint of step {start:,}.")
-    print(*(f"{name:<10}{line}" for name, line in lines.items()), *notes, sep="\n", flush=True)
+    print(summary.of_run(run, describe_devices(run.cfg, mesh), start), flush=True)
 
 
 # --- Metrics ---
@@ -257,42 +183,8 @@ def progress_bar(label: str, total: int, **options: Any) -> tqdm:
     return tqdm(desc=label, total=total, mininterval=interval, dynamic_ncols=True, **options)
 
 
-@contextmanager
-def _wandb_run(run: Run) -> Iterator[Any]:
-    import wandb
-
-    try:
-        logger = wandb.init(
-            mode=run.cfg.wandb,
-            project=os.environ.get("WANDB_PROJECT", "plaintrain"),
-            name=os.environ.get("WANDB_NAME", run.out.resolve().name),
-            id=run.id,
-            resume="allow" if run.cfg.wandb == "online" else None,
-            dir=run.local,
-            config=asdict(run.cfg) | {"batch_size": run.batch_size, "steps": run.steps},
-        )
-    except wandb.Error as error:
-        raise UserError(f"wandb did not start ({error}); or use --wandb offline.") from error
-    with logger:
-        # Not log(step=...), which drops the rows that a resume writes a second time.
-        logger.define_metric("*", step_metric="step")
-        yield logger
-
-
-def _wandb_table(records: list[dict[str, str]]) -> Any:
-    import wandb
-
-    def cell(name: str, text: str) -> Any:
-        if name != "image":
-            return text
-        return wandb.Image(Image.fromarray(images.load_image(Path(text), 224)))
-
-    rows = [[cell(*item) for item in record.items()] for record in records]
-    return wandb.Table(list(records[0]), rows)
-
-
 class Reporter:
-    """Takes each update's and evaluation's metrics to the bar, metrics.jsonl and wandb.
+    """Takes each update's and evaluation's metrics to the bar, metrics.jsonl, loss.png and wandb.
 
     Every host checks them, so that all stop at the same step. Only the first files them.
     """
@@ -319,24 +211,34 @@ class Reporter:
 
     def _open_logs(self, run: Run) -> None:
         run.local.mkdir(parents=True, exist_ok=True)
-        self._wandb = run.cfg.wandb != "disabled" and self._open.enter_context(_wandb_run(run))
+        self._tracker = self._open.enter_context(Tracker(run))
         for name in "metrics", "predictions":
             file = f"{name}.jsonl"
             self._journals[name] = storage.Journal(run.out / file, run.local / file, self._start)
             self._open.callback(self._journals[name].flush)
-        earlier = self._journals["metrics"].earlier
-        self._evaluated = {row["step"] for row in earlier if "eval_loss" in row}
+        self._rows, self._drawn = list(self._journals["metrics"].earlier), time.monotonic()
+        self._evaluated = {row["step"] for row in self._rows if "eval_loss" in row}
+        self._open.callback(self._draw)
+
+    def _draw(self) -> None:
+        try:
+            storage.write(self._run.out / "loss.png", curves.draw(self._rows, self._run.cfg.preset))
+        except (ImportError, OSError) as error:
+            tqdm.write(f"Warning: the loss curves are not drawn ({error}).")
+        self._drawn = time.monotonic()
 
     def _log(self, row: dict[str, Any]) -> None:
         if hosts.is_first():
             self._journals["metrics"].add(row)
-            if self._wandb:
-                self._wandb.log(row)
+            self._tracker.log(row)
+            self._rows.append(row)
 
     def saving(self, step: int) -> None:
         """Call before a save, so that a step which has a checkpoint has all its metrics stored."""
         for journal in self._journals.values():
             journal.flush()
+        if hosts.is_first() and time.monotonic() - self._drawn > 60:
+            self._draw()
         self._saved = step
 
     def _stop_unless_finite(self, step: int, metrics: dict[str, Any]) -> None:
@@ -430,5 +332,4 @@ class Reporter:
             return
         for record in records:
             journal.add({"step": step} | record)
-        if self._wandb:
-            self._wandb.log({"step": step, "predictions": _wandb_table(records)})
+        self._tracker.log_predictions(step, records)

@@ -122,7 +122,7 @@ def pytorch_side(cfg: Config, setting: Setting, compiled: bool) -> Side:
     on_gpu = setting.platform == "gpu"
     device = "cuda" if on_gpu else "cpu"
     config = transformers.AutoConfig.for_model(**setting.config, use_cache=False)
-    model = getattr(transformers, config.architectures[0])(config).to(device).train()
+    model = getattr(transformers, setting.config["architectures"][0])(config).to(device).train()
     groups: list[dict] = [
         {"params": [w for w in model.parameters() if w.ndim > 1]},
         {"params": [w for w in model.parameters() if w.ndim == 1], "weight_decay": 0},
@@ -196,20 +196,22 @@ def compare(cfg: Config, rounds: int, compiled: bool) -> None:
         return answers
 
     times = np.array([ask(1 if setting.platform == "cpu" else 20) for _ in range(rounds)]).T
+    totals = ask(0)
+    peak = setting.peak or max(matmul for _, matmul in totals)
     print(f"\n{cfg.preset}: {setting.rows} rows of {cfg.seq_len} tokens on {setting.devices}\n")
     print("| side | seconds a step | tokens/s | GFLOP/s | bare product | MFU | peak GiB | ratio |")
     print("|---" * 8 + "|")
-    for name, own, (memory, matmul) in zip(pipes, times, ask(0), strict=True):
+    for name, own, (memory, matmul) in zip(pipes, times, totals, strict=True):
         step, (low, ratio, high) = statistics.median(own), statistics.quantiles(own / times[0])
         speed = setting.flops / step
         print(
             f"| {name} | {step:.3g} | {setting.rows * cfg.seq_len / step:,.0f} | {speed / 1e9:,.0f}"
-            f" | {matmul / 1e9:,.0f} | {speed / (setting.peak or matmul):.0%}"
+            f" | {matmul / 1e9:,.0f} | {speed / peak:.0%}"
             f" | {memory / 2**30:.2f} | {ratio:.2f}x ({low:.2f} to {high:.2f}) |",
             flush=True,
         )
     if not setting.peak:
-        print("\nThe device's peak is not known, so MFU is of the side's own bare product.")
+        print("\nThe device's peak is not known, so MFU is of the fastest bare product.")
 
 
 def main(

@@ -1,4 +1,4 @@
-"""Time bart-base's training step beside that of transformers on PyTorch, on the CPU.
+"""What packing gains: bart-base on sentences, beside transformers on PyTorch with padding.
 
     python -m benchmarks.versus_pytorch FILE...
 
@@ -26,7 +26,7 @@ import readers
 import store
 import train
 import utils
-from benchmarks.pairs import Pair, one_a_row, pairs_in
+from benchmarks.pairs import Pair, pairs_in
 from config import PRESETS, Config
 from model import Batch
 from tokenizer import Tokenizer, load_tokenizer
@@ -133,14 +133,10 @@ def main(files: list[str], /, rows: int = 4, rounds: int = 6, preset: str = "bar
             while True:
                 yield list(itertools.islice(pairs, size))
 
-        ids = np.random.default_rng(0).integers(5, 250, (rows, 2, cfg.seq_len)).tolist()
-        full = one_a_row(ids, cfg.seq_len, tokenizer)
         sentence = len(corpus) / (corpus.documents or 1)
         many = round(rows * len(corpus) / sentence / packed.count)
         to_pack, to_pad, few, as_many = batches(packed), *map(in_groups, (rows, rows, many))
         cases = {
-            "plaintrain, full rows": lambda: ours(full),
-            "  PyTorch, the same batch": lambda: theirs(pairs_in(full), None),
             "plaintrain, packed sentences": lambda: ours(next(to_pack)),
             f"  PyTorch, {rows} padded to {cfg.seq_len}": lambda: theirs(next(to_pad), cfg.seq_len),
             f"  PyTorch, {rows} padded to the longest": lambda: theirs(next(few), None),

@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
 import tempfile
@@ -213,6 +214,12 @@ def run_script(*flags, devices=8, command=(sys.executable, ROOT / "train.py"), *
     return subprocess.run(
         arguments, env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=600
     )
+
+
+def free_address():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return f"127.0.0.1:{probe.getsockname()[1]}"
 
 
 def metrics_of(out, key="step"):

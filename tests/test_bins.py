@@ -85,7 +85,7 @@ def test_a_large_file_is_neither_loaded_nor_copied_nor_checked_twice(monkeypatch
     tracemalloc.stop()
     assert peak < 2**25 and sum(path.stat().st_size for path in Path("cache").rglob("*")) < 2**16
 
-    monkeypatch.delattr(bins, "survey")
+    monkeypatch.setattr(bins, "survey", lambda _: pytest.fail("it is read again"))
     assert prepared("--data", "train.bin").fingerprints == text.fingerprints
 
 

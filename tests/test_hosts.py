@@ -1,7 +1,6 @@
 """Two real processes on loopback, and run folders in a stand-in for a bucket."""
 
 import json
-import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -14,6 +13,7 @@ from helpers import (
     ROOT,
     SMALL_GPT,
     assert_trees_close,
+    free_address,
     metrics_of,
     prose,
     run_gpt,
@@ -25,12 +25,6 @@ from helpers import (
 pytestmark = pytest.mark.usefixtures("corpus_file")
 # SGD, because Adam would turn the rounding of a gradient near 0 into a whole step.
 FLAGS = [*SMALL_GPT, "--optim.name", "sgd_agc", "--eval-fraction", "0.3", "--eval-every", "3"]
-
-
-def free_address():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return f"127.0.0.1:{probe.getsockname()[1]}"
 
 
 def on_two_hosts(*flags, second=(), slurm=False, **options):
@@ -181,7 +175,7 @@ def test_a_run_in_a_bucket_saves_resumes_logs_and_exports_there(bucket, tmp_path
 
 @pytest.mark.parametrize(
     ("out", "message"),
-    [("gs://other/run", "the bucket gs://other does not open"), ("gs://bucket/run", "run.json")],
+    [("gs://other/run", "the bucket gs://other does not open"), ("gs://bucket/run", "run.lock")],
 )
 def test_a_missing_or_read_only_bucket_gets_one_message(bucket, out, message):
     bucket.read_only = True

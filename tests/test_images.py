@@ -179,6 +179,14 @@ def table(*records):
     Path("pictures/all.jsonl").write_text("\n".join(map(json.dumps, records)))
 
 
+def claim_size(side):
+    """Only the header changes, so to decode the picture would give another message."""
+    png = Path("pictures/a.png").read_bytes()
+    header = b"IHDR" + 2 * side.to_bytes(4) + png[24:29]
+    header += zlib.crc32(header).to_bytes(4)
+    Path("pictures/a.png").write_bytes(png[:12] + header + png[33:])
+
+
 def cut_short():
     Image.effect_noise((64, 64), 50).save("pictures/b c.JPG")
     Path("pictures/b c.JPG").write_bytes(Path("pictures/b c.JPG").read_bytes()[:900])
@@ -195,6 +203,8 @@ def cut_short():
         ),
         (lambda: Path("pictures/a.png").write_text("<html>"), "pictures/a.png is not a PNG"),
         (cut_short, "pictures/b c.JPG does not open"),
+        (lambda: claim_size(20_001), "a.png is past the limit of 400,000,000 pixels"),
+        (lambda: claim_size(10**6), "a.png is past the limit of 400,000,000 pixels"),
         (lambda: table(*({"image": n, "text": "x"} for n in "yz")), "y is missing; .*z is missing"),
         (lambda: table({"file_name": "a.png", "text": "x"}), "line 1: there is no field 'image'"),
         (lambda: table({"image": "a.png", "text": "x", "prompt": "<OD> cats"}), "line 1: .*alone"),

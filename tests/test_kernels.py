@@ -138,7 +138,8 @@ def test_the_loss_in_bf16_is_that_of_its_rounded_inputs(spread):
     chunked = partial(loss.cross_entropy, x_BTD=x, targets_BT=targets, weights_BT=weights, chunk=32)
     (total, correct), grad = jax.jit(jax.value_and_grad(chunked, has_aux=True))(head)
     expected, its_grad = jax.value_and_grad(whole)(head)
-    assert total == pytest.approx(expected, rel=1e-5) and correct == (targets == best).sum()
+    assert float(total) == pytest.approx(float(expected), rel=1e-5)
+    assert correct == (targets == best).sum()
     assert norm(grad - its_grad) < 2**-8 * norm(its_grad)
 
 
@@ -148,6 +149,7 @@ def test_in_bf16_matrices_are_gathered_in_bf16_and_their_gradients_added_in_floa
     text = sharded.lower(*arguments).as_text()
     gathered = set(re.findall(r'all_gather".*-> tensor<(\w+)>', text))
     assert {shape for shape in gathered if "bf16" not in shape} == {"32xf32", "32x8xf32"}  # router
-    assert "reduce_scatter" in text and not re.search(r"\}\) : .* -> tensor<\w+xbf16>", text)
+    scattered = re.findall(r'reduce_scatter".*?-> tensor<\w+x(\w+)>', text, re.DOTALL)
+    assert set(scattered) == {"f32"}
     (grads, _), (expected, _) = sharded(*arguments), whole(*arguments)
     assert norm(optax.tree.sub(grads, expected)) < 2**-7 * norm(expected)

@@ -74,8 +74,8 @@ def test_a_plan_that_does_not_fit_fails_and_its_advice_works():
     assert done.returncode == 1 and "Traceback" not in done.stderr, done
     assert "does not fit" in done.stderr and "These would help:\n  --mesh.fsdp 4:" in done.stderr
     assert float(re.search(r"peak memory: ([\d.]+)", done.stdout)[1]) > 15.75
-    assert "state: 12.00 GiB" in done.stdout  # Three float32 copies of 2**30 weights.
-    assert "state: 3.00 GiB" in planned(f"{flags} --seq-len 8 --plan v5e:2x2 --mesh.fsdp 4").stdout
+    assert "state: 12.0" in done.stdout  # Three float32 copies of 2**30 weights.
+    assert "state: 3.0" in planned(f"{flags} --seq-len 8 --plan v5e:2x2 --mesh.fsdp 4").stdout
 
 
 @needs_the_compiler

@@ -1,5 +1,6 @@
 """Tokenizers, the token store and its cache."""
 
+import os
 import tracemalloc
 from dataclasses import replace
 from pathlib import Path
@@ -170,6 +171,18 @@ def test_the_cache_goes_by_content_and_tokenizer(corpus_file, monkeypatch):
     Path("moved.jsonl").write_text(Path("moved.jsonl").read_text().replace("river", "RIVER"))
     assert "RIVER" in "".join(texts_of(prepare(replace(CFG, data=("moved.jsonl",))).train))
     assert len(stores()) == 3
+
+
+def test_a_large_file_is_hashed_once_and_again_when_it_changes_behind_its_old_time(monkeypatch):
+    path, cfg = Path("data.txt"), replace(CFG, data=("data.txt",))
+    path.write_text("first\nsecond\n" + " " * 2**20)
+    before, stat = prepare(cfg).fingerprints, path.stat()
+    with monkeypatch.context() as patch:
+        patch.delattr("hashlib.file_digest")
+        assert prepare(cfg).fingerprints == before
+    path.write_text(path.read_text().replace("first", "other"))
+    os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns))
+    assert prepare(cfg).fingerprints != before
 
 
 @pytest.mark.parametrize(

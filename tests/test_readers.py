@@ -1,5 +1,7 @@
+import csv
 import gzip
 import hashlib
+import io
 import json
 import sys
 import threading
@@ -7,17 +9,28 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
+import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
 
+import parsers
 import readers
 from config import UserError
-from helpers import ROOT, SMALL, metrics_of, prose, run_script, write_jsonl
+from helpers import ROOT, SMALL, free_address, metrics_of, prose, run_script, write_jsonl
 
 TEXTS = ["Früh am Morgen.", "A line\u2028separator stays.", "川 and 🙂, with </s>."]
 JSONL = "".join(json.dumps({"id": 1, "text": text}, ensure_ascii=False) + "\n" for text in TEXTS)
 TXT = "\n".join(TEXTS) + "\n"
+ARRAY = json.dumps([{"text": text} for text in TEXTS], indent=1, ensure_ascii=False) + "\n"
+
+
+def table(rows, **dialect):
+    csv.writer(file := io.StringIO(), lineterminator="\n", **dialect).writerows(rows)
+    return file.getvalue()
+
+
+CSV, TSV = (table([("id", "text"), *enumerate(TEXTS)], delimiter=mark) for mark in ",\t")
 
 
 def parquet(**columns):
@@ -33,7 +46,9 @@ def read(name, content=None, **options):
 
 
 @pytest.mark.parametrize(
-    ("name", "clean"), [("a.jsonl", JSONL), ("a.txt", TXT)], ids=["jsonl", "txt"]
+    ("name", "clean"),
+    [("a.jsonl", JSONL), ("a.txt", TXT), ("a.jsonl", ARRAY), ("a b.CSV", CSV), ("a.tsv", TSV)],
+    ids=["jsonl", "txt", "array", "csv", "tsv"],
 )
 @pytest.mark.parametrize(
     "save",
@@ -55,10 +70,75 @@ def test_files_as_people_save_them_give_the_same_documents(name, clean, save):
 def test_each_format_gives_the_same_documents():
     assert read("My Data.JSONL.GZ", gzip.compress(JSONL.encode())) == TEXTS
     assert read("lines.gz", gzip.compress(TXT.encode())) == TEXTS
-    assert read("array.json", json.dumps([{"text": text} for text in TEXTS], indent=1)) == TEXTS
+    assert read("array.json", json.dumps([{"text": text} for text in TEXTS])) == TEXTS
+    assert read("joined.jsonl", 2 * JSONL.encode("utf-8-sig")) == 2 * TEXTS
     assert read("a.parquet", parquet(text=TEXTS)) == TEXTS
     assert read("b.parquet", parquet(text=["x"] * 3, body=TEXTS), field="body") == TEXTS
     assert read("body.jsonl", JSONL.replace('"text"', '"body"'), field="body") == TEXTS
+
+
+def pairs(name, content):
+    Path(name).write_text(content, "utf-8")
+    fields = {"source": "--source-field", "target": "--target-field"}
+    return [texts for _, _, texts in readers.read_records([Path(name)], fields)]
+
+
+def awkward_texts(rng, count, alphabet):
+    return ["x".join("".join(rng.choice(list(alphabet), 3)) for _ in "ab") for _ in range(count)]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_any_pairs_come_back_from_a_table_as_they_were_written(seed):
+    texts = awkward_texts(np.random.default_rng(seed), 8, 'a ,;\t"\n\\川\x85\u2028')
+    rows = [["source", "target"], *(texts[n : n + 2] for n in range(0, 8, 2))]
+    for name, mark in ("a.csv", ","), ("a.csv", ";"), ("a.csv", "\t"), ("a.tsv", "\t"):
+        for quoting in csv.QUOTE_MINIMAL, csv.QUOTE_ALL:
+            assert pairs(name, table(rows, delimiter=mark, quoting=quoting)) == rows[1:]
+    assert pairs("excel.csv", "sep=;\n" + table(rows, delimiter=";")) == rows[1:]
+
+
+@pytest.mark.parametrize(
+    "source", ['"Hello," she said.', '"It never closes', 'A 5" nail', '"Hello."']
+)
+def test_quotes_in_a_tsv_that_was_joined_by_hand_stay_text(source):
+    content = f"source\ttarget\n{source}\tone\nnext\ttwo\n"
+    assert pairs("a.tsv", content) == [[source, "one"], ["next", "two"]]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_any_unicode_in_json_is_read_wherever_the_blocks_end(seed, monkeypatch):
+    monkeypatch.setattr(parsers, "_BLOCK", 5 + 3 * seed)
+    alphabet = '\0\x1c\x85\u2028\u2029\ufeff\r\n"\\]},🙂'
+    texts = awkward_texts(np.random.default_rng(seed), 20, [*alphabet[1:], "\0 "])
+    records = [{"text": text, "other": [1.5e-7, None, {"a": True}]} for text in texts]
+    for escaped in True, False:
+        lines = [json.dumps(record, ensure_ascii=escaped) for record in records]
+        assert read("a.jsonl", "\n".join(lines)) == read("a.json", f"[{','.join(lines)}]") == texts
+
+
+def test_tables_in_a_folder_are_read_if_there_is_nothing_else_and_else_named(capsys):
+    Path("data").mkdir()
+    for name in "a.csv", "~$a.csv", ".b.csv", ".DS_Store":
+        Path("data", name).write_text(CSV, "utf-8")
+    assert read("data") == TEXTS
+    write_jsonl(Path("data/train.jsonl"), ["other"])
+    assert read("data") == ["other"]
+    assert "may be metadata: data/a.csv" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("name", "start"), [("a.jsonl", '{"text": "'), ("a.json", '[{"text": "'), ("a.csv", "text\n")]
+)
+def test_a_record_past_the_limit_is_refused_before_its_end_is_read(name, start, monkeypatch):
+    monkeypatch.setattr(parsers, "LONGEST_RECORD", 1000)
+    monkeypatch.setattr(parsers, "_BLOCK", 100)
+    with pytest.raises(UserError, match=rf"{name}, \w+ \d: .* more than 1,000 characters"):
+        read(name, start.encode() + b"a" * 100_000 + b"\xff")
+
+
+def test_a_pair_has_a_lower_limit():
+    with pytest.raises(UserError, match=r"line 2: .* more than 10,000,000 characters"):
+        pairs("a.tsv", "source\ttarget\n" + "a" * 10_000_001 + "\tb")
 
 
 def test_the_user_chooses_what_a_document_is_in_a_text_file():
@@ -71,6 +151,7 @@ def test_a_huge_line_is_cut_between_words_and_nothing_is_lost():
     text = "seven letters " * 200_000
     parts = read("a.txt", text)
     assert len(parts) == 3 and " ".join(parts) == text.strip()
+    assert [len(part) for part in read("b.txt", "川" * 2_500_000)] == [10**6, 10**6, 500_000]
 
 
 def test_empty_records_are_counted_aloud(capsys):
@@ -95,6 +176,15 @@ def test_folders_and_globs_give_each_data_file_once_in_order():
         ("a.jsonl", '{"body": "a", "id": 1}', r"line 1: there is no field 'text'.*'body', 'id'"),
         ("a.jsonl", '{"text": "a"}\n{"text": 7}', "line 2: 'text' holds int"),
         ("a.jsonl", '"just a string"', "line 1: a record must be an object"),
+        ("a.jsonl", '{"text": ' + "[" * 10**5, "a.jsonl, line 1: not valid JSON"),
+        ("a.json", '[{"text": "a"},\n{"text": b}]', "a.json, line 2: not valid JSON.*record 2"),
+        ("a.json", '[{"text": "a"},\n{"text": "b"}', "a.json, line 2: not valid JSON"),
+        ("a.json", '[{"text": "a"}]\n[{"text": "b"}]', "the array ends, and more follows"),
+        ("a.csv", "id,text\n1,a\n2,b,c\n", "a.csv, line 3: .*3 cells, and the first line 2"),
+        ("a.csv", 'id,text\n1,"a\n2,b\n', "a.csv, line 2: not a valid row"),
+        ("a.csv", "text,text\na,b\n", "line 1: two columns are called 'text'"),
+        ("a.csv", "id,body\n1,a\n", r"line 2: there is no field 'text'.*'id', 'body'"),
+        ("a.csv", "text\ncafé\n".encode("cp1252"), "a.csv, line 2: this is not UTF-8.*0xE9"),
         ("a.txt", "fine\ncafé\n".encode("latin-1"), "a.txt, line 2: this is not UTF-8.*0xE9"),
         ("a.txt", "no mark".encode("utf-16-le"), "a.txt, line 1: this is not UTF-8"),
         ("a.txt.gz", gzip.compress(TXT.encode(), mtime=0)[:-12], "a.txt.gz is damaged"),
@@ -103,7 +193,7 @@ def test_folders_and_globs_give_each_data_file_once_in_order():
         ("a.pdf", "%PDF", "does not say what it holds"),
         ("hf://models/a", None, "not of the form"),
     ],
-    ids=lambda value: value if isinstance(value, str) and "." in value else "",
+    ids=lambda value: value if isinstance(value, str) and "." in value[:20] else "",
 )
 def test_a_bad_file_is_named_with_its_line_and_cause(name, content, message):
     with pytest.raises(UserError, match=message):
@@ -210,7 +300,9 @@ def test_a_hub_path_may_be_a_folder_a_file_or_a_glob(hub, path, expected):
     assert len(hub.fetched - {"README.md"}) == expected
 
 
-def test_a_name_that_the_hub_refuses_gets_one_message(hub):
-    done = run_script(*SMALL, "--data", "hf://datasets/no/such", **hub.env)
+@pytest.mark.parametrize("reachable", [True, False])
+def test_a_hub_that_refuses_or_does_not_answer_gets_one_message(hub, reachable):
+    env = hub.env if reachable else hub.env | {"HF_ENDPOINT": f"http://{free_address()}"}
+    done = run_script(*SMALL, "--data", "hf://datasets/no/such", **env)
     assert done.returncode == 1 and "Traceback" not in done.stderr
     assert "no/such is no local path, and the Hugging Face hub did not give it" in done.stderr

@@ -102,14 +102,15 @@ def test_an_fp16_run_skips_its_overflows_learns_and_resumes_with_its_scale(capsy
     assert untimed(metrics_of("run", "loss")) == untimed(rows)
 
 
-def test_a_run_keeps_its_batch_size_and_its_data_on_other_devices():
+def test_a_run_of_8_devices_goes_on_on_2_with_another_mesh_its_batch_size_and_its_data():
     flags = [flag for flag in SMALL if flag not in ("--batch-size", "8")] + ["--rows-on-cpu", "2"]
-    train.main([*flags, "--steps", "3", "--out", "moved"])
-    done = run_script(*flags, "--steps", 6, "--out", "moved", devices=2)
+    train.main([*flags, "--steps", "3", "--mesh.fsdp", "4", "--out", "moved"])
+    done = run_script(*flags, "--steps", 6, "--mesh.fsdp", 2, "--out", "moved", devices=2)
     assert "2 x cpu" in done.stdout and "6 of 8 rows" in done.stdout, done.stderr
     run_small("--steps", 6, "--out", "straight")
-    losses = ([row["loss"] for row in metrics_of(out, "loss")] for out in ("moved", "straight"))
-    np.testing.assert_allclose(*losses, atol=1e-5)
+    for name in "loss", "tokens":
+        values = ([row[name] for row in metrics_of(out, name)] for out in ("moved", "straight"))
+        np.testing.assert_allclose(*values, rtol=0, atol=1e-5)
 
 
 def test_a_finished_run_is_left_as_it_is(capsys):
@@ -150,17 +151,6 @@ def test_a_run_goes_on_with_its_own_bpe_when_the_cache_is_gone(monkeypatch):
     shutil.rmtree("cache")
     monkeypatch.delattr("prepare.train_bpe")
     assert opened("--tokenizer", "bpe:300").text.fingerprints == first.text.fingerprints
-
-
-def test_a_damaged_checkpoint_is_named_and_the_one_before_it_still_works():
-    state = run_small("--steps", 4, "--save-every", 1, "--out", "run")
-    assert sorted(path.name for path in Path("run/checkpoints").iterdir()) == ["3", "4"]
-    for path in snapshot("run/checkpoints/4/state/ocdbt.process_0"):
-        path.write_bytes(b"")
-    with pytest.raises(UserError, match="checkpoints/4 does not open"):
-        run_small("--steps", 4, "--out", "run")
-    Path("run/checkpoints/4").rename("damaged")
-    assert_trees_close(run_small("--steps", 4, "--out", "run"), state, 0)
 
 
 def test_a_trained_model_is_not_replaced_once_its_checkpoints_are_deleted():

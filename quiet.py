@@ -1,0 +1,33 @@
+"""Keeping a fault to one message, where libraries would print pages about it from their threads."""
+
+import inspect
+import logging
+import sys
+import threading
+from typing import Any
+
+from tqdm import tqdm
+
+
+def _uncaught(kind: type[BaseException], error: BaseException, trace: Any) -> None:
+    if str(error) != "Event loop is closed":  # Orbax's other writes end so when one has failed.
+        sys.__excepthook__(kind, error, trace)
+
+
+def _unraisable(failure: Any) -> None:
+    if not inspect.iscoroutine(failure.object):  # Its other reads end so.
+        sys.__unraisablehook__(failure)
+
+
+def _in_a_thread(failure: Any) -> None:
+    if isinstance(failure.exc_value, OSError):  # jax-smi's ends so on a full disk.
+        tqdm.write(f"Warning: a background task has stopped ({failure.exc_value}).")
+    else:
+        threading.__excepthook__(failure)
+
+
+def libraries() -> None:
+    """This holds for the whole process, so only a command line calls it."""
+    for name in "absl", "asyncio":  # Orbax logs what it also raises.
+        logging.getLogger(name).setLevel(logging.CRITICAL)
+    sys.excepthook, sys.unraisablehook, threading.excepthook = _uncaught, _unraisable, _in_a_thread

@@ -1,0 +1,208 @@
+"""Real processes that are killed, signalled, short of disk or started twice."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import pytest
+
+import lock
+from benchmarks import kills
+from bucket import serve_bucket
+from config import UserError
+from helpers import ROOT, SMALL_GPT, free_address, metrics_of, run_script, snapshot, untimed
+
+pytestmark = pytest.mark.usefixtures("corpus_file")
+# A constant rate, so that a run which was to be endless can be compared with a short one.
+FLAGS = [*SMALL_GPT, "--optim.schedule", "constant", "--no-keep-best"]
+ENDLESS = ["--steps", 10**6, "--eval-every", 0, "--save-every", 0]
+
+
+@contextmanager
+def started(*flags, **env):
+    """A run in the folder "run", whose output is in `.log`."""
+    command = list(map(str, [sys.executable, ROOT / "train.py", *FLAGS, "--out", "run", *flags]))
+    log, env = Path(f"log-{time.monotonic_ns()}"), os.environ | {"JAX_NUM_CPU_DEVICES": "1"} | env
+    with log.open("w") as file, subprocess.Popen(command, env=env, stdout=file, stderr=file) as run:
+        run.log = log
+        try:
+            yield run
+        finally:
+            run.kill()
+
+
+@contextmanager
+def two_hosts(*flags):
+    flags += ("--hosts.coordinator", free_address(), "--hosts.count", 2, "--mesh.fsdp", 2)
+    with ExitStack() as stack:
+        yield [stack.enter_context(started(*flags, "--hosts.index", index)) for index in (0, 1)]
+
+
+def wait_for(condition, process):
+    deadline = time.monotonic() + 300
+    while not condition():
+        assert process.poll() is None and time.monotonic() < deadline, process.log.read_text()
+        time.sleep(0.02)
+
+
+def rows_so_far():
+    metrics = Path("run/metrics.jsonl")
+    return metrics.read_text().count("\n") if metrics.exists() else 0
+
+
+def ended(process, status):
+    """What it printed."""
+    found, output = process.wait(300), process.log.read_text()
+    assert found == status and "Traceback" not in output, output
+    return output
+
+
+def finished(*flags, **options):
+    done = run_script(*FLAGS, *flags, devices=1, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def assert_as_the_reference():
+    assert untimed(metrics_of("run")) == untimed(metrics_of("reference"))
+    ours, theirs = (Path(out, "model/model.safetensors") for out in ("run", "reference"))
+    assert ours.read_bytes() == theirs.read_bytes()
+
+
+def saved_steps():
+    return sorted(int(p.name) for p in Path("run/checkpoints").iterdir() if p.name.isdecimal())
+
+
+def test_after_five_kills_a_run_ends_with_the_bits_of_one_that_had_none(monkeypatch):
+    monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "1")
+    hits = kills.main(runs=1)
+    assert hits.total() == 5 and hits["tokenising"] == 1
+
+
+def test_sigterm_and_ctrl_c_save_the_step_at_hand_and_the_run_goes_on_as_an_unbroken_one():
+    for number, status in (signal.SIGTERM, 143), (signal.SIGINT, 130):
+        rows = rows_so_far() + 5
+        with started(*ENDLESS) as run:
+            wait_for(lambda: rows_so_far() > rows, run)  # noqa: B023
+            run.send_signal(number)
+            output = ended(run, status)
+        step = metrics_of("run", "loss")[-1]["step"]
+        assert saved_steps()[-1] == step and f"Stopped at step {step:,}." in output
+    assert not Path("run/model").exists() and Path("run/loss.png").exists()
+    for out in "run", "reference":
+        finished(*ENDLESS, "--steps", step + 3, "--out", out)
+    assert_as_the_reference()
+
+
+def test_an_evaluation_that_a_signal_cuts_short_is_made_up():
+    Path("long.txt").write_text("A held-out line.\n" * 10_000)
+    flags = ("--eval-data", "long.txt", "--steps", 3, "--eval-every", 2)
+    with started(*flags) as run:
+        wait_for(lambda: rows_so_far() == 3, run)
+        run.terminate()
+        ended(run, 143)
+    assert saved_steps() == [2] and len(metrics_of("run", "eval_loss")) == 1
+    for out in "run", "reference":
+        finished(*flags, "--out", out)
+    assert_as_the_reference()
+
+
+def test_a_signal_to_either_of_two_hosts_makes_both_save_the_same_step():
+    for index, number, status in (1, signal.SIGTERM, 143), (0, signal.SIGINT, 130):
+        rows = rows_so_far() + 5
+        with two_hosts(*ENDLESS) as hosts:
+            wait_for(lambda: rows_so_far() > rows, hosts[0])  # noqa: B023
+            hosts[index].send_signal(number)
+            first, _ = (ended(host, status) for host in hosts)
+        step = metrics_of("run", "loss")[-1]["step"]
+        assert saved_steps()[-1] == step and f"Stopped at step {step:,}." in first
+    for out in "run", "reference":
+        with two_hosts(*ENDLESS, "--steps", step + 3, "--out", out) as hosts:
+            assert [host.wait(300) for host in hosts] == [0, 0]
+    assert_as_the_reference()
+
+
+@pytest.mark.parametrize(("index", "save_every"), [(0, 20), (1, 1)])
+def test_when_one_host_dies_the_other_exits_within_30_seconds(index, save_every):
+    with two_hosts(*ENDLESS, "--save-every", save_every) as hosts:
+        wait_for(lambda: rows_so_far() > 2.5 * save_every + 3, hosts[0])
+        hosts[index].kill()
+        assert hosts[1 - index].wait(30) != 0
+    assert "Resuming" in finished("--steps", 0, "--out", "run")
+
+
+def test_a_full_disk_is_reported_and_harms_no_checkpoint():
+    flags = ("--model.width", 64, "--steps", 8, "--save-every", 2, "--eval-every", 2)
+    finished(*flags, "--steps", 4, "--out", "run")
+    before = snapshot("run/checkpoints")
+    for blocks, cause in (0, "metrics.jsonl could not be written"), (40, "6 could not be saved"):
+        limited = f'ulimit -f {blocks} && exec "$@"'  # No file may grow past it.
+        command = ("sh", "-c", limited, "sh", sys.executable, ROOT / "train.py")
+        done = run_script(*FLAGS, *flags, "--jax-smi", "--out", "run", devices=1, command=command)
+        assert done.returncode == 1 and "Traceback" not in done.stderr, done.stderr
+        assert re.search(f"error: .*{cause}.*File too large", done.stderr), done.stderr
+        assert saved_steps() == [2, 4] and before.items() <= snapshot("run/checkpoints").items()
+    for out in "run", "reference":
+        finished(*flags, "--out", out)
+    assert_as_the_reference()
+
+
+def test_a_second_run_on_the_folder_is_refused_and_the_first_goes_on():
+    with started(*ENDLESS, "--log-every", 100) as first:
+        wait_for(rows_so_far, first)
+        with started(*ENDLESS) as second:
+            assert "another run is using run" in ended(second, 1)
+        first.terminate()
+        ended(first, 143)
+    steps = [row["step"] for row in metrics_of("run", "loss")]
+    assert steps == [1, *range(100, saved_steps()[0] + 1, 100)]
+
+
+LEASE = f"""
+import sys, time
+sys.path.insert(0, {str(ROOT)!r})
+import lock, storage
+lock._RENEWAL_SECONDS = 0.5
+folder = storage.locate("gs://bucket/run")
+storage.write(folder / "run.lock", "of a run that was killed")
+with lock.held(folder):
+    print("taken over")
+    with lock.held(folder):
+        print("taken twice")
+"""
+
+
+def test_in_a_bucket_a_dead_runs_lock_is_taken_over_and_a_live_ones_is_not():
+    with serve_bucket() as bucket:
+        done = run_script(command=(sys.executable, "-c", LEASE), **bucket.env)
+    assert "taken over" in done.stdout and "twice" not in done.stdout, done.stderr
+    assert "another run is using gs://bucket/run" in done.stderr and not bucket.files
+
+
+def test_a_folder_is_free_again_when_its_run_ends():
+    for _ in range(2):
+        with lock.held(Path("run")), pytest.raises(UserError), lock.held(Path("run")):
+            pass
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it finds wandb's process in /proc")
+def test_training_goes_on_when_wandbs_process_dies():
+    with started(*ENDLESS, "--wandb", "offline") as run:
+        wait_for(lambda: rows_so_far() > 5, run)
+        lists = Path(f"/proc/{run.pid}/task").glob("*/children")
+        (child,) = (int(pid) for children in lists for pid in children.read_text().split())
+        os.kill(child, signal.SIGKILL)
+        rows = rows_so_far() + 300
+        wait_for(lambda: rows_so_far() > rows, run)
+        run.terminate()
+        assert ended(run, 143).count("Warning: wandb failed") == 1
+
+
+def test_training_goes_on_when_wandb_does_not_start():
+    output = finished("--steps", 2, "--wandb", "offline", "--out", "run", WANDB_PROJECT="a/b")
+    assert "Warning: wandb failed" in output and len(metrics_of("run", "loss")) == 2
