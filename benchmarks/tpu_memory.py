@@ -8,10 +8,10 @@ Other flags are train.py's. A step that does not fit ends the script with --plan
 """
 
 import argparse
+import os
 import re
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 CASES = [
@@ -46,13 +46,13 @@ COLUMNS = {
 
 def row(topology: str, flags: list[str]) -> str:
     """One line of the table."""
-    script, start = Path(__file__).parent.parent / "train.py", time.monotonic()
+    script, start = Path(__file__).parent.parent / "train.py", os.times().children_user
     command = [sys.executable, str(script), *flags, "--plan", topology]
     done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
         sys.exit(done.stdout + done.stderr)
     found = ("".join(re.findall(pattern, done.stdout)[0]) for pattern in COLUMNS.values())
-    minutes = (time.monotonic() - start) / 60
+    minutes = (os.times().children_user - start) / 60  # of one core
     name = " ".join(flags).removeprefix("--preset ")
     return f"| `{name}` | {topology} | {' | '.join(found)} | {minutes:.1f} min |"
 
