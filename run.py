@@ -1,7 +1,5 @@
 """From a config to a run: every open choice settled, and a folder that belongs to it alone."""
 
-import hashlib
-import json
 import math
 import tempfile
 import uuid
@@ -17,6 +15,7 @@ import codebook
 import convert
 import data
 import examples
+import folders
 import hosts
 import layouts
 import lock
@@ -26,29 +25,9 @@ from config import PRESETS, Config, ModelConfig, UserError
 from examples import Examples
 from prepare import Prepared, find_data, prepare, tokenizer_size
 from store import Corpus
-from tokenizer import Tokenizer, has_tokenizer, save_tokenizer
+from tokenizer import Tokenizer, has_tokenizer
 
-FORMAT = 1
-
-# These may differ between the hosts of a run.
-_PER_HOST = {
-    "cache_dir",
-    "wandb",
-    "jax_smi",
-    "compilation_cache",
-    "profile",
-    "hosts.coordinator",
-    "hosts.count",
-    "hosts.index",
-}
-# These may change when a run goes on. All other settings define it.
-_FREE = _PER_HOST | {"out", "steps", "epochs", "tokens", "log_every", "eval_every", "save_every"}
-_FREE |= {"accum", "mesh.fsdp", "mesh.seq", "model.remat", "model.unroll", "model.unroll_if_fused"}
-_FREE |= {"model.loss_chunk", "model.attention_block", "model.mlp_chunk"}
-_FREE |= {"gradient_release", "keep_best", "patience", "predictions", "attention", "plan"}
-# These are compared by what they hold, so that files may move.
-_BY_CONTENT = {"data", "eval_data", "tokenizer"}
-_OUTPUTS = ("checkpoints", "metrics.jsonl", "predictions.jsonl", "model", "tokenizer")
+FORMAT = folders.FORMAT  # Kept for programs that import it from here.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,112 +67,6 @@ class Run:
         return self.out
 
 
-# --- The folder ---
-
-
-def _settings(cfg: dict[str, Any], without: set[str] = _FREE) -> dict[str, Any]:
-    """The settings, by default those that define a run, flat and as JSON would give them back."""
-    flat: dict[str, Any] = {}
-    for name, value in json.loads(json.dumps(cfg)).items():
-        is_section = isinstance(value, dict)
-        flat |= {f"{name}.{key}": value[key] for key in value} if is_section else {name: value}
-    return {name: value for name, value in flat.items() if name not in without}
-
-
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
-def _folder(cfg: Config) -> Path:
-    if cfg.out is not None:
-        if not cfg.out or ("://" in cfg.out and not storage.in_bucket(cfg.out)):
-            raise UserError(
-                f"--out {cfg.out!r} is not a folder on this machine or a gs:// one; give either."
-            )
-        return storage.locate(cfg.out)
-    # Only what differs from the defaults counts, so a new setting renames no run.
-    defaults = _settings(asdict(Config()))
-    changed = {k: v for k, v in _settings(asdict(cfg)).items() if v != defaults[k]}
-    if 0 in (cfg.steps, cfg.epochs, cfg.tokens):  # To evaluate --init, not what grew from it.
-        changed["steps"] = 0
-    digest = hashlib.sha256(json.dumps(changed, sort_keys=True).encode()).hexdigest()
-    return Path("runs") / f"{cfg.preset}-{digest[:8]}"
-
-
-def _read_record(out: Path) -> dict[str, Any] | None:
-    """The run.json of the run in `out`, or None if the folder is free."""
-    path = out / "run.json"
-    if out.exists() and not out.is_dir():
-        raise UserError(f"--out {out} is a file; give a folder.")
-    if not path.exists():
-        if taken := [name for name in _OUTPUTS if (out / name).exists()]:
-            raise UserError(f"{out} holds no run, but has {taken[0]} in it; give another --out.")
-        return None
-    try:
-        record = json.loads(path.read_bytes())
-        if record["format"] != FORMAT:
-            raise UserError(f"{path} has format {record['format']}; upgrade plaintrain for it.")
-        return {key: record[key] for key in ("id", "config", "fingerprints")}
-    except (ValueError, KeyError, TypeError) as error:
-        raise UserError(f"{path} is damaged ({error!r}); give another --out.") from error
-
-
-def _claim(run: Run, holding: ExitStack | None) -> None:
-    """Give the folder the settings and the tokenizer that the run starts with."""
-    if holding:
-        holding.enter_context(lock.held(run.out))
-    record = {
-        "format": FORMAT,
-        "id": run.id,
-        "config": asdict(run.cfg) | {"batch_size": run.batch_size},
-        "fingerprints": run.text.fingerprints,
-    }
-    if not (present := _read_record(run.out)):
-        storage.write(run.out / "run.json", json.dumps(record, indent=2))
-    elif present["id"] != run.id:
-        raise UserError(f"another run has started in {run.out} meanwhile; repeat the command.")
-    if not has_tokenizer(run.out / "tokenizer"):
-        save_tokenizer(run.text.tokenizer, run.out / "tokenizer")
-
-
-def _protect_result(out: Path) -> None:
-    """Without its checkpoints a run starts over, which must not replace a model that it trained."""
-    if any(path.name.isdecimal() for path in out.glob("checkpoints/*")):
-        return
-    metrics = out / "metrics.jsonl"
-    if (out / "model").exists() and (not metrics.exists() or b'"loss"' in metrics.read_bytes()):
-        raise UserError(
-            f"{out} has a trained model but no checkpoint to go on from. "
-            f"To start from that model, give --init {out} and another --out."
-        )
-
-
-def _refuse(out: Path, differences: list[str]) -> None:
-    if differences:
-        raise UserError(
-            f"{out} holds a different run: {'; '.join(differences)}. "
-            "Repeat its settings to resume it, or give another --out."
-        )
-
-
-def _as_recorded(cfg: Config, out: Path, recorded: dict[str, Any]) -> Config:
-    """`cfg`, with what it leaves open as the run in `out` settled it. All else must agree."""
-    vocab_size = cfg.model.vocab_size or recorded["model"]["vocab_size"]
-    cfg = replace(
-        cfg,
-        batch_size=cfg.batch_size or recorded["batch_size"],
-        model=replace(cfg.model, vocab_size=vocab_size),
-    )
-    theirs = _settings(asdict(Config())) | _settings(recorded)
-    differences = [
-        f"{_flag(name)} is {theirs[name]} there and {value} here"
-        for name, value in _settings(asdict(cfg)).items()
-        if value != theirs[name] and name not in _BY_CONTENT
-    ]
-    _refuse(out, differences)
-    return cfg
-
-
 # --- The open choices ---
 
 
@@ -230,7 +103,7 @@ def _with_init(cfg: Config, folder: Path, notes: list[str]) -> Config:
             continue
         for_rope = model.positions == "rope" and name.startswith(("rope_", "max_positions"))
         if not for_rope and name != "image_size":
-            flag = _flag(f"model.{name}")
+            flag = folders.flag(f"model.{name}")
             raise UserError(f"{flag} is {asked}, but --init brings {loaded}; leave {flag} out.")
         stretched[name] = asked  # No weight has a shape that depends on these.
     model = replace(model, **stretched)
@@ -365,14 +238,14 @@ def _settle(cfg: Config, mesh: Mesh) -> Run:
     """The run that `cfg` describes, with nothing written yet. The quick checks come first."""
     if cfg.steps is None and cfg.epochs is None and cfg.tokens is None:
         raise UserError("the run has no length; give --steps, --epochs or --tokens.")
-    out, notes = _folder(cfg), list[str]()
-    record = _read_record(out)
+    out, notes = folders.find(cfg), list[str]()
+    record = folders.read_record(out)
     init_folder = None if cfg.init is None else convert.find_model(cfg.init)
     cfg = _with_model(cfg, mesh, init_folder, notes)
     cfg, book = _with_codebook(cfg, init_folder)
     if record:
-        cfg = _as_recorded(cfg, out, record["config"])
-        _protect_result(out)
+        cfg = folders.as_recorded(cfg, out, record["config"])
+        folders.protect_result(out)
     batch_size = _batch_size(cfg, mesh, notes)
 
     if layouts.model_type(cfg.model) == "plaintrain":
@@ -386,7 +259,7 @@ def _settle(cfg: Config, mesh: Mesh) -> Run:
     text = prepare(replace(cfg, tokenizer=str(out / "tokenizer")) if keep else cfg)
     if record:
         changed = [k for k, v in record["fingerprints"].items() if v != text.fingerprints[k]]
-        _refuse(out, [f"what {_flag(name)} holds has changed" for name in changed])
+        folders.refuse(out, [f"what {folders.flag(name)} holds has changed" for name in changed])
     cfg = _with_vocabulary(cfg, text)
     notes += _truncation(cfg, text)
     inherited = convert.load_generation(init_folder) if init_folder else {}
@@ -412,17 +285,24 @@ def _settle(cfg: Config, mesh: Mesh) -> Run:
     )
 
 
-# --- Several hosts ---
+# --- Opening a run, on all hosts ---
+
+
+def _claim(run: Run, holding: ExitStack | None) -> None:
+    if holding:
+        holding.enter_context(lock.held(run.out))
+    cfg = replace(run.cfg, batch_size=run.batch_size)
+    folders.claim(run.out, run.id, cfg, run.text.fingerprints, run.text.tokenizer)
 
 
 def _check_hosts_agree(run: Run) -> None:
     """JAX trusts hosts to hold the same values, and would train on silently if they did not."""
-    ours = _settings(asdict(run.cfg), without=_PER_HOST) | run.text.fingerprints
+    ours = folders.settings(asdict(run.cfg), without=folders.PER_HOST) | run.text.fingerprints
     with hosts.failing_together():
         ours["init"] = run.init_folder and convert.fingerprint(run.init_folder, run.init_model)
     first, *others = hosts.exchange(ours)
     for index, theirs in enumerate(others, 1):
-        if flags := [_flag(name) for name in first if first[name] != theirs.get(name)]:
+        if flags := [folders.flag(name) for name in first if first[name] != theirs.get(name)]:
             raise UserError(
                 f"hosts 0 and {index} differ in {', '.join(flags)}; "
                 "give all hosts the same command and the same files."
@@ -433,7 +313,7 @@ def _check_folder_is_shared(run: Run) -> None:
     if not storage.in_bucket(run.out):
         # Making and listing the folder gets a network file system to look again.
         run.out.mkdir(parents=True, exist_ok=True)
-        record = _read_record(run.out) if any(run.out.iterdir()) else None
+        record = folders.read_record(run.out) if any(run.out.iterdir()) else None
         if not record or record["id"] != run.id:
             raise UserError(
                 f"{run.out} is not the folder that host 0 sees. All hosts write checkpoints, "

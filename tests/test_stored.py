@@ -9,9 +9,9 @@ import pytest
 
 import codebook
 import convert
+import folders
 import generate
 import images
-import run
 import store
 import train
 from config import UserError, parse_args
@@ -109,7 +109,7 @@ def test_a_run_and_a_codebook_with_vision_codes_of_format_1_open_whole():
     ],
 )
 def test_a_released_command_still_finds_its_default_folder(flags, folder):
-    assert run._folder(parse_args(flags.split())) == Path("runs", folder)
+    assert folders.find(parse_args(flags.split())) == Path("runs", folder)
 
 
 @pytest.mark.parametrize("name", ["run/run.json", "run/checkpoints/2/header/metadata"])
