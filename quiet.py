@@ -8,14 +8,17 @@ from typing import Any
 
 from tqdm import tqdm
 
+_ABANDONED = "Event loop is closed"  # Orbax's other writes end so when one has failed.
+
 
 def _uncaught(kind: type[BaseException], error: BaseException, trace: Any) -> None:
-    if str(error) != "Event loop is closed":  # Orbax's other writes end so when one has failed.
+    if str(error) != _ABANDONED:
         sys.__excepthook__(kind, error, trace)
 
 
 def _unraisable(failure: Any) -> None:
-    if not inspect.iscoroutine(failure.object):  # Its other reads end so.
+    is_read = inspect.iscoroutine(failure.object)  # Its other reads are dropped unfinished.
+    if not is_read and str(failure.exc_value) != _ABANDONED:
         sys.__unraisablehook__(failure)
 
 

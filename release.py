@@ -82,11 +82,14 @@ def _update_part(
         return lax.psum(jnp.vdot(grad, grad), tuple(axis for axis in partition if axis))
 
     squares = optax.tree.sum(jax.tree.map(sum_of_squares, grads, partitions))
-    (weights, old), finite = part, jnp.isfinite(squares)
-    updates, new = optim.make_optimizer(cfg.optim, table, steps).update(grads, old, weights)
-    new["rate"] = optax.tree.where(moves, new["rate"], old["rate"])
-    weights = optax.tree.where(finite & moves, optax.apply_updates(weights, updates), weights)
-    return (weights, optax.tree.where(finite, new, old)), squares
+
+    def take(weights: Params, old: Any) -> Trained:
+        updates, new = optim.make_optimizer(cfg.optim, table, steps).update(grads, old, weights)
+        new["rate"] = optax.tree.where(moves, new["rate"], old["rate"])
+        return optax.tree.where(moves, optax.apply_updates(weights, updates), weights), new
+
+    # With a `where` instead, the CPU compiler copies the moments of all layers.
+    return lax.cond(jnp.isfinite(squares), take, lambda *part: part, *part), squares
 
 
 def _releasing_pass(

@@ -151,5 +151,6 @@ def test_in_bf16_matrices_are_gathered_in_bf16_and_their_gradients_added_in_floa
     assert {shape for shape in gathered if "bf16" not in shape} == {"32xf32", "32x8xf32"}  # router
     scattered = re.findall(r'reduce_scatter".*?-> tensor<\w+x(\w+)>', text, re.DOTALL)
     assert set(scattered) == {"f32"}
-    (grads, _), (expected, _) = sharded(*arguments), whole(*arguments)
-    assert norm(optax.tree.sub(grads, expected)) < 2**-7 * norm(expected)
+    exact = gradients(replace(cfg, precision="fp32"))[0](*arguments)[0]
+    ours, unsharded = (norm(optax.tree.sub(f(*arguments)[0], exact)) for f in (sharded, whole))
+    assert ours < 1.2 * unsharded  # It adds nothing to bf16's own error.
