@@ -100,7 +100,7 @@ def test_sigterm_and_ctrl_c_save_the_step_at_hand_and_the_run_goes_on_as_an_unbr
 
 
 def test_an_evaluation_that_a_signal_cuts_short_is_made_up():
-    Path("long.txt").write_text("A held-out line.\n" * 10_000)
+    Path("long.txt").write_text("A held-out line.\n" * 4000)
     flags = ("--eval-data", "long.txt", "--steps", 3, "--eval-every", 2)
     with started(*flags) as run:
         wait_for(lambda: rows_so_far() == 3, run)

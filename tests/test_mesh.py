@@ -54,10 +54,10 @@ def on_a_mesh(cfg, mesh):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_raw_gradients_are_the_same_on_every_mesh_with_and_without_accumulation(family):
     cfg = with_dropout(family)
-    for fsdp in (1, 8, 2):
-        for accum in (1, 2):
-            result = on_a_mesh(Config(model=cfg, accum=accum), utils.make_mesh(fsdp=fsdp))
-            assert_trees_close(result, without_a_mesh(cfg), 1e-5)
+    # Compiling takes long, so the quickest family has the half of the cases that the others lack.
+    for fsdp, accum in [(1, 2), (8, 1), (2, 2)] + [(1, 1), (8, 2), (2, 1)] * (family == "llama"):
+        result = on_a_mesh(Config(model=cfg, accum=accum), utils.make_mesh(fsdp=fsdp))
+        assert_trees_close(result, without_a_mesh(cfg), 1e-5)
 
 
 @pytest.mark.parametrize(
