@@ -24,7 +24,8 @@ from helpers import (
 
 # With this eps, the rounding of a gradient near 0 stays small in Adam's update.
 RECIPE = OptimConfig(lr=0.01, warmup_steps=2, weight_decay=0.1, clip_norm=0, eps=1e-2)
-SHALLOW = replace(FLORENCE, image_widths=(8,), image_depths=(2,))  # Each stage compiles slowly.
+# Each stage of an image encoder takes long to compile.
+SHALLOW = replace(FLORENCE, image_widths=(8,), image_depths=(2,), image_heads=(2,))
 
 
 def after_two_steps(cfg, mesh):
