@@ -24,8 +24,6 @@ from helpers import (
 
 # With this eps, the rounding of a gradient near 0 stays small in Adam's update.
 RECIPE = OptimConfig(lr=0.01, warmup_steps=2, weight_decay=0.1, clip_norm=0, eps=1e-2)
-# Each stage of an image encoder takes long to compile.
-SHALLOW = replace(FLORENCE, image_widths=(8,), image_depths=(2,), image_heads=(2,))
 
 
 def after_two_steps(cfg, mesh):
@@ -43,8 +41,8 @@ def after_two_steps(cfg, mesh):
         (FAMILIES["gpt"], "sgd_agc", 2, 1),
         (FAMILIES["moe"], "adamw", 2, 2),
         (FAMILIES["llama"], "muon", 1, 1),
-        (SHALLOW, "adamw", 2, 2),
-        (replace(SHALLOW, freeze_image_encoder=True), "adamw", 1, 1),
+        (FLORENCE, "adamw", 2, 2),
+        (replace(FLORENCE, freeze_image_encoder=True), "adamw", 1, 1),
     ],
     ids=["bart", "gpt", "moe", "llama", "florence", "frozen florence"],
 )
