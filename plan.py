@@ -26,6 +26,7 @@ _GIB = 2**30
 
 def devices_of(topology: str) -> list[Any]:
     """Stand-ins for the chips of a slice such as "v5e:4x4". They compile, and cannot run."""
+    from jax._src import cloud_tpu_init
     from jax.experimental.topologies import get_topology_desc
 
     examples = "give one such as v5e:2x4, v6e:4x4, v4:2x2x1 or v5p:4x4x4"
@@ -39,6 +40,8 @@ def devices_of(topology: str) -> list[Any]:
     os.environ.update(TPU_ACCELERATOR_TYPE="v5litepod-8", ALLOW_MULTIPLE_LIBTPU_LOAD="1")
     os.environ.setdefault("TPU_LOG_DIR", "disabled")
     jax.config.update("jax_enable_compilation_cache", False)  # Stand-ins cannot load from it.
+    # Else JAX 0.12 writes its kernels for the next compiler, not for the one that is installed.
+    cloud_tpu_init.running_in_cloud_tpu_vm = True
     options: dict[str, Any] = {}
     if topology.startswith("v4:"):  # As on a TPU VM, a chip's two cores are one device.
         options["chip_config_name"] = "megacore"

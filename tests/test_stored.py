@@ -7,6 +7,7 @@ from pathlib import Path
 import jax
 import pytest
 
+import checkpoint
 import codebook
 import convert
 import folders
@@ -18,7 +19,7 @@ from config import UserError, parse_args
 from helpers import assert_trees_close, metrics_of, texts_of
 
 STORED = Path(__file__).parent / "stored"
-# The command that made format-1/run, with --steps 2.
+# The command that made format-1/run and format-1/checked-run, with --steps 2.
 FLAGS = """--preset bart_tiny --data data.jsonl --tokenizer bytes --seq-len 16 --batch-size 8
 --model.width 4 --model.heads 2 --model.mlp-width 4 --model.encoder-layers 1
 --model.decoder-layers 1 --model.max-positions 16 --no-jax-smi --out run"""
@@ -70,6 +71,16 @@ def test_a_run_of_format_1_opens_whole_and_goes_on():
     assert metrics_of("run")[: len(before)] == before
     *_, second, third = metrics_of("run", "loss")
     assert 0 < third["tokens"] - second["tokens"] <= 8 * 16
+
+
+def test_a_checkpoint_with_checksums_of_format_1_opens_whole_and_is_checked(monkeypatch):
+    flags, folder = f"{FLAGS} --predictions 0 --out checked-run", Path("checked-run/model")
+    weights = convert.load_params(folder, convert.load_config(folder))
+    assert_trees_close(go_on(2, flags).params, weights, 0)
+    checksums = checkpoint._checksums
+    monkeypatch.setattr(checkpoint, "_checksums", lambda x: checksums(x) | {"params.embed": 0})
+    with pytest.raises(UserError, match=r"params\.embed fails its checksum"):
+        go_on(2, flags)
 
 
 def test_a_decoders_run_of_format_1_opens_whole_and_goes_on():
