@@ -227,7 +227,8 @@ def from_csv(path: Path, raw: IO[bytes], *, tabs: bool) -> Records:
         rows = _rows(path, file, delimiter="\t", quoting=quoting)
     else:
         first = re.sub('"[^"]*"', "", next(filter(str.strip, _lines(path, file)), ""))
-        rows = _rows(path, file, delimiter=max(",;\t", key=first.count))
+        mark = max(",;\t", key=first.count)
+        rows = _rows(path, file, delimiter=mark, skipinitialspace=f"{mark} " in first)
     for place, names, _ in itertools.islice(rows, 1):
         names = [name.strip() for name in names]
         if twice := [name for name in names if name and names.count(name) > 1]:

@@ -95,6 +95,7 @@ def test_any_pairs_come_back_from_a_table_as_they_were_written(seed):
         for quoting in csv.QUOTE_MINIMAL, csv.QUOTE_ALL:
             assert pairs(name, table(rows, delimiter=mark, quoting=quoting)) == rows[1:]
     assert pairs("excel.csv", "sep=;\n" + table(rows, delimiter=";")) == rows[1:]
+    assert pairs("typed.csv", 'source, target\none, "two, three"\n') == [["one", "two, three"]]
 
 
 @pytest.mark.parametrize(
