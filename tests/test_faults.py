@@ -195,8 +195,9 @@ def test_training_goes_on_when_wandbs_process_dies():
     with started(*ENDLESS, "--wandb", "offline") as run:
         wait_for(lambda: rows_so_far() > 5, run)
         lists = Path(f"/proc/{run.pid}/task").glob("*/children")
-        (child,) = (int(pid) for children in lists for pid in children.read_text().split())
-        os.kill(child, signal.SIGKILL)
+        children = [pid for listed in lists for pid in listed.read_text().split()]
+        (child,) = (pid for pid in children if "wandb" in os.readlink(f"/proc/{pid}/exe"))
+        os.kill(int(child), signal.SIGKILL)
         rows = rows_so_far() + 300
         wait_for(lambda: rows_so_far() > rows, run)
         run.terminate()
