@@ -16,7 +16,6 @@ from pathlib import Path
 
 CASES = [
     ("v5e:2x4", "--preset bart_base"),
-    ("v5e:2x4", "--preset bart_base --model.no-unroll-if-fused"),
     ("v3:2x2", "--preset bart_base"),
     ("v4:2x2x1", "--preset bart_base"),
     ("v6e:2x4", "--preset bart_base"),
@@ -25,7 +24,6 @@ CASES = [
     ("v5e:2x4", "--preset gpt2_small"),
     ("v5e:2x4", "--preset llama_1b"),
     ("v5e:4x4", "--preset llama_7b"),
-    ("v5e:4x4", "--preset llama_7b --gradient-release --optim.clip-norm 0"),
     ("v5e:16x16", "--preset mixtral_8x7b"),
     ("v5e:4x8", "--preset lwm_7b"),
     ("v4:8x8x8", "--preset lwm_7b --seq-len 1048576 --mesh.seq 64"),

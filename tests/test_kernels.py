@@ -63,6 +63,20 @@ def test_a_step_with_splash_has_the_gradients_of_one_without(family, mesh):
     assert_trees_close(fused(*arguments), plain(*arguments), 1e-5)
 
 
+@pytest.mark.parametrize(
+    ("family", "mesh"),
+    [("bart", {}), ("moe", {"fsdp": 4}), ("llama", {"seq": 4})],
+    ids=["cross", "fsdp", "ring"],
+)
+def test_a_step_lowers_to_the_tpus_own_kernels(family, mesh, monkeypatch):
+    """This goes as far as JAX does without the TPU compiler, which test_plan.py needs."""
+    monkeypatch.setattr(attention, "best_kernel", lambda *_: "splash")
+    step, arguments = gradients(Config(model=FAMILIES[family], precision="bf16"), **mesh)
+    text = step.trace(*arguments).lower(lowering_platforms=("tpu",)).as_text()
+    assert set(re.findall(r'kernel_name = "splash_mha_(fwd|dkv)', text)) == {"fwd", "dkv"}
+    assert ("collective_permute" in text) == ("seq" in mesh)
+
+
 @pytest.mark.parametrize(("causal", "keys"), [(True, PACKED), (False, SOURCES)])
 def test_what_cudnn_is_asked_for_is_dense_attention(causal, keys, monkeypatch):
     real = jax.nn.dot_product_attention
