@@ -11,6 +11,7 @@ import multiprocessing
 import resource
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -65,8 +66,9 @@ def main(file: Path, /, megabytes: tuple[int, ...] = (100, 1000)) -> None:
                 for part in itertools.cycle(parts[name]):
                     if out.write(part.encode()) and out.tell() >= size * 10**6:
                         break
-            with multiprocessing.get_context("spawn").Pool(1) as pool:
-                print(f"| `{name}` | {size:,} | {pool.apply(preparing, [path])} |", flush=True)
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+                cells = pool.submit(preparing, path).result()
+            print(f"| `{name}` | {size:,} | {cells} |", flush=True)
     with tempfile.TemporaryDirectory() as scratch:
         print(f"\nThe first batch of 10 billion tokens takes {first_batch(Path(scratch)):.1f} s.")
 
