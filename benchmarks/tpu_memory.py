@@ -1,7 +1,7 @@
-"""The table of docs/measurements.md: each full-size preset through --plan, on a slice that it fits.
+"""The table of docs/measurements.md: each full-size preset through --plan.
 
     pip install "jax[tpu]"
-    python -m benchmarks.tpu_memory                                        # about two hours
+    python -m benchmarks.tpu_memory                                        # minutes for each row
     python -m benchmarks.tpu_memory --preset llama_7b --topology v5e:4x8   # one row
 
 Other flags are train.py's. A step that does not fit ends the script with --plan's advice.
