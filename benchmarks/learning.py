@@ -66,10 +66,10 @@ def expert_shares(run: Run, batches: list[model.Batch]) -> np.ndarray:
     """For each layer and expert, its share of the layer's assignments."""
     cfg, load_balance, counts = run.cfg.model, experts.load_balance, list[np.ndarray]()
 
-    def counting(probs: jax.Array, chosen: jax.Array, real: jax.Array) -> jax.Array:
+    def counting(probs: jax.Array, chosen: jax.Array, real: jax.Array, ring: int) -> jax.Array:
         assigned = jax.nn.one_hot(chosen, cfg.experts).sum(2) * real[..., None]
         jax.debug.callback(counts.append, assigned.sum((0, 1)), ordered=True)
-        return load_balance(probs, chosen, real)
+        return load_balance(probs, chosen, real, ring)
 
     params = convert.load_params(run.out / "model", cfg)
     forward = jax.jit(lambda params, batch: model.loss_sums(params, cfg, batch))
