@@ -23,7 +23,7 @@ def _unraisable(failure: Any) -> None:
 
 
 def _in_a_thread(failure: Any) -> None:
-    if isinstance(failure.exc_value, OSError):  # jax-smi's ends so on a full disk.
+    if isinstance(failure.exc_value, OSError):  # utils.track_memory's ends so on a full disk.
         tqdm.write(f"Warning: a background task has stopped ({failure.exc_value}).")
     else:
         threading.__excepthook__(failure)

@@ -312,7 +312,7 @@ def train(cfg: Config) -> State:
         run = open_run(cfg, mesh, holding=stack)
         cfg = run.cfg
         if cfg.jax_smi:
-            utils.track_memory(run.local / "jax-smi")
+            stack.callback(utils.track_memory(run.local / "jax-smi"))
         stack.enter_context(advice.on_memory(cfg, mesh, run.batch_size, state_shapes(cfg, mesh)))
         checkpoints = stack.enter_context(Checkpoints(run.out / "checkpoints"))
 

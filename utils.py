@@ -1,9 +1,11 @@
 """Devices and reporting: the mesh, the precision, jax-smi, metrics and the progress bar."""
 
+import atexit
 import math
 import sys
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import islice
@@ -40,6 +42,7 @@ _PRECISIONS = {
     "fp16": ("float16", "default"),
 }
 _SHOWN_CHARACTERS = 160
+_MEMORY_SECONDS = 1
 
 # --- Devices ---
 
@@ -100,14 +103,31 @@ def computing(cfg: Config, mesh: Mesh) -> Iterator[Compute]:
         yield Compute(dtype, fsdp, scan, data.ring_size(mesh), kernel)
 
 
-def track_memory(folder: Path) -> None:
-    """Keep a profile for `jax-smi --dir_prefix FOLDER` fresh, until the process ends."""
-    import jax_smi
+def track_memory(folder: Path) -> Callable[[], None]:
+    """Keep a profile for `jax-smi --dir_prefix FOLDER` fresh. It gives a function that stops that.
 
+    jax-smi's own thread cannot be stopped, and aborts a process that ends while it is inside JAX.
+    """
     if not hosts.is_first():
         folder = folder.with_name(f"{folder.name}-{jax.process_index()}")
     folder.mkdir(parents=True, exist_ok=True)
-    jax_smi.initialise_tracking(dir_prefix=str(folder.resolve()))
+    draft, ended = folder.resolve() / "memory.prof.new", threading.Event()
+
+    def refresh() -> None:
+        while True:
+            jax.profiler.save_device_memory_profile(draft)
+            draft.replace(draft.with_name("memory.prof"))
+            if ended.wait(_MEMORY_SECONDS):
+                return
+
+    def stop() -> None:
+        ended.set()
+        thread.join(10)  # Not for ever: the devices may be stuck, as after another host's death.
+
+    thread = threading.Thread(target=refresh, name="jax-smi", daemon=True)
+    thread.start()
+    atexit.register(stop)
+    return stop
 
 
 def keep_compiled_steps(cfg: Config) -> None:

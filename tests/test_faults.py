@@ -1,5 +1,6 @@
 """Real processes that are killed, signalled, short of disk or started twice."""
 
+import gzip
 import os
 import re
 import signal
@@ -150,6 +151,24 @@ def test_a_full_disk_is_reported_and_harms_no_checkpoint():
     for out in "run", "reference":
         finished(*flags, "--out", out)
     assert_as_the_reference()
+
+
+def test_no_thread_is_left_that_could_abort_the_exit_from_inside_jax():
+    script = """
+import atexit, pathlib, threading, train, utils
+def show():  # tqdm's never leaves Python.
+    print("left:", [t for t in threading.enumerate() if t.daemon and t.name != "tqdm_monitor"])
+atexit.register(show)
+train.main()
+show()
+utils.track_memory(pathlib.Path("never-stopped"))"""
+    flags = ("--steps", 1, "--jax-smi", "--out", "run")
+    done = run_script(
+        *FLAGS, *flags, devices=1, command=(sys.executable, "-c", script), PYTHONPATH=str(ROOT)
+    )
+    assert done.returncode == 0 and done.stdout.endswith("left: []\nleft: []\n"), done
+    for folder in "run/jax-smi", "never-stopped":
+        assert b"allocations" in gzip.decompress(Path(folder, "memory.prof").read_bytes())
 
 
 def test_a_second_run_on_the_folder_is_refused_and_the_first_goes_on():
