@@ -295,7 +295,7 @@ def export(
     cfg: ModelConfig,
     tokenizer: Tokenizer,
     generation: dict[str, Any] | None = None,
-    book: codebook.Codebook | None = None,
+    book: codebook._Book | None = None,
 ) -> None:
     """Write a folder that transformers loads. All hosts call this, and the first one writes.
 

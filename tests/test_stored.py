@@ -109,6 +109,16 @@ def test_a_run_and_a_codebook_with_vision_codes_of_format_1_open_whole():
     assert (codebook.decode(loaded.codebook, record["vision"]) == blue).all()
 
 
+def test_a_vqgans_codebook_of_format_2_opens_whole():
+    """Made by: prepare.py pictures --out . --grid 2 --vqgan FOLDER, from random weights."""
+    book, stored = codebook.find([STORED / "format-2"]), STORED / "format-2"
+    record = json.loads((stored / "clips.jsonl").read_text().splitlines()[0])
+    blue = images.load_image(Path("pictures/blue.png"), 4)
+    assert codebook.encode(book, blue[None]).tolist() == [record["vision"]]
+    drawn = images.load_image(stored / "decoded.png", 4).astype(int)
+    assert abs(codebook.decode(book, record["vision"])[0] - drawn).max() <= 1
+
+
 @pytest.mark.parametrize(
     ("flags", "folder"),
     [

@@ -1,6 +1,7 @@
 """Frames to codes and back: each patch becomes the number of the nearest of a few learned ones.
 
-The patches come from k-means. This is no VQGAN: nothing smooths their seams or makes up detail.
+The patches come from k-means, so nothing smooths their seams or makes up detail. A VQGAN does both,
+and can stand in the codebook's place in every function here but `fit`.
 """
 
 import hashlib
@@ -16,11 +17,12 @@ import safetensors.numpy
 from PIL import Image
 
 from config import UserError
+from plaintrain.nn import vqgan
 from plaintrain.system import storage
 
 # N frames, G patches along a frame's side, P pixels along a patch's, V codes
 
-FORMAT = 1
+FORMAT, _VQGAN_FORMAT = 1, 2
 FILE = "codebook.safetensors"
 PICTURE_ENDINGS = (".png", ".gif")
 
@@ -51,6 +53,9 @@ class Codebook:
         return hashlib.sha256(layout + self.patches_VPP3.tobytes()).hexdigest()[:24]
 
 
+_Book = Codebook | vqgan.VQGAN
+
+
 def _patches(frames: np.ndarray, grid: int) -> np.ndarray:
     """Square frames as (N * G * G, P * P * 3)."""
     P = frames.shape[1] // grid
@@ -71,24 +76,32 @@ def fit(frames: np.ndarray, codes: int, grid: int, aspect: float = 1.0) -> Codeb
     return Codebook(patches.astype(np.uint8).reshape(-1, P, P, 3), grid, aspect)
 
 
-def encode(book: Codebook, frames: np.ndarray) -> np.ndarray:
+def encode(book: _Book, frames: np.ndarray) -> np.ndarray:
     """The codes, (N, G * G), of frames of the codebook's side."""
+    if not isinstance(book, Codebook):
+        return book.encode(frames)
     from scipy.cluster.vq import vq
 
     table = book.patches_VPP3.reshape(len(book), -1).astype(np.float32)
     return np.stack([vq(_patches(f[None], book.grid).astype(np.float32), table)[0] for f in frames])
 
 
-def decode(book: Codebook, codes: np.ndarray) -> np.ndarray:
+def decode(book: _Book, codes: np.ndarray) -> np.ndarray:
     """The frames, (N, side, side, 3) uint8, that `codes` spell."""
+    if not isinstance(book, Codebook):
+        return book.decode(codes)
     patches_NGGPP3 = book.patches_VPP3[np.reshape(codes, (-1, book.grid, book.grid))]
     return patches_NGGPP3.swapaxes(2, 3).reshape(-1, book.side, book.side, 3)
 
 
-def save_picture(book: Codebook, codes: np.ndarray, path: Path) -> None:
+def save_picture(book: _Book, codes: np.ndarray, path: Path) -> None:
     """Write `codes` as a GIF, or as a PNG with the frames side by side."""
+    _save_frames(book, decode(book, codes), path)
+
+
+def _save_frames(book: _Book, decoded: np.ndarray, path: Path) -> None:
     size = max(round(book.side * book.aspect), 1), book.side
-    frames = [Image.fromarray(frame).resize(size) for frame in decode(book, codes)]
+    frames = [Image.fromarray(frame).resize(size) for frame in decoded]
     file = io.BytesIO()
     if path.suffix.lower() == ".gif":
         options = {"append_images": frames[1:], "duration": _FRAME_MILLISECONDS, "loop": 0}
@@ -101,27 +114,42 @@ def save_picture(book: Codebook, codes: np.ndarray, path: Path) -> None:
 # --- On disk ---
 
 
-def save(book: Codebook, folder: Path) -> None:
+def save(book: _Book, folder: Path) -> None:
     """Write the codebook's file into `folder`."""
     header = {"format": str(FORMAT), "grid": str(book.grid), "aspect": repr(book.aspect)}
-    tensors = {"patches": np.ascontiguousarray(book.patches_VPP3)}
+    if isinstance(book, Codebook):
+        tensors = {"patches": np.ascontiguousarray(book.patches_VPP3)}
+    else:
+        tensors, shape = book.weights, json.dumps(book.shape._asdict())
+        header |= {"format": str(_VQGAN_FORMAT), "shape": shape, "black": str(book.black)}
     storage.write(folder / FILE, safetensors.numpy.save(tensors, header))
 
 
-def load(path: Path) -> Codebook:
+def _stored_vqgan(tensors: dict[str, np.ndarray], header: dict[str, str]) -> vqgan.VQGAN:
+    try:
+        shape = vqgan.shape_of(dict(json.loads(header["shape"])))
+        return vqgan.VQGAN(tensors, shape, int(header["grid"]), {"-1": -1, "0": 0}[header["black"]])
+    except UserError as error:
+        raise ValueError(f"it {error}") from error
+
+
+def load(path: Path) -> _Book:
     """The codebook in the file `path`."""
     try:
         content = path.read_bytes()  # safetensors gives the metadata only of a local file.
-        patches = safetensors.numpy.load(content)["patches"]
+        tensors = safetensors.numpy.load(content)
         header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])["__metadata__"]
-        if header["format"] != str(FORMAT):
+        if header["format"] not in (str(FORMAT), str(_VQGAN_FORMAT)):
             raise UserError(f"{path} has format {header['format']}; upgrade plaintrain for it.")
-        book = Codebook(patches, int(header["grid"]), float(header["aspect"]))
+        grid, aspect = int(header["grid"]), float(header["aspect"])
+        if grid < 1 or not 0 < aspect < 1000:
+            raise ValueError(f"its grid is {grid} and its aspect {aspect}")
+        if header["format"] == str(_VQGAN_FORMAT):
+            return _stored_vqgan(tensors, header)
+        book = Codebook(patches := tensors["patches"], grid, aspect)
         square = patches.shape == (len(book), patches.shape[1], patches.shape[1], 3)
         if not (square and patches.size and patches.dtype == np.uint8):
             raise ValueError(f"its patches are {patches.dtype} {patches.shape}")
-        if book.grid < 1 or not 0 < book.aspect < 1000:
-            raise ValueError(f"its grid is {book.grid} and its aspect {book.aspect}")
     except (OSError, safetensors.SafetensorError, LookupError, TypeError, ValueError) as error:
         raise UserError(
             f"{path} does not open as a codebook ({error}); copy it again from prepare.py's --out."
@@ -129,7 +157,7 @@ def load(path: Path) -> Codebook:
     return book
 
 
-def find(folders: Sequence[Path]) -> Codebook | None:
+def find(folders: Sequence[Path]) -> _Book | None:
     """The codebook that lies in any of `folders`. Where several do, they must be the same."""
     paths = [folder / FILE for folder in dict.fromkeys(folders) if (folder / FILE).exists()]
     books = list(map(load, paths))

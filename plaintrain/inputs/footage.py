@@ -5,23 +5,26 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import product
+from itertools import groupby, islice, product
 from pathlib import Path
-from typing import Annotated, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 import numpy as np
 import tyro
 from PIL import Image, ImageSequence
 
 from config import UserError, _check_range
+from plaintrain.hf import hub
 from plaintrain.inputs import captions, codebook, images, readers, sources
-from plaintrain.inputs.codebook import Codebook
+from plaintrain.inputs.codebook import Codebook, _Book
+from plaintrain.nn import vqgan
 from plaintrain.system import storage
 from plaintrain.system.console import say
 from utils import progress_bar
 
 _RECORDS, _PREVIEW = "clips.jsonl", "preview.gif"
 _FITTED_CLIPS, _FITTED_FRAMES = 500, 1000  # The codebook is fitted on no more.
+_AT_ONCE = 64  # frames that are encoded together, of one clip or of several
 
 
 class Clip(NamedTuple):
@@ -91,6 +94,24 @@ def load_frames(files: Sequence[Path], side: int) -> np.ndarray:
     return np.stack([images.squeezed(picture, side) for picture in _pictures(files, side)])
 
 
+def _frames(book: _Book, clip: Clip) -> Iterator[np.ndarray]:
+    square = images.squeezed if isinstance(book, Codebook) else images._cropped
+    return (square(picture, book.side) for picture in _pictures(clip.files, book.side))
+
+
+def _encoded(book: _Book, clips: list[Clip]) -> Iterator[np.ndarray]:
+    """Each clip's codes, (frames, codes in a frame)."""
+    frames = ((n, frame) for n, clip in enumerate(clips) for frame in _frames(book, clip))
+
+    def numbered() -> Iterator[tuple[int, np.ndarray]]:
+        while batch := list(islice(frames, _AT_ONCE)):
+            numbers, pixels = zip(*batch, strict=True)
+            yield from zip(numbers, codebook.encode(book, np.stack(pixels)), strict=True)
+
+    for _, of_clip in groupby(numbered(), lambda pair: pair[0]):
+        yield np.stack([codes for _, codes in of_clip])
+
+
 # --- Writing ---
 
 
@@ -118,21 +139,42 @@ class Flags:
     frames: int = 0
     # The most codes that the codebook may have.
     codes: int = 1024
-    # Patches along a frame's side; its square is the codes in a frame.
+    # Codes along a frame's side; its square is the codes in a frame.
     grid: int = 16
     # Pixels along a patch's side.
     patch: int = 4
     # Use this codebook, or the one in this data, run or model folder, instead of fitting one.
     codebook: str | None = None
+    # Use this VQGAN instead: a folder or hub name of diffusers' VQModel. It has its own codes, and
+    # its own pixels for each.
+    vqgan: str | None = None
+    # The value that the VQGAN was trained to take for black, where white is 1. aMUSEd's is 0.
+    black: Literal[-1, 0] = -1
 
     def __post_init__(self) -> None:
         _check_range(self, "", 0, 2**31, "frames")
         _check_range(self, "", 1, 8192, "codes")
         _check_range(self, "", 1, 64, "grid")
         _check_range(self, "", 1, 32, "patch")
+        others = ("codes", "patch", "codebook") if self.vqgan is not None else ("black",)
+        if given := [name for name in others if getattr(self, name) != getattr(Flags, name)]:
+            needs = "is not for" if self.vqgan is not None else "is only for"
+            raise UserError(f"--{given[0]} {needs} a --vqgan; leave it out.")
 
 
-def _codebook(flags: Flags, clips: list[Clip]) -> Codebook:
+def _vqgan_folder(name: str) -> Path:
+    """A VQModel's, or the one inside a pipeline's."""
+    places = ["vqvae/", ""]
+    root = hub.model_folder(name, [place + vqgan.CONFIG for place in places])
+    if (place := next((p for p in places if (root / p / vqgan.CONFIG).is_file()), None)) is None:
+        raise UserError(f"{name} has no {vqgan.CONFIG}; give a VQModel that diffusers has saved.")
+    vqgan.read_shape(root / place)  # What we cannot compute is refused before its weights come.
+    return hub.model_folder(name, [place + vqgan.CONFIG, place + vqgan.WEIGHTS]) / place
+
+
+def _codebook(flags: Flags, clips: list[Clip]) -> _Book:
+    if flags.vqgan is not None:
+        return vqgan.load(_vqgan_folder(flags.vqgan), flags.grid, flags.black)
     if flags.codebook:
         path = Path(flags.codebook).expanduser()
         return codebook.find([path, path / "model"]) or codebook.load(path)
@@ -163,27 +205,28 @@ def write_data(flags: Flags) -> None:
             f"--out {out} has another codebook; give it as --codebook, or another --out."
         )
 
-    lengths, squared_error, preview = [], 0.0, None
+    lengths, first = [], list[np.ndarray]()
     with storage.writing(out / _RECORDS) as file:
-        for clip in progress_bar("encoding", None, iterable=clips, leave=False, delay=2):
-            frames = load_frames(clip.files, book.side)
-            codes = codebook.encode(book, frames)
-            squared_error += np.square(codebook.decode(book, codes) - frames.astype("i4")).sum()
-            preview = codes if preview is None else preview
+        bar = progress_bar("encoding", None, iterable=clips, leave=False, delay=2)
+        for clip, codes in zip(bar, _encoded(book, clips), strict=True):
+            first = first or list(codes[:_AT_ONCE])
             for start in range(0, len(codes), flags.frames or len(codes)):
                 part = codes[start : start + (flags.frames or len(codes))]
                 file.write(records(part, clip.caption).encode())
                 lengths.append(len(part))
         codebook.save(book, out)
-        codebook.save_picture(book, np.asarray(preview), out / _PREVIEW)
+        codebook._save_frames(
+            book, decoded := codebook.decode(book, np.stack(first)), out / _PREVIEW
+        )
 
-    error = (squared_error / (sum(lengths) * book.side**2 * 3)) ** 0.5
+    shown = np.array(list(islice(_frames(book, clips[0]), _AT_ONCE)), np.float32)
+    error = np.square(decoded - shown).mean() ** 0.5
     captioned = sum(bool(clip.caption) for clip in clips)
     say(
         f"{out / _RECORDS}: {len(lengths):,} clips with {sum(lengths):,} frames; "
         f"{captioned:,} of {len(clips):,} sources have a caption.\n"
         f"A frame of {book.side} by {book.side} pixels is {book.grid**2} of {len(book):,} codes. "
-        f"Decoded, a value is off by {error:.1f} of 255 (RMS); see {out / _PREVIEW}.\n"
+        f"In {out / _PREVIEW}, a value is off by {error:.1f} of 255 (RMS).\n"
         f"The longest clip takes {max(lengths) * (book.grid**2 + 1):,} tokens of --seq-len."
     )
 

@@ -103,6 +103,13 @@ def squeezed(picture: Image.Image, size: int) -> np.ndarray:
     return np.asarray(picture.resize((size, size), Image.Resampling.BICUBIC))
 
 
+def _cropped(picture: Image.Image, size: int) -> np.ndarray:
+    """The same of the largest square in the picture's middle."""
+    side = min(picture.size)
+    left, top = (picture.width - side) // 2, (picture.height - side) // 2
+    return squeezed(picture.crop((left, top, left + side, top + side)), size)
+
+
 def load_image(path: Path, size: int) -> np.ndarray:
     """The picture in a file, `squeezed`."""
     return squeezed(open_image(path, size), size)
