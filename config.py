@@ -77,6 +77,9 @@ class _Architecture:
     qkv_biases: bool = False
     # An RMSNorm on each head's queries and keys.
     qk_norm: bool = False
+    # Cross-attention takes each key from the source's place before its value, which makes copying
+    # quick to learn. transformers has no such model.
+    shifted_keys: bool = False
     # A token sees only those that are fewer places away than this; 0 is all.
     window: int = 0
     # Use the embedding table as the output head.
@@ -212,6 +215,8 @@ class ModelConfig(_ModelFree, _ModelRecipe, _Architecture):
             raise UserError("--model.rope-factor needs --model.rope-scaling linear or llama3.")
         if self.vision_codes and self.encoder_layers:
             raise UserError("--model.vision-codes needs a decoder; give --model.encoder-layers 0.")
+        if self.shifted_keys and not self.encoder_layers:
+            raise UserError("--model.shifted-keys needs an encoder; give --model.no-shifted-keys.")
         if self.image_size:
             self._check_image_encoder()
 
@@ -321,6 +326,8 @@ class OptimConfig:
     agc_eps: float = 1e-3
     # muon: decay of the matrices' momentum.
     muon_momentum: float = 0.95
+    # muon: the root mean square of a matrix's update, over the rate. AdamW's is about 0.2.
+    muon_size: float = 0.2
     # fp16: the loss scale to start from. It halves at each overflow.
     loss_scale: float = 65536.0
     # fp16: updates without an overflow after which the loss scale doubles.
@@ -330,7 +337,7 @@ class OptimConfig:
     accum: int = 1
 
     def __post_init__(self) -> None:
-        _check_range(self, "optim.", 0, math.inf, "lr", "weight_decay")
+        _check_range(self, "optim.", 0, math.inf, "lr", "weight_decay", "muon_size")
         _check_range(self, "optim.", 0, 10**9, "warmup_steps")
         _check_range(self, "optim.", 0, math.inf, "clip_norm", "eps", "agc_clip", "agc_eps")
         _check_range(self, "optim.", 0, 1, "final_lr_ratio", "decay_fraction")
@@ -341,17 +348,19 @@ class OptimConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class MeshConfig:
-    """How the devices share the work. Each ring of --mesh.seq devices takes its own rows."""
+    """How the devices share the work. Each group of seq x tensor devices takes its own rows."""
 
     # Devices that split one copy of the weights, gradients and optimizer state; 0 is all that
-    # --mesh.seq leaves.
+    # the next two leave.
     fsdp: int = 1
     # Devices that split each row of a decoder, and attend around a ring.
     seq: int = 1
+    # Devices that split each layer's heads and MLP width, and add up their results.
+    tensor: int = 1
 
     def __post_init__(self) -> None:
         _check_range(self, "mesh.", 0, math.inf, "fsdp")
-        _check_range(self, "mesh.", 1, math.inf, "seq")
+        _check_range(self, "mesh.", 1, math.inf, "seq", "tensor")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -379,9 +388,10 @@ class HostsConfig:
 class _Recipe:
     """What defines a run: to change any of it makes another."""
 
-    # The recipe that the other flags change: bart_tiny, bart_base, bart_large, gpt_tiny,
-    # gpt2_small, llama_tiny, llama_1b, llama_7b, moe_tiny, mixtral_8x7b, lwm_tiny, lwm_7b,
-    # finetune, florence_tiny, florence2_base or florence2_large.
+    # The recipe that the other flags change: bart_tiny, bart_base, bart_large, bart_fast_tiny,
+    # bart_fast, gpt_tiny, gpt2_small, gpt_fast_tiny, gpt_fast, llama_tiny, llama_1b, llama_7b,
+    # llama_70b, moe_tiny, mixtral_8x7b, lwm_tiny, lwm_7b, finetune, florence_tiny, florence2_base
+    # or florence2_large.
     preset: str = "custom"
     # Text to train on: .txt, .jsonl, .json, .csv, .tsv, .parquet or .arrow (packed too), folders,
     # globs, gs://BUCKET/PATH, hf://datasets/OWNER/NAME/PATH or "wikipedia"; or .bin token files.
@@ -421,13 +431,14 @@ class _Recipe:
     branch: str | None = None
     # Rows in one update, over all devices and micro-batches. Without it, one of the next two.
     batch_size: int | None = None
-    # Rows for each TPU chip or GPU, or each ring of them, when there is no --batch-size.
+    # Without --batch-size, rows for each TPU chip or GPU, or for each group that shares its rows.
     rows_per_accelerator: int = 80
     # Rows on a CPU when there is no --batch-size.
     rows_on_cpu: int = 4
     # Tokens in a row.
     seq_len: int = 256
-    # Put several pairs or conversations in a row. They cannot see each other.
+    # Put several pairs or conversations in a row; they cannot see each other. Fill rows of text to
+    # denoise to 99% instead of 94%, by cutting inside words.
     pack: bool = False
     # Type of the computation; weights stay float32. auto: bf16 on accelerators, fp32 on a CPU.
     precision: Literal["auto", "fp32", "tf32", "bf16", "fp16"] = "auto"
@@ -533,12 +544,15 @@ class Config(_PerHost, _Free, _Recipe):
 
     def _check_release(self) -> None:
         name, whole = self.optim.name, "needs the whole gradient before any update"
+        of_shards = "where it would take norms of shards" * (name not in ("adamw", "lion"))
         conflicts = {
             f"global clipping, which {whole}; give --optim.clip-norm 0": self.optim.clip_norm > 0,
             f"fp16's loss scaling, which {whole}; give --precision bf16": self.precision == "fp16",
             "--accum, which adds up whole gradients; give --optim.accum": self.accum > 1,
-            f"{name} under FSDP, where it would take norms of shards; give --mesh.fsdp 1": (
-                self.mesh.fsdp != 1 and name not in ("adamw", "lion")
+            f"{name} under FSDP, {of_shards}; give --mesh.fsdp 1": of_shards
+            and self.mesh.fsdp != 1,
+            f"{name} on split layers, {of_shards}; give --mesh.tensor 1": (
+                of_shards and self.mesh.tensor > 1
             ),
         }
         if found := [conflict for conflict, present in conflicts.items() if present]:
@@ -562,6 +576,9 @@ _LLAMA_7B = replace(  # 6.7B
     _LLAMA, vocab_size=32000, width=4096, heads=32, mlp_width=11008, decoder_layers=32, remat="full"
 )
 _TINYLLAMA = replace(_LLAMA_7B, width=2048, kv_heads=4, mlp_width=5632, decoder_layers=22)  # 1.1B
+_LLAMA_70B = replace(  # 69.0B
+    _LLAMA_7B, width=8192, heads=64, kv_heads=8, mlp_width=28672, decoder_layers=80
+)
 _MIXTRAL = replace(_LLAMA_7B, kv_heads=8, mlp_width=14336, experts=8, rope_base=1e6)  # 46.7B
 _FLORENCE_LARGE = replace(  # 770M
     _BART_LARGE,
@@ -650,11 +667,19 @@ _UNNAMED = {
         rows_on_cpu=1,
         seq_len=1024,
     ),
-    # These three have 20 tokens for each parameter that a token uses.
+    # These four have 20 tokens for each parameter that a token uses.
     "llama_1b": replace(
         _LARGE, tokens=2.2e10, rows_per_accelerator=4, model=replace(_TINYLLAMA, max_positions=2048)
     ),
     "llama_7b": replace(_LARGE, tokens=1.35e11, model=replace(_LLAMA_7B, max_positions=4096)),
+    "llama_70b": replace(
+        _LARGE,
+        tokens=1.38e12,
+        mesh=MeshConfig(fsdp=0, tensor=4),
+        optim=replace(_DECODER_RECIPE, lr=1.5e-4),
+        model=replace(_LLAMA_70B, max_positions=4096),
+        seq_len=4096,
+    ),
     "mixtral_8x7b": replace(_LARGE, tokens=2.6e11, model=replace(_MIXTRAL, max_positions=32768)),
     "lwm_tiny": replace(
         _TINY,
@@ -708,6 +733,27 @@ _UNNAMED = {
         _FLORENCE, mesh=MeshConfig(fsdp=0), model=replace(_FLORENCE_LARGE, remat="full")
     ),
 }
+
+
+def _fast(plain: str, mlp_width: int, lr: float, warmup_steps: int, **length: Any) -> Config:
+    """The preset `plain` with Qwen3's block and Muon, which need fewer tokens for its loss."""
+    cfg = _UNNAMED[plain]
+    model = replace(cfg.model, norm="rms", norm_place="pre", positions="rope", qk_norm=True)
+    model = replace(model, activation="swiglu", mlp_width=mlp_width, biases=False, init_std=0.02)
+    optim = replace(cfg.optim, name="muon", muon_momentum=0.85, lr=lr, warmup_steps=warmup_steps)
+    optim = replace(optim, beta2=0.95, schedule="wsd", decay_fraction=0.7, final_lr_ratio=0.0)
+    if denoises := model.encoder_layers > 0:
+        model = replace(model, shifted_keys=True, qkv_biases=True)
+        optim = replace(optim, muon_size=0.07)
+    return replace(cfg, model=model, optim=optim, pack=denoises, **length)
+
+
+_UNNAMED |= {
+    "bart_fast_tiny": _fast("bart_tiny", 176, 0.015, 20, steps=600),
+    "bart_fast": _fast("bart_base", 2048, 1.5e-3, 1000, epochs=6),
+    "gpt_fast_tiny": _fast("gpt_tiny", 176, 0.02, 20, steps=200, eval_every=100),
+    "gpt_fast": _fast("gpt2_small", 2048, 2e-3, 1000, tokens=5e9),
+}
 PRESETS = {name: replace(cfg, preset=name) for name, cfg in _UNNAMED.items()}
 
 # Where --optim.name picks one of these against the preset, its settings start from here.
@@ -727,7 +773,7 @@ class _Parser(argparse.ArgumentParser):
 def _with_optimizer(recipe: OptimConfig, name: str) -> OptimConfig:
     if name == "lion":  # Its updates are all of size 1, where AdamW's are about a fifth of that.
         return replace(recipe, lr=recipe.lr / 5, weight_decay=recipe.weight_decay * 5, beta2=0.99)
-    return OPTIMIZERS.get(name, recipe)
+    return recipe if (recipe.name, name) == ("muon", "adamw") else OPTIMIZERS.get(name, recipe)
 
 
 def _defaults(args: Sequence[str] | None) -> Config:

@@ -82,25 +82,26 @@ class Rows:
 # little slack: a document's start, else a sentence's, else a word's. So any row is found without
 # an index, however large the corpus, and rows are on average 15/16 full, however long the
 # documents. The stride also leaves room for a BOS and an EOS where a row cuts a document.
+# With --pack, rows are 127/128 `full`, at the price of more cuts inside sentences and words.
 
 
-def _stride_and_slack(seq_len: int) -> tuple[int, int]:
-    slack = seq_len // 16
+def _stride_and_slack(seq_len: int, full: bool) -> tuple[int, int]:
+    slack = seq_len // (128 if full else 16)
     return seq_len - 2 - slack, slack
 
 
-def _count_rows(length: int, seq_len: int) -> int:
-    stride, slack = _stride_and_slack(seq_len)
+def _count_rows(length: int, seq_len: int, full: bool = False) -> int:
+    stride, slack = _stride_and_slack(seq_len, full)
     return max(math.ceil((length - slack - 1) / stride), 1)
 
 
-def _cut(corpus: Corpus, seq_len: int, start: int, end: int, index: int) -> int:
+def _cut(corpus: Corpus, seq_len: int, start: int, end: int, index: int, full: bool = False) -> int:
     """Where row `index` begins, when the corpus from `start` to `end` is cut into rows."""
     if index == 0:
         return start
-    if index == _count_rows(end - start, seq_len):
+    if index == _count_rows(end - start, seq_len, full):
         return end
-    stride, slack = _stride_and_slack(seq_len)
+    stride, slack = _stride_and_slack(seq_len, full)
     earliest = start + index * stride
     _, marks = corpus.read(earliest, earliest + slack + 1)
     return earliest + int(marks.argmax())
@@ -235,13 +236,19 @@ def pack_pairs(
 
 
 def denoising_rows(
-    corpus: Corpus, tokenizer: Tokenizer, cfg: NoiseConfig, seq_len: int, *, whole: bool = False
+    corpus: Corpus,
+    tokenizer: Tokenizer,
+    cfg: NoiseConfig,
+    seq_len: int,
+    *,
+    whole: bool = False,
+    full: bool = False,
 ) -> Rows:
     """Rows of noised documents to restore. With `whole`, only those too long for a row are cut."""
     cuts = _cuts_between_documents(corpus, seq_len) if whole else None
 
     def cut(index: int) -> int:
-        return cuts[index] if cuts else _cut(corpus, seq_len, 0, len(corpus), index)
+        return cuts[index] if cuts else _cut(corpus, seq_len, 0, len(corpus), index, full)
 
     def build(index: int, rng: Generator) -> Batch:
         documents = _documents(corpus, cut(index), cut(index + 1))
@@ -254,7 +261,8 @@ def denoising_rows(
             targets.append([tokenizer.bos, *tokens.tolist(), tokenizer.eos])
         return pack_pairs(sources, targets, seq_len, tokenizer)
 
-    return Rows(count=len(cuts) - 1 if cuts else _count_rows(len(corpus), seq_len), build=build)
+    count = len(cuts) - 1 if cuts else _count_rows(len(corpus), seq_len, full)
+    return Rows(count=count, build=build)
 
 
 # --- Next-token rows ---
@@ -312,7 +320,7 @@ def next_token_rows(
 def _text_rows(cfg: Config, corpus: Corpus, tokenizer: Tokenizer, whole: bool) -> Rows:
     """The objective on plain text: an encoder-decoder restores it, and a decoder continues it."""
     if cfg.model.encoder_layers:
-        return denoising_rows(corpus, tokenizer, cfg.noise, cfg.seq_len, whole=whole)
+        return denoising_rows(corpus, tokenizer, cfg.noise, cfg.seq_len, whole=whole, full=cfg.pack)
     first_code = cfg.model.vocab_size
     return next_token_rows(corpus, tokenizer, cfg.seq_len, whole=whole, first_code=first_code)
 

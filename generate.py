@@ -18,17 +18,19 @@ import numpy as np
 import tyro
 from jax import Array
 from jax.experimental.multihost_utils import process_allgather
+from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 import convert
-from config import ModelConfig, UserError, _check_range
-from model import Compute, Params, Source, _head
+import utils
+from config import MeshConfig, ModelConfig, UserError, _check_range, _flag
+from model import Compute, Params, Source, _head, param_table
 from plaintrain.decode import kv_cache, search
 from plaintrain.decode.search import Decoding
 from plaintrain.hf import configs, florence
 from plaintrain.inputs import chat as chats
 from plaintrain.inputs import clips, codebook, footage, images
-from plaintrain.inputs.codebook import Codebook
+from plaintrain.inputs.codebook import _Book
 from plaintrain.inputs.tokenizer import (
     Tokenizer,
     encode,
@@ -36,6 +38,7 @@ from plaintrain.inputs.tokenizer import (
     with_control_ids,
     with_markup,
 )
+from plaintrain.nn import tensor_parallel
 from plaintrain.system import console, quiet
 from plaintrain.system.console import say
 
@@ -168,12 +171,24 @@ class Model:
     params: Params
     tokenizer: Tokenizer
     decoding: Decoding
-    codebook: Codebook | None = None
+    codebook: _Book | None = None
     _plain: Tokenizer | None = None  # To this one, all special tokens are control tokens.
 
 
-def load(name: str, *, tokenizer: str | None = None) -> Model:
-    """The model of a finished run, a Hugging Face folder or a hub name, on the first device."""
+def _load_params(folder: Path, cfg: ModelConfig, tensor: int) -> Params:
+    """Split as in training, with the compiler left to add up the parts. No device has it whole."""
+    if tensor == 1:
+        return jax.device_put(kv_cache.unstack(convert.load_params(folder, cfg)))
+    tensor_parallel.check(cfg, tensor)
+    mesh = utils.make_mesh(jax.local_devices(), tensor=tensor)
+    first = Mesh(mesh.devices[:1], mesh.axis_names, mesh.axis_types)
+    params = convert.load_params(folder, cfg, utils.shardings(param_table(cfg), cfg, first))
+    return kv_cache.unstack(params, _consume=True)
+
+
+def load(name: str, *, tokenizer: str | None = None, tensor: int = 1) -> Model:
+    """The model of a finished run, a Hugging Face folder or a hub name, on `tensor` devices."""
+    MeshConfig(tensor=tensor)  # It checks the number.
     folder = convert.find_model(name)
     cfg, settings = convert.load_config(folder), convert.load_generation(folder)
     words = load_tokenizer(tokenizer or str(folder), for_decoder=not cfg.encoder_layers)
@@ -182,7 +197,7 @@ def load(name: str, *, tokenizer: str | None = None) -> Model:
     return Model(
         cfg=cfg,
         decoding=read_decoding(settings, words),
-        params=jax.device_put(kv_cache.unstack(convert.load_params(folder, cfg))),
+        params=_load_params(folder, cfg, tensor),
         tokenizer=with_markup(words, mask=True),
         codebook=codebook.find([folder]),
         _plain=words,
@@ -195,7 +210,7 @@ def new_text(tokenizer: Tokenizer, before: Sequence[int], ids: Sequence[int]) ->
     return whole.removeprefix(old) if whole.startswith(old) else tokenizer.backend.decode(ids)
 
 
-def _codebook(model: Model) -> Codebook:
+def _codebook(model: Model) -> _Book:
     cfg, book = model.cfg, model.codebook
     if not cfg.vision_codes:
         raise UserError("this model has no vision codes, so it draws nothing; train an lwm preset.")
@@ -211,7 +226,7 @@ def _clip_ids(model: Model, path: Path | str) -> list[int]:
     book, (clip, *others) = _codebook(model), footage.find_clips([str(path)])
     if others:
         raise UserError(f"{path} has several pictures or clips; give one as --image.")
-    frames = codebook.encode(book, footage.load_frames(clip.files, book.side))
+    (frames,) = footage._encoded(book, [clip])
     return clips.prompt_ids(model.cfg, model.tokenizer, frames)
 
 
@@ -329,6 +344,8 @@ class _Flags:
     seed: int = 0
     # For a model that comes without one: a hub name, a folder, a tokenizer.json or "bytes".
     tokenizer: str | None = None
+    # Devices that split each layer's heads and MLP width, for a model that does not fit one.
+    tensor: Annotated[int, _flag("mesh.tensor")] = 1
 
 
 def _overruled(own: Decoding, flags: _Flags) -> Decoding:
@@ -372,7 +389,7 @@ def main(args: Sequence[str] | None = None) -> None:
     quiet.tpu_library()
     with console.command():
         _check(flags)
-        model = load(flags.model, tokenizer=flags.tokenizer)
+        model = load(flags.model, tokenizer=flags.tokenizer, tensor=flags.tensor)
         if flags.out:
             _draw_to_file(model, flags, Path(flags.out).expanduser())
             return

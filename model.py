@@ -20,7 +20,15 @@ from jax.typing import DTypeLike
 
 import attention
 from config import ModelConfig
-from plaintrain.nn import experts, fsdp, half_precision_loss, long_rows, lora, vision_codes
+from plaintrain.nn import (
+    experts,
+    fsdp,
+    half_precision_loss,
+    long_rows,
+    lora,
+    tensor_parallel,
+    vision_codes,
+)
 
 # B batch, T target length, S source length, D model width, H heads, G heads of keys and values,
 # K head width, F MLP width, V vocabulary, P positions, L layers, E experts, C tokens in a chunk
@@ -71,6 +79,7 @@ class Compute(NamedTuple):
     kernel: attention.KernelName = "xla"
     places_T: Array | None = None  # where in the whole row that part's tokens lie
     on_cpu: bool = False  # Then it pays to skip what an accelerator would compute and mask.
+    tensor: int = 1  # Above 1, so many devices in a shard_map each take a part of every branch.
 
 
 _PLAIN = Compute()
@@ -99,13 +108,13 @@ class ParamSpec:
             return self.axes.count("L") + self.axes.count("E")
         return len(self.shape) - (2 if self.role in ("matrix", "embedding") else 1)  # unnamed
 
-    def partition(self, fsdp: int) -> P:
-        """Split over `fsdp` devices along the longest other axis that divides, else whole."""
-        axes = [n for n in range(self.outer_axes, len(self.shape)) if self.shape[n] % fsdp == 0]
-        if fsdp == 1 or not axes:
-            return P()
-        longest = max(axes, key=lambda axis: self.shape[axis])
-        return P(*("fsdp" if axis == longest else None for axis in range(len(self.shape))))
+    def partition(self, fsdp: int, tensor: int = 1) -> P:
+        """Heads and MLP width go over `tensor` devices, and the longest other axis over `fsdp`."""
+        split = {n: "tensor" for n, axis in enumerate(self.axes) if axis in "HGF" and tensor > 1}
+        others = [n for n in range(self.outer_axes, len(self.shape)) if n not in split]
+        if fsdp > 1 and (dividing := [n for n in others if self.shape[n] % fsdp == 0]):
+            split[max(dividing, key=lambda axis: self.shape[axis])] = "fsdp"
+        return P(*map(split.get, range(len(self.shape)))) if split else P()
 
 
 def stacked(layer: Params, count: int) -> Params:
@@ -196,7 +205,11 @@ def count_params(cfg: ModelConfig) -> int:
 def _for_use(table: Params, w: Params, compute: Compute, *, layer: bool) -> Params:
     """One `layer`'s weights, or those outside the layers, as the arithmetic takes them."""
     if compute.fsdp > 1:
-        w = fsdp.gather(table, w, compute.fsdp, layer=layer, dtype=compute.dtype)
+        w = fsdp.gather(
+            table, w, compute.fsdp, layer=layer, dtype=compute.dtype, tensor=compute.tensor
+        )
+    if compute.tensor > 1 and layer:
+        w = tensor_parallel.for_use(w, compute.tensor)
     if any(spec.frozen for spec in jax.tree.leaves(table)):
         w = jax.tree.map(lambda spec, w: lax.stop_gradient(w) if spec.frozen else w, table, w)
     return w
@@ -378,12 +391,22 @@ def _across(cfg: ModelConfig, same_document: Any, distance: Any) -> Any:
     return visible(cfg, same_document, 0 * distance, causal=False)
 
 
+def _of_source(w: Params, cfg: ModelConfig, source: Any, memory_BSD: Array) -> tuple[Array, Array]:
+    """Cross-attention's keys and values."""
+    keyed_BSD = memory_BSD
+    if cfg.shifted_keys:  # To look up the token that was just read is then to find the next one.
+        keyed_BSD = jnp.where(
+            source.positions[..., None] > 0, jnp.roll(memory_BSD, 1, 1), memory_BSD
+        )
+    return _heads(w["k"], cfg, keyed_BSD), _heads(w["v"], cfg, memory_BSD)
+
+
 def _cross_attention(
     cfg: ModelConfig, compute: Compute, batch: Any, memory_BSD: Array, w: Params, x_BTD: Array
 ) -> Array:
     """A document's targets attend to the encoder's vectors of its source."""
     q = _heads(w["q"], cfg, x_BTD)
-    k, v = (_heads(w[name], cfg, memory_BSD) for name in "kv")
+    k, v = _of_source(w, cfg, batch.source, memory_BSD)
     segments = batch.segments, batch.source.segments
     return from_heads(w["out"], _attend(cfg, compute, partial(_across, cfg), q, k, v, *segments))
 
@@ -418,6 +441,7 @@ def _block(
         gains, pre = w[name]["norm"], cfg.norm_place == "pre"
         with jax.named_scope(name):
             y_BTD = branch(w[name], _norm(gains, cfg, x_BTD) if pre else x_BTD)
+            y_BTD = tensor_parallel.summed(y_BTD) if compute.tensor > 1 else y_BTD
             x_BTD += dropout(y_BTD, cfg.dropout, fold(seeds_B, label), compute.places_T)
             return x_BTD if pre else _norm(gains, cfg, x_BTD)
 
@@ -632,6 +656,8 @@ def objective(
     seeds_B = None if dropout_keys is None else jax.vmap(jax.random.bits)(dropout_keys)
     params = _for_use(param_table(cfg), params, compute, layer=False)
     x_BTD, aux = _forward(params, cfg, batch, seeds_B, compute)
+    if compute.tensor > 1:
+        x_BTD, batch = tensor_parallel.own_tokens((x_BTD, batch), compute.tensor)
 
     def loss_of(targets_BT: Array, weights_BT: Array, prefix: str = "") -> dict[str, Array]:
         with jax.named_scope("loss"):

@@ -107,8 +107,8 @@ def _as_own(mesh: Mesh, weight: Array, partition: P) -> Array:
 
 
 def _mean_over_devices(mesh: Mesh, grad: Array, partition: P) -> Array:
-    # Of a weight that FSDP splits, the gather's gradient has summed over the shards already.
-    summed = utils.fsdp_size(mesh) if "fsdp" in partition else 1
+    # Along an axis that splits the weight, the backward pass has summed over the devices already.
+    summed = math.prod(mesh.shape[axis] for axis in partition if axis)
     return lax.pmean(grad, utils._copies(mesh, partition)) / summed
 
 
@@ -370,7 +370,7 @@ def train(
     if cfg.plan is not None:
         raise UserError("a config with a plan is not for training; give it to plan.show.")
     utils.keep_compiled_steps(cfg)
-    mesh = utils.make_mesh(fsdp=cfg.mesh.fsdp, seq=cfg.mesh.seq)
+    mesh = utils.make_mesh(fsdp=cfg.mesh.fsdp, seq=cfg.mesh.seq, tensor=cfg.mesh.tensor)
     with ExitStack() as stack:
         run = open_run(cfg, mesh, holding=stack, rows=rows, eval_rows=eval_rows)
         cfg = run.cfg

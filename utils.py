@@ -1,7 +1,8 @@
 """The devices: their mesh, where arrays lie on it and how they compute; and the tools around a run.
 
-The mesh has three axes. "data" counts copies of the model, "fsdp" the shards of one copy, and "seq"
-the devices that share a row. Each place along the first two takes rows of its own.
+The mesh's axis "data" counts copies of the model, "fsdp" the shards of one copy, and "seq" the
+devices that share a row. A fourth, "tensor", exists only where devices share each layer's work.
+Each place along the first two takes rows of its own.
 """
 
 import atexit
@@ -41,19 +42,24 @@ _MEMORY_SECONDS = 1
 # --- The mesh ---
 
 
-def make_mesh(devices: list[Any] | None = None, *, fsdp: int = 1, seq: int = 1) -> Mesh:
-    """The mesh of `devices`, or of all. An `fsdp` of 0 takes all that `seq` leaves."""
+def make_mesh(
+    devices: list[Any] | None = None, *, fsdp: int = 1, seq: int = 1, tensor: int = 1
+) -> Mesh:
+    """The mesh of `devices`, or of all. An `fsdp` of 0 takes all that the other two leave."""
     devices = devices or jax.devices()
-    left, what = len(devices), f"the number of devices, {len(devices)}"
-    for flag, size in ("--mesh.seq", seq), ("--mesh.fsdp", fsdp):
+    left, taken = len(devices), list[str]()
+    for flag, size in ("--mesh.tensor", tensor), ("--mesh.seq", seq), ("--mesh.fsdp", fsdp):
         if size and left % size:
+            what = f"{left}, which is {len(devices)} devices over {' and '.join(taken)}"
+            what = what if taken else f"the number of devices, {left}"
             fitting = " or ".join(str(n) for n in range(1, left + 1) if left % n == 0)
             raise UserError(f"{flag} {size} does not divide {what}; give {fitting}.")
-        if seq > 1:
-            left = len(devices) // seq
-            what = f"{left}, which is {len(devices)} devices over --mesh.seq {seq}"
-    shape = (left // fsdp, fsdp, seq) if fsdp else (1, left, seq)
-    return Mesh(_arranged(devices, shape), ("data", "fsdp", "seq"), (AxisType.Auto,) * 3)
+        if size > 1:
+            left, taken = left // size, [*taken, f"{flag} {size}"]
+    sizes = {"data": left if fsdp else 1, "fsdp": fsdp or left, "seq": seq}
+    sizes |= {"tensor": tensor} if tensor > 1 else {}
+    arranged = _arranged(devices, tuple(sizes.values()))
+    return Mesh(arranged, tuple(sizes), (AxisType.Auto,) * len(sizes))
 
 
 def _arranged(devices: list[Any], shape: tuple[int, ...]) -> np.ndarray:
@@ -83,14 +89,25 @@ def ring_size(mesh: Mesh) -> int:
     return mesh.shape.get("seq", 1)
 
 
+def _tensor_size(mesh: Mesh) -> int:
+    """How many devices share the heads and the MLP of a layer."""
+    return mesh.shape.get("tensor", 1)
+
+
+def _row_groups(mesh: Mesh) -> int:
+    """How many devices, or groups of them, have rows of their own."""
+    return mesh.size // ring_size(mesh) // _tensor_size(mesh)
+
+
 def row_sharding(mesh: Mesh) -> NamedSharding:
     """Where a batch lies. All devices of a ring get its rows' ids whole, and pick their part."""
-    return NamedSharding(mesh, P(tuple(axis for axis in mesh.axis_names if axis != "seq")))
+    apart = tuple(axis for axis in mesh.axis_names if axis not in ("seq", "tensor"))
+    return NamedSharding(mesh, P(apart))
 
 
 def _partitions(table: model.Params, mesh: Mesh) -> model.Params:
     """How each parameter of `table` is split."""
-    return jax.tree.map(lambda spec: spec.partition(fsdp_size(mesh)), table)
+    return jax.tree.map(lambda spec: spec.partition(fsdp_size(mesh), _tensor_size(mesh)), table)
 
 
 def _copies(mesh: Mesh, partition: P) -> tuple[str, ...]:
@@ -111,7 +128,7 @@ def shardings(tree: Any, cfg: ModelConfig, mesh: Mesh) -> Any:
         spec = next((table[names[n:]] for n in range(len(names)) if names[n:] in table), None)
         if spec is None or spec.shape != x.shape:
             return NamedSharding(mesh, P())
-        return NamedSharding(mesh, spec.partition(fsdp_size(mesh)))
+        return NamedSharding(mesh, spec.partition(fsdp_size(mesh), _tensor_size(mesh)))
 
     return jax.tree.map_with_path(place, tree)
 
@@ -144,8 +161,8 @@ def computing(cfg: Config, mesh: Mesh) -> Iterator[model.Compute]:
     fsdp, kernel = fsdp_size(mesh), attention_kernel(cfg, mesh)
     scan = partial(model._scan_layers, fused=fsdp == 1 and kernel != "xla")
     with jax.default_matmul_precision(matmuls):
-        on_cpu = mesh.devices.flat[0].platform == "cpu"
-        yield model.Compute(dtype, fsdp, scan, ring_size(mesh), kernel, on_cpu=on_cpu)
+        how = model.Compute(dtype, fsdp, scan, ring_size(mesh), kernel, tensor=_tensor_size(mesh))
+        yield how._replace(on_cpu=mesh.devices.flat[0].platform == "cpu")
 
 
 def _can_check(cfg: Config, mesh: Mesh) -> bool:

@@ -15,9 +15,10 @@ import attention
 import model
 import train
 import utils
-from config import Config, ModelConfig, UserError
+from config import PRESETS, Config, ModelConfig, UserError
 from helpers import FAMILIES, FLORENCE, LWM, assert_trees_close, norm, random_params, uneven_batch
 from plaintrain.nn import splash
+from plaintrain.perf import plan
 from test_ring import around_a_ring, attend, inputs, output_and_gradients, segments_of
 
 SPLASH = partial(attend, kernel="interpreted splash")
@@ -97,8 +98,9 @@ def an_ampere_card(monkeypatch):
         (FAMILIES["moe"], {"fsdp": 4}),
         (LWM, {"seq": 4}),
         (FLORENCE, {}),
+        (PRESETS["llama_70b"].model, vars(PRESETS["llama_70b"].mesh)),
     ],
-    ids=["bart", "gpt", "llama", "moe", "lwm", "florence"],
+    ids=["bart", "gpt", "llama", "moe", "lwm", "florence", "llama_70b"],
 )
 def test_whole_steps_lower_to_an_accelerators_own_kernels(
     network, layout, platform, an_ampere_card, monkeypatch
@@ -112,6 +114,8 @@ def test_whole_steps_lower_to_an_accelerators_own_kernels(
     monkeypatch.setattr(attention, "best_kernel", lambda cfg, _, *rest: real(cfg, device, *rest))
     cfg, mesh = Config(model=network, precision="bf16"), utils.make_mesh(**layout)
     state, batch = train.state_shapes(cfg, mesh), uneven_batch(network)
+    if "tensor" in layout:
+        batch = plan.batch_shapes(replace(cfg, seq_len=4096), mesh, rows=4)
     training, evaluation = (
         step.trace(first, batch).lower(lowering_platforms=(platform,)).as_text()
         for step, first in [
@@ -119,10 +123,11 @@ def test_whole_steps_lower_to_an_accelerators_own_kernels(
             (train.make_eval_step(cfg, mesh), state.params),
         ]
     )
+    on_a_ring = utils.ring_size(mesh) > 1
     kernels = r'kernel_name = "splash_mha_(fwd|dkv)' if platform == "tpu" else r"__cudnn\$fmha\w+"
     counts = [len(set(re.findall(kernels, text))) for text in (training, evaluation)]
-    assert counts == ([0, 0] if platform == "cuda" and "seq" in layout else [2, 1])
-    assert ("collective_permute" in training) == ("seq" in layout)
+    assert counts == ([0, 0] if platform == "cuda" and on_a_ring else [2, 1])
+    assert ("collective_permute" in training) == on_a_ring
 
 
 def test_cudnn_accepts_the_shapes_forwards_and_backwards(an_ampere_card):

@@ -22,20 +22,27 @@ Cache = list[tuple[Array, Array]]
 Step = Callable[[Cache, Array, Array], tuple[Array, Cache]]
 
 
-def unstack(params: Params) -> Params:
+def unstack(params: Params, *, _consume: bool = False) -> Params:
     """`params` with the decoder's layers as a list, if they are not yet.
 
     Then the loop does not slice each layer out of its stack again for every token.
     """
+
+    def apart(stack: Any) -> list[Array]:
+        each = [stack[number] for number in range(len(stack))]
+        if _consume:  # So that the devices never hold the model twice.
+            jax.block_until_ready(each)
+            stack.delete()
+        return each
+
     layers = params["decoder"]["layers"]
     if not isinstance(layers, list):
-        count = len(layers["mlp"]["norm"]["scale"])
-        layers = [jax.tree.map(lambda w, n=n: w[n], layers) for n in range(count)]
+        layers = jax.tree.transpose(jax.tree.structure(layers), None, jax.tree.map(apart, layers))
     return params | {"decoder": params["decoder"] | {"layers": layers}}
 
 
 def _keys_and_values(
-    w: Params, cfg: ModelConfig, x_BTD: Array, positions_BT: Array | None
+    w: Params, cfg: ModelConfig, x_BTD: Array, positions_BT: Array
 ) -> tuple[Array, Array]:
     k_BTHK = model._heads(w["k"], cfg, x_BTD, positions_BT)
     return k_BTHK.swapaxes(1, 2), model._heads(w["v"], cfg, x_BTD).swapaxes(1, 2)
@@ -96,10 +103,8 @@ def start(
     encoded: list[Any] = [None] * len(layers)
     if source is not None:
         x_BSD, _ = model._stack(params, cfg, "encoder", source, None, how, causal=False)
-        seen_BS = source.segments > 0
-        encoded = [
-            (_keys_and_values(w["cross_attention"], cfg, x_BSD, None), seen_BS) for w in layers
-        ]
+        pairs = (model._of_source(w["cross_attention"], cfg, source, x_BSD) for w in layers)
+        encoded = [((k.swapaxes(1, 2), v.swapaxes(1, 2)), source.segments > 0) for k, v in pairs]
 
     def extend(cache: Cache, tokens_RT: Array, at: Any) -> tuple[Array, Cache]:
         (R, T), new = tokens_RT.shape, []

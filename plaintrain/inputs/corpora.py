@@ -23,7 +23,8 @@ _WIKIPEDIA = _Corpus(WIKIPEDIA, "the English Wikipedia (CC BY-SA)", 12, 15)
 _EDU_10 = _Corpus(f"{_EDU}/10BT", "10B tokens of FineWeb-Edu (ODC-By)", 29, 32)
 _EDU_100 = _Corpus(f"{_EDU}/100BT", "100B tokens of FineWeb-Edu (ODC-By)", 290, 320)
 _BY_PRESET = {"bart_base": _WIKIPEDIA, "bart_large": _WIKIPEDIA, "gpt2_small": _EDU_10}
-_BY_PRESET |= {"llama_1b": _EDU_10, "llama_7b": _EDU_100, "mixtral_8x7b": _EDU_100}
+_BY_PRESET |= {"bart_fast": _WIKIPEDIA, "gpt_fast": _EDU_10, "llama_1b": _EDU_10}
+_BY_PRESET |= dict.fromkeys(["llama_7b", "llama_70b", "mixtral_8x7b"], _EDU_100)
 
 
 def _free_gb(folder: Path) -> float:

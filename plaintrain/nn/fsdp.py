@@ -21,12 +21,18 @@ _all_gather.defvjp(
 
 
 def gather(
-    table: Any, shards: Any, fsdp: int, *, layer: bool = False, dtype: DTypeLike = "float32"
+    table: Any,
+    shards: Any,
+    fsdp: int,
+    *,
+    layer: bool = False,
+    dtype: DTypeLike = "float32",
+    tensor: int = 1,
 ) -> Any:
     """Whole weights from a device's shards: one `layer`'s, or all those outside the layers."""
 
     def whole(spec: Any, shard: Array) -> Array:
-        axes = tuple(spec.partition(fsdp))[layer:]
+        axes = tuple(spec.partition(fsdp, tensor))[layer:]
         if "fsdp" not in axes or spec.stacked != layer:
             return shard
         is_cast = spec.role in ("matrix", "embedding") and not spec.exact

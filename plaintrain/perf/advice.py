@@ -35,7 +35,7 @@ def bytes_a_device(shapes: Any) -> int:
 
 
 def _for_the_state(cfg: Config, mesh: Mesh) -> list[str]:
-    rings, shards = mesh.size // utils.ring_size(mesh), utils.fsdp_size(mesh)
+    rings, shards = utils._row_groups(mesh), utils.fsdp_size(mesh)
     mends = {
         f"--mesh.fsdp {rings}: the weights, gradients and optimizer state split {rings} ways": (
             shards < rings
@@ -53,7 +53,7 @@ def _for_the_state(cfg: Config, mesh: Mesh) -> list[str]:
 
 def _for_activations(cfg: Config, mesh: Mesh, rows: int) -> list[str]:
     ring, parts = utils.ring_size(mesh), cfg.micro_batches
-    rings = mesh.size // ring
+    rings = utils._row_groups(mesh)
     each = rows // rings // parts  # rows that a device has at once
     factor = next((n for n in range(2, each + 1) if each % n == 0), 0)
     flag = "--optim.accum" if cfg.gradient_release else "--accum"
@@ -121,7 +121,8 @@ def refuse_the_hopeless(cfg: Config, mesh: Mesh, rows: int, length: int) -> None
     net, moments = cfg.model, {"adamw": 2, "lion": 1, "muon": 1}.get(cfg.optim.name, 0)
     if 20 * rows * length / jax.process_count() > _host_bytes():
         raise OutOfMemory("one batch is larger than the memory; lower --batch-size or --seq-len.")
-    specs, shards = jax.tree.leaves(model.param_table(net)), utils.fsdp_size(mesh)
+    specs = jax.tree.leaves(model.param_table(net))
+    shards = utils.fsdp_size(mesh) * utils._tensor_size(mesh)
     sizes = [np.dtype(s.dtype).itemsize + 4 * moments * (not s.frozen) for s in specs]
     held = sum(size * math.prod(s.shape) for size, s in zip(sizes, specs, strict=True)) / shards
     stores_products = net.remat != "full" and length <= net.mlp_chunk and not cfg.gradient_release

@@ -100,7 +100,7 @@ def _print_work(cfg: Config, mesh: Mesh, batch: Batch, text: str) -> None:
 
 def show(cfg: Config, make_step: Callable[..., Any], state_shapes: Callable[..., Any]) -> None:
     """Print what the step that these two of train.py's functions give would take on `cfg.plan`."""
-    mesh = utils.make_mesh(devices_of(str(cfg.plan)), fsdp=cfg.mesh.fsdp, seq=cfg.mesh.seq)
+    mesh = utils.make_mesh(devices_of(str(cfg.plan)), **vars(cfg.mesh))
     cfg, rows = setup.without_data(cfg, mesh)
     state, batch = state_shapes(cfg, mesh), batch_shapes(cfg, mesh, rows)
     say(summary.of_plan(cfg, summary.describe_devices(cfg, mesh), rows))

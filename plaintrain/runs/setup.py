@@ -21,8 +21,9 @@ import utils
 from config import Config, ModelConfig, UserError
 from plaintrain.hf import configs, families
 from plaintrain.inputs import codebook, corpora, own_rows, questions
-from plaintrain.inputs.codebook import Codebook
+from plaintrain.inputs.codebook import _Book
 from plaintrain.inputs.tokenizer import has_tokenizer
+from plaintrain.nn import tensor_parallel
 from plaintrain.perf import advice
 from plaintrain.runs import folders, lock, origins
 from plaintrain.runs.origins import Origin
@@ -45,7 +46,7 @@ class Run:
     init_folder: Path | None
     notes: list[str]  # choices that the user should hear about
     generation: dict[str, Any] = field(default_factory=dict)  # the result's generation_config.json
-    codebook: Codebook | None = None  # what the vision codes look like, if that is known
+    codebook: _Book | None = None  # what the vision codes look like, if that is known
     origin: Origin | None = None
     benchmarks: dict[str, list[questions.Question]] = field(default_factory=dict)
     only_evaluates: bool = False  # the model of --init, so there is nothing to export
@@ -105,7 +106,7 @@ def _batch_size(cfg: Config, mesh: Mesh, notes: list[str]) -> int:
     def rounded_up(rows: int, parts: int) -> int:
         return math.ceil(rows / parts) * parts
 
-    rings = mesh.size // utils.ring_size(mesh)
+    rings = utils._row_groups(mesh)
     rows = cfg.batch_size or cfg.rows_per_accelerator * rings
     if cfg.batch_size is None and mesh.devices.flat[0].platform == "cpu":
         rows = rounded_up(cfg.rows_on_cpu, rings)
@@ -116,6 +117,7 @@ def _batch_size(cfg: Config, mesh: Mesh, notes: list[str]) -> int:
     parts, flag = cfg.micro_batches, "--accum" if cfg.accum > 1 else "--optim.accum"
     if rows % (rings * parts):
         kind = "devices" if rings == mesh.size else "rings (--mesh.seq)"
+        kind = "groups of devices (--mesh.tensor)" if utils._tensor_size(mesh) > 1 else kind
         micro = f" x {parts} micro-batches ({flag})" if parts > 1 else ""
         raise UserError(
             f"a batch of {rows} rows does not divide over {rings} {kind}{micro}; "
@@ -178,6 +180,7 @@ def _with_model(cfg: Config, mesh: Mesh, origin: Origin | None, notes: list[str]
         raise UserError(
             "--mesh.seq splits the rows of a decoder, and this is an encoder-decoder; leave it out."
         )
+    tensor_parallel.check(cfg.model, utils._tensor_size(mesh))
     if cfg.model.freeze_image_encoder and not cfg.model.image_size:
         raise UserError("--model.freeze-image-encoder needs a model that has one.")
     if cfg.pack and cfg.model.image_size:

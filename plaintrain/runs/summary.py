@@ -45,10 +45,14 @@ def describe_devices(cfg: Config, mesh: Mesh) -> str:
     parts = [f"{mesh.size} x {mesh.devices.flat[0].device_kind}", utils.precision(cfg, mesh)]
     if jax.process_count() > 1:
         parts.append(f"on {jax.process_count()} hosts")
-    if (fsdp := utils.fsdp_size(mesh)) > 1:
-        specs = jax.tree.leaves(param_table(cfg.model))
-        held = sum(math.prod(s.shape) / (fsdp if s.partition(fsdp) else 1) for s in specs)
-        parts.append(f"FSDP over {fsdp}: each holds {held / count_params(cfg.model):.1%}")
+    sizes = {"FSDP": utils.fsdp_size(mesh), "layers split": utils._tensor_size(mesh)}
+    if splits := " and ".join(f"{name} over {size}" for name, size in sizes.items() if size > 1):
+        table = param_table(cfg.model)
+        places = zip(
+            *map(jax.tree.leaves, (table, utils.shardings(table, cfg.model, mesh))), strict=True
+        )
+        held = sum(math.prod(place.shard_shape(spec.shape)) for spec, place in places)
+        parts.append(f"{splits}: each holds {held / count_params(cfg.model):.1%}")
     if (seq := utils.ring_size(mesh)) > 1:
         parts.append(f"each row on a ring of {seq}")
     parts.append(f"{utils.attention_kernel(cfg, mesh)} attention")
