@@ -745,6 +745,8 @@ def _fast(plain: str, mlp_width: int, lr: float, warmup_steps: int, **length: An
     if denoises := model.encoder_layers > 0:
         model = replace(model, shifted_keys=True, qkv_biases=True)
         optim = replace(optim, muon_size=0.07)
+    elif plain == "gpt_tiny":  # In place of the position table. gpt2_small would grow by a third.
+        model = replace(model, tie_embeddings=False)
     return replace(cfg, model=model, optim=optim, pack=denoises, **length)
 
 

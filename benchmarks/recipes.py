@@ -102,6 +102,7 @@ def ablations(fast: Config, plain: Config) -> dict[str, Config]:
         "SwiGLU": back("activation", "mlp_width"),
         "RMSNorm and no biases": back("norm", "biases"),
         "pre-norm and a small start": back("norm_place", "init_std"),
+        "a head of its own": back("tie_embeddings"),
         "biases on q, k and v": back("qkv_biases"),
         "shifted keys": back("shifted_keys"),
         "full rows": replace(fast, pack=False),
