@@ -326,8 +326,6 @@ class OptimConfig:
     agc_eps: float = 1e-3
     # muon: decay of the matrices' momentum.
     muon_momentum: float = 0.95
-    # muon: the root mean square of a matrix's update, over the rate. AdamW's is about 0.2.
-    muon_size: float = 0.2
     # fp16: the loss scale to start from. It halves at each overflow.
     loss_scale: float = 65536.0
     # fp16: updates without an overflow after which the loss scale doubles.
@@ -337,7 +335,7 @@ class OptimConfig:
     accum: int = 1
 
     def __post_init__(self) -> None:
-        _check_range(self, "optim.", 0, math.inf, "lr", "weight_decay", "muon_size")
+        _check_range(self, "optim.", 0, math.inf, "lr", "weight_decay")
         _check_range(self, "optim.", 0, 10**9, "warmup_steps")
         _check_range(self, "optim.", 0, math.inf, "clip_norm", "eps", "agc_clip", "agc_eps")
         _check_range(self, "optim.", 0, 1, "final_lr_ratio", "decay_fraction")
@@ -744,15 +742,14 @@ def _fast(plain: str, mlp_width: int, lr: float, warmup_steps: int, **length: An
     optim = replace(optim, beta2=0.95, schedule="wsd", decay_fraction=0.7, final_lr_ratio=0.0)
     if denoises := model.encoder_layers > 0:
         model = replace(model, shifted_keys=True, qkv_biases=True)
-        optim = replace(optim, muon_size=0.07)
     elif plain == "gpt_tiny":  # In place of the position table. gpt2_small would grow by a third.
         model = replace(model, tie_embeddings=False)
     return replace(cfg, model=model, optim=optim, pack=denoises, **length)
 
 
 _UNNAMED |= {
-    "bart_fast_tiny": _fast("bart_tiny", 176, 0.015, 20, steps=600),
-    "bart_fast": _fast("bart_base", 2048, 1.5e-3, 1000, epochs=6),
+    "bart_fast_tiny": _fast("bart_tiny", 176, 0.006, 20, steps=600),
+    "bart_fast": _fast("bart_base", 2048, 1e-3, 1000, epochs=6),
     "gpt_fast_tiny": _fast("gpt_tiny", 176, 0.02, 20, steps=200, eval_every=100),
     "gpt_fast": _fast("gpt2_small", 2048, 2e-3, 1000, tokens=5e9),
 }

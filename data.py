@@ -6,8 +6,8 @@ to save, and a run goes on with the same data on any number of devices.
 
 from __future__ import annotations
 
-import math
 import os
+from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -82,27 +82,31 @@ class Rows:
 # little slack: a document's start, else a sentence's, else a word's. So any row is found without
 # an index, however large the corpus, and rows are on average 15/16 full, however long the
 # documents. The stride also leaves room for a BOS and an EOS where a row cuts a document.
-# With --pack, rows are 127/128 `full`, at the price of more cuts inside sentences and words.
+#
+# `full` rows have an eighth of that slack. A model would then learn to end where its row does, and
+# not where its source does. So every fourth leaves room for one more cut, at a random place.
 
 
-def _stride_and_slack(seq_len: int, full: bool) -> tuple[int, int]:
-    slack = seq_len // (128 if full else 16)
-    return seq_len - 2 - slack, slack
+def _slack(seq_len: int, full: bool) -> int:
+    return seq_len // (128 if full else 16)
+
+
+def _earliest(seq_len: int, full: bool, index: int) -> int:
+    return index * (seq_len - 2 - _slack(seq_len, full)) - 2 * (index // 4) * full
 
 
 def _count_rows(length: int, seq_len: int, full: bool = False) -> int:
-    stride, slack = _stride_and_slack(seq_len, full)
-    return max(math.ceil((length - slack - 1) / stride), 1)
+    last = length - _slack(seq_len, full) - 1
+    return max(bisect_left(range(length), last, key=partial(_earliest, seq_len, full)), 1)
 
 
 def _cut(corpus: Corpus, seq_len: int, start: int, end: int, index: int, full: bool = False) -> int:
     """Where row `index` begins, when the corpus from `start` to `end` is cut into rows."""
     if index == 0:
         return start
-    if index == _count_rows(end - start, seq_len, full):
+    earliest, slack = start + _earliest(seq_len, full, index), _slack(seq_len, full)
+    if earliest + slack + 1 >= end:
         return end
-    stride, slack = _stride_and_slack(seq_len, full)
-    earliest = start + index * stride
     _, marks = corpus.read(earliest, earliest + slack + 1)
     return earliest + int(marks.argmax())
 
@@ -252,6 +256,10 @@ def denoising_rows(
 
     def build(index: int, rng: Generator) -> Batch:
         documents = _documents(corpus, cut(index), cut(index + 1))
+        if full and not whole and index % 4 == 3 and documents:
+            tokens, marks = documents.pop()
+            at = rng.integers(len(tokens))
+            documents += [(tokens[:at], marks[:at])] * int(at > 0) + [(tokens[at:], marks[at:])]
         room = seq_len - sum(len(tokens) + 2 for tokens, _ in documents)
         sources, targets = [], []
         for tokens, marks in documents:

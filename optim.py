@@ -81,8 +81,8 @@ def _muon(cfg: OptimConfig, table: Params) -> optax.GradientTransformation:
         return jax.tree.map(lambda _: optax.contrib.MuonDimensionNumbers(-2, -1), matrices)
 
     def sized_like_adam(updates: Params, _: Any) -> Params:
-        """To a root mean square of about `muon_size`, so that one rate serves both parts."""
-        return jax.tree.map(lambda x: x * cfg.muon_size * max(x.shape[-2:]) ** 0.5, updates)
+        """To a root mean square of about 0.2, so that one rate serves both parts."""
+        return jax.tree.map(lambda update: update * 0.2 * max(update.shape[-2:]) ** 0.5, updates)
 
     muon = optax.chain(
         optax.contrib.scale_by_muon(beta=cfg.muon_momentum, weight_dimension_numbers=last_two_axes),

@@ -95,7 +95,6 @@ def ablations(fast: Config, plain: Config) -> dict[str, Config]:
     variants = {
         "Muon": back(name="adamw", lr=plain.optim.lr),
         "Muon's lower momentum": back(muon_momentum=plain.optim.muon_momentum),
-        "Muon's smaller updates": back(muon_size=plain.optim.muon_size),
         "the linear decay": back(**decay),
         "RoPE": back("positions"),
         "the norm on queries and keys": back("qk_norm"),
@@ -105,6 +104,7 @@ def ablations(fast: Config, plain: Config) -> dict[str, Config]:
         "a head of its own": back("tie_embeddings"),
         "biases on q, k and v": back("qkv_biases"),
         "shifted keys": back("shifted_keys"),
+        "any change to the model": replace(fast, model=plain.model),
         "full rows": replace(fast, pack=False),
     }
     return {name: cfg for name, cfg in variants.items() if cfg != fast}

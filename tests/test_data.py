@@ -126,13 +126,13 @@ def test_a_row_is_laid_out_as_bart_expects():
     assert row.source.segments.tolist() == [1, 1, 1, 2, 2, 2, 0, 0]
 
 
-@pytest.mark.parametrize("whole", [False, True])
+@pytest.mark.parametrize("kind", [{}, {"whole": True}, {"full": True}], ids=str)
 @pytest.mark.parametrize("seq_len", [4, 5, 17, 64, 256])
-def test_packing_loses_and_repeats_no_token(seq_len, whole):
+def test_packing_loses_and_repeats_no_token(seq_len, kind):
     for seed in range(3):
         documents = [*prose(12, (1, 9), seed), "x", "y" * 700, "z"]
         corpus = corpus_of(default_rng(seed).permutation(documents).tolist())
-        rows = data.denoising_rows(corpus, BYTES, NoiseConfig(), seq_len, whole=whole)
+        rows = data.denoising_rows(corpus, BYTES, NoiseConfig(), seq_len, **kind)
         packed = [target for row in all_rows(rows) for target in targets_of(row)]
         assert all(t == [BYTES.bos, *text_tokens(t), BYTES.eos] and len(t) > 2 for t in packed)
         stored, _ = corpus.read(0, len(corpus))

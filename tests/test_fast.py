@@ -11,9 +11,8 @@ import convert
 import data
 import generate
 import model
-import optim
 import utils
-from config import PRESETS, Config, OptimConfig, UserError, parse_args
+from config import PRESETS, Config, UserError, parse_args
 from helpers import (
     BYTES,
     assert_trees_close,
@@ -93,17 +92,12 @@ def test_gradients_are_the_same_on_a_mesh_with_fused_attention(cfg, mesh):
     assert_trees_close(result, without_a_mesh(cfg), 1e-5)
 
 
-def test_muons_size_scales_the_matrices_updates_alone():
-    table = {"w": model.ParamSpec((8, 4), "matrix"), "e": model.ParamSpec((8, 4), "embedding")}
-    grads = dict.fromkeys(table, np.random.default_rng(0).normal(size=(8, 4)).astype("f4"))
-
-    def updates(**size):
-        cfg = OptimConfig(name="muon", lr=1, warmup_steps=0, weight_decay=0, **size)
-        optimizer = optim.make_optimizer(cfg, table, 10)
-        return optimizer.update(grads, optimizer.init(grads), grads)[0]
-
-    usual = updates()
-    assert_trees_close(updates(muon_size=0.05), usual | {"w": usual["w"] / 4}, 1e-6)
+def test_a_full_rows_end_does_not_follow_from_its_length():
+    rows = data._text_rows(
+        PRESETS["bart_fast_tiny"], corpus_of([" ".join(prose(200))]), BYTES, False
+    )
+    batch = data.stack_rows([data.eval_row(rows, n) for n in range(rows.count)])
+    assert len(set(batch.positions[batch.targets == BYTES.eos].tolist())) > 40
 
 
 def test_adamw_keeps_a_fast_presets_schedule():

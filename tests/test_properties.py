@@ -38,10 +38,10 @@ def test_the_split_and_the_packing_lose_and_repeat_no_token(seed):
     for corpus in parts:
         stored = corpus.read(0, len(corpus))[0].tolist()
         text = [id for id in stored if id not in (BYTES.bos, BYTES.eos)]
-        for whole in False, True:
+        for whole, full in (False, False), (False, True), (True, True):
             predicted = targets(data.next_token_rows(corpus, BYTES, seq_len, whole=whole))
             assert predicted == [id for id in stored if id != BYTES.bos]
-            rows = data.denoising_rows(corpus, BYTES, NoiseConfig(), seq_len, whole=whole)
+            rows = data.denoising_rows(corpus, BYTES, NoiseConfig(), seq_len, whole=whole, full=full)
             assert [id for id in targets(rows) if id not in (BYTES.bos, BYTES.eos)] == text
 
 
