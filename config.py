@@ -542,17 +542,15 @@ class Config(_PerHost, _Free, _Recipe):
 
     def _check_release(self) -> None:
         name, whole = self.optim.name, "needs the whole gradient before any update"
-        of_shards = "where it would take norms of shards" * (name not in ("adamw", "lion"))
         conflicts = {
             f"global clipping, which {whole}; give --optim.clip-norm 0": self.optim.clip_norm > 0,
             f"fp16's loss scaling, which {whole}; give --precision bf16": self.precision == "fp16",
             "--accum, which adds up whole gradients; give --optim.accum": self.accum > 1,
-            f"{name} under FSDP, {of_shards}; give --mesh.fsdp 1": of_shards
-            and self.mesh.fsdp != 1,
-            f"{name} on split layers, {of_shards}; give --mesh.tensor 1": (
-                of_shards and self.mesh.tensor > 1
-            ),
         }
+        if name not in ("adamw", "lion"):
+            why = "where it would take norms of shards; give"
+            conflicts[f"{name} under FSDP, {why} --mesh.fsdp 1"] = self.mesh.fsdp != 1
+            conflicts[f"{name} on split layers, {why} --mesh.tensor 1"] = self.mesh.tensor > 1
         if found := [conflict for conflict, present in conflicts.items() if present]:
             raise UserError(f"--gradient-release cannot work with {', nor with '.join(found)}.")
 

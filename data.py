@@ -259,7 +259,8 @@ def denoising_rows(
         if full and not whole and index % 4 == 3 and documents:
             tokens, marks = documents.pop()
             at = rng.integers(len(tokens))
-            documents += [(tokens[:at], marks[:at])] * int(at > 0) + [(tokens[at:], marks[at:])]
+            parts = (tokens[:at], marks[:at]), (tokens[at:], marks[at:])
+            documents += [part for part in parts if len(part[0])]
         room = seq_len - sum(len(tokens) + 2 for tokens, _ in documents)
         sources, targets = [], []
         for tokens, marks in documents:

@@ -395,9 +395,8 @@ def _of_source(w: Params, cfg: ModelConfig, source: Any, memory_BSD: Array) -> t
     """Cross-attention's keys and values."""
     keyed_BSD = memory_BSD
     if cfg.shifted_keys:  # To look up the token that was just read is then to find the next one.
-        keyed_BSD = jnp.where(
-            source.positions[..., None] > 0, jnp.roll(memory_BSD, 1, 1), memory_BSD
-        )
+        before_BSD = jnp.roll(memory_BSD, 1, axis=1)
+        keyed_BSD = jnp.where(source.positions[..., None] > 0, before_BSD, memory_BSD)
     return _heads(w["k"], cfg, keyed_BSD), _heads(w["v"], cfg, memory_BSD)
 
 

@@ -41,7 +41,9 @@ def test_the_split_and_the_packing_lose_and_repeat_no_token(seed):
         for whole, full in (False, False), (False, True), (True, True):
             predicted = targets(data.next_token_rows(corpus, BYTES, seq_len, whole=whole))
             assert predicted == [id for id in stored if id != BYTES.bos]
-            rows = data.denoising_rows(corpus, BYTES, NoiseConfig(), seq_len, whole=whole, full=full)
+            rows = data.denoising_rows(
+                corpus, BYTES, NoiseConfig(), seq_len, whole=whole, full=full
+            )
             assert [id for id in targets(rows) if id not in (BYTES.bos, BYTES.eos)] == text
 
 

@@ -26,6 +26,7 @@ from helpers import (
     uneven_batch,
 )
 from plaintrain.perf import advice, hlo
+from plaintrain.runs import folders
 from test_hosts import FLAGS, assert_same_run, on_two_hosts, succeeded
 from test_mesh import KEY, on_a_mesh, with_dropout, without_a_mesh
 
@@ -117,8 +118,6 @@ def test_two_hosts_split_each_layer_and_one_process_resumes_them(corpus_file):
 
 
 def test_the_split_is_no_part_of_a_runs_name():
-    from plaintrain.runs import folders
-
     split = parse_args(["--preset", "gpt_tiny", "--mesh.tensor", "2"])
     assert folders.find(split) == folders.find(PRESETS["gpt_tiny"])
 
