@@ -346,8 +346,8 @@ def _dense_attention(
 def _attend(cfg: ModelConfig, compute: Compute, mask: Callable, *arrays: Array) -> Array:
     """`_dense_attention`, or a form of it that suits the device or the length better."""
     block, longest = cfg.attention_block, max(x.shape[1] for x in arrays)
-    if compute.on_cpu and not cfg.encoder_layers and 256 < longest <= 2048:
-        block = min(block, 128)  # These fit its cache, and more of them lie wholly in the future.
+    if compute.on_cpu and not cfg.encoder_layers and 256 < longest <= block:
+        block = 128  # Tiles in the future are skipped.
     if compute.kernel != "xla" or compute.seq > 1 or longest > block:
         return attention._faster(_dense_attention, mask, arrays, block, compute.seq, compute.kernel)
     return _dense_attention(mask, *arrays)
