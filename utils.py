@@ -160,9 +160,10 @@ def computing(cfg: Config, mesh: Mesh) -> Iterator[model.Compute]:
     dtype, matmuls = _PRECISIONS[precision(cfg, mesh)]
     fsdp, kernel = fsdp_size(mesh), attention_kernel(cfg, mesh)
     scan = partial(model._scan_layers, fused=fsdp == 1 and kernel != "xla")
+    seq, tensor = ring_size(mesh), _tensor_size(mesh)
+    on_cpu = mesh.devices.flat[0].platform == "cpu"
     with jax.default_matmul_precision(matmuls):
-        how = model.Compute(dtype, fsdp, scan, ring_size(mesh), kernel, tensor=_tensor_size(mesh))
-        yield how._replace(on_cpu=mesh.devices.flat[0].platform == "cpu")
+        yield model.Compute(dtype, fsdp, scan, seq, kernel, on_cpu=on_cpu, tensor=tensor)
 
 
 def _can_check(cfg: Config, mesh: Mesh) -> bool:

@@ -125,10 +125,10 @@ def save(book: _Book, folder: Path) -> None:
     storage.write(folder / FILE, safetensors.numpy.save(tensors, header))
 
 
-def _stored_vqgan(tensors: dict[str, np.ndarray], header: dict[str, str]) -> vqgan.VQGAN:
+def _stored_vqgan(tensors: dict[str, np.ndarray], header: dict[str, str], grid: int) -> vqgan.VQGAN:
     try:
         shape = vqgan.shape_of(dict(json.loads(header["shape"])))
-        return vqgan.VQGAN(tensors, shape, int(header["grid"]), {"-1": -1, "0": 0}[header["black"]])
+        return vqgan.VQGAN(tensors, shape, grid, {"-1": -1, "0": 0}[header["black"]])
     except UserError as error:
         raise ValueError(f"it {error}") from error
 
@@ -145,7 +145,7 @@ def load(path: Path) -> _Book:
         if grid < 1 or not 0 < aspect < 1000:
             raise ValueError(f"its grid is {grid} and its aspect {aspect}")
         if header["format"] == str(_VQGAN_FORMAT):
-            return _stored_vqgan(tensors, header)
+            return _stored_vqgan(tensors, header, grid)
         book = Codebook(patches := tensors["patches"], grid, aspect)
         square = patches.shape == (len(book), patches.shape[1], patches.shape[1], 3)
         if not (square and patches.size and patches.dtype == np.uint8):
@@ -161,7 +161,7 @@ def find(folders: Sequence[Path]) -> _Book | None:
     """The codebook that lies in any of `folders`. Where several do, they must be the same."""
     paths = [folder / FILE for folder in dict.fromkeys(folders) if (folder / FILE).exists()]
     books = list(map(load, paths))
-    for path, book in zip(paths, books, strict=True):
+    for path, book in zip(paths[1:], books[1:], strict=True):  # A lone one needs no hash.
         if book.digest != books[0].digest:
             raise UserError(
                 f"{paths[0]} and {path} differ, so their codes mean different things. "

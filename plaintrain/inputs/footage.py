@@ -215,9 +215,8 @@ def write_data(flags: Flags) -> None:
                 file.write(records(part, clip.caption).encode())
                 lengths.append(len(part))
         codebook.save(book, out)
-        codebook._save_frames(
-            book, decoded := codebook.decode(book, np.stack(first)), out / _PREVIEW
-        )
+        decoded = codebook.decode(book, np.stack(first))
+        codebook._save_frames(book, decoded, out / _PREVIEW)
 
     shown = np.array(list(islice(_frames(book, clips[0]), _AT_ONCE)), np.float32)
     error = np.square(decoded - shown).mean() ** 0.5

@@ -48,10 +48,9 @@ def describe_devices(cfg: Config, mesh: Mesh) -> str:
     sizes = {"FSDP": utils.fsdp_size(mesh), "layers split": utils._tensor_size(mesh)}
     if splits := " and ".join(f"{name} over {size}" for name, size in sizes.items() if size > 1):
         table = param_table(cfg.model)
-        places = zip(
-            *map(jax.tree.leaves, (table, utils.shardings(table, cfg.model, mesh))), strict=True
-        )
-        held = sum(math.prod(place.shard_shape(spec.shape)) for spec, place in places)
+        places = jax.tree.leaves(utils.shardings(table, cfg.model, mesh))
+        pairs = zip(jax.tree.leaves(table), places, strict=True)
+        held = sum(math.prod(place.shard_shape(spec.shape)) for spec, place in pairs)
         parts.append(f"{splits}: each holds {held / count_params(cfg.model):.1%}")
     if (seq := utils.ring_size(mesh)) > 1:
         parts.append(f"each row on a ring of {seq}")
