@@ -11,7 +11,7 @@ import checkpoint
 import convert
 import generate
 import train
-from config import UserError, parse_args
+from config import PRESETS, UserError, parse_args
 from helpers import assert_trees_close, metrics_of, texts_of
 from plaintrain.inputs import codebook, images, token_store
 from plaintrain.runs import folders
@@ -36,6 +36,10 @@ LWM_FLAGS = """--preset lwm_tiny --data clips --tokenizer bytes --batch-size 8 -
 --model.width 4 --model.heads 2 --model.mlp-width 4 --model.decoder-layers 1 --predictions 0
 --no-jax-smi --out lwm-run"""
 
+# For each run in the folder of this name, its command, and the losses with which that commit took
+# it on to step 5. Also every preset's default folder.
+SECOND = json.loads((STORED / "931027e.json").read_text())
+
 
 @pytest.fixture(autouse=True)
 def format_1(tmp_path):
@@ -44,6 +48,35 @@ def format_1(tmp_path):
 
 def go_on(steps, flags=FLAGS):
     return train.train(parse_args([*flags.split(), "--steps", str(steps)]))
+
+
+@pytest.fixture
+def second_release():
+    shutil.copytree(STORED / "931027e", ".", dirs_exist_ok=True)
+
+
+@pytest.mark.parametrize("name", SECOND["runs"])
+def test_a_run_of_the_second_release_opens_whole_and_goes_on_as_it_would_have(second_release, name):
+    stored, folder = SECOND["runs"][name], Path(name, "model")
+    weights = convert.load_params(folder, convert.load_config(folder))
+    train.main(["--out", name])  # It is finished, so this exports its checkpoint again.
+    assert_trees_close(convert.load_params(folder, convert.load_config(folder)), weights, 1e-8)
+    assert go_on(5, f"{stored['flags']} --out {name}").step == 5
+    losses = [row[key] for row in metrics_of(name) for key in ("loss", "eval_loss") if key in row]
+    assert losses == pytest.approx(stored["losses"], rel=1e-5)
+
+
+def test_a_token_store_with_checksums_opens_and_is_checked(second_release):
+    texts = [json.loads(line)["text"] for line in Path("data.jsonl").read_bytes().splitlines()]
+    assert texts_of(token_store.open_store(Path("store"))) == texts
+    Path("store/tokens.bin").write_bytes(Path("store/tokens.bin").read_bytes()[::-1])
+    with pytest.raises(UserError, match="fails its checksum"):
+        token_store.open_store(Path("store"))
+
+
+def test_every_preset_of_the_second_release_keeps_its_default_folder():
+    found = {name: str(folders.find(PRESETS[name])) for name in SECOND["folders"]}
+    assert found == SECOND["folders"]
 
 
 def test_a_token_store_of_format_1_opens():
