@@ -15,8 +15,6 @@ from typing import Annotated, Any, Literal, NoReturn, get_args
 
 import tyro
 
-import plaintrain  # noqa: F401 (In a clone, it keeps the old modules' names working.)
-
 
 class UserError(Exception):
     """Something the user can mend. The command line prints it without a traceback."""

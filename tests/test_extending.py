@@ -57,7 +57,7 @@ def edited(monkeypatch):
 
     def load(diff):
         copy = Path("fork").resolve()
-        shutil.copytree(ROOT / "plaintrain", copy / "plaintrain", ignore=lambda *_: ["_old"])
+        shutil.copytree(ROOT / "plaintrain", copy / "plaintrain")
         for name in TOP_LEVEL:
             shutil.copy(ROOT / f"{name}.py", copy)
         apply(diff, copy)

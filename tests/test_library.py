@@ -1,6 +1,5 @@
 """The shape of the source, the installed package, and the code of docs/library.md."""
 
-import json
 import re
 import shutil
 import subprocess
@@ -32,7 +31,6 @@ from plaintrain.runs.setup import open_run
 
 PIP = (sys.executable, "-m", "pip", "-q")
 OFFLINE = ("--no-deps", "--no-build-isolation", "--no-index")
-OLD_NAMES = list(json.loads((ROOT / "tests/stored/94b7b8e.json").read_text())["names"])
 
 
 def call(*command, **options):
@@ -120,7 +118,7 @@ def users_files():
         Path(f"{name}.py").write_text("raise SystemExit('a file of the user was imported')")
 
 
-def test_the_wheel_has_one_name_no_old_ones_and_imports_that_run_one_way(site):
+def test_the_wheel_has_one_name_and_imports_that_run_one_way(site):
     assert {path.name.split("-")[0] for path in site.iterdir()} == {"bin", "plaintrain"}
     assert not list(site.glob("plaintrain/_[!_]*"))
     linter = Path(sys.executable).with_name("lint-imports"), "--config", ROOT / "pyproject.toml"
@@ -182,7 +180,7 @@ def test_the_code_of_the_manual_runs_beside_a_users_files_and_has_types(site, us
 # --- In a clone ---
 
 
-def test_after_an_editable_install_any_old_name_may_come_first(checkout):
+def test_an_editable_install_has_one_copy_of_each_module_and_working_commands(checkout):
     venv.create("env", symlinks=True)
     (packages,) = Path("env").resolve().glob("lib/*/site-packages")
     build = f"import hatchling.build as b; b.build_editable({str(Path.cwd())!r})"
@@ -190,27 +188,20 @@ def test_after_an_editable_install_any_old_name_may_come_first(checkout):
     shutil.unpack_archive(*Path().glob("*.whl"), packages, "zip")
     (packages / "requirements.pth").write_text(str(Path(np.__file__).parent.parent))
     code = f"""
-import importlib, sys
-for name in {OLD_NAMES}:
-    for loaded in [*sys.modules]:
-        if loaded.split(".")[0] in {[*OLD_NAMES, "plaintrain"]}:
-            del sys.modules[loaded]
-    sys.meta_path[:] = [f for f in sys.meta_path if "plaintrain" not in type(f).__module__]
-    exec(f"from {{name}} import *")
-    assert importlib.import_module(name).__file__.startswith({str(checkout)!r})
-import model, plaintrain.model, layers
-from plaintrain import data
-print(plaintrain.model is model, data.Batch is model.Batch, layers.ParamSpec is model.ParamSpec)"""
-    assert python(code, Path("env/bin/python").absolute()) == "True True True\n"
+from importlib.metadata import Distribution
+from plaintrain import data, model as ours
+import model, plaintrain, train
+commands = Distribution.at({str(next(packages.glob("plaintrain-*.dist-info")))!r}).entry_points
+assert model.__file__.startswith({str(checkout)!r}) and not hasattr(plaintrain, "readers")
+loaded = [command.load() for command in commands]
+print(ours is model, data.Batch is model.Batch, train.main in loaded, len(loaded))"""
+    assert python(code, Path("env/bin/python").absolute()) == "True True True 4\n"
 
 
-def test_with_only_the_requirements_the_old_names_follow_any_top_level_module(users_files):
-    code = f"import sys; sys.path.insert(0, {str(ROOT)!r}); import config, hlo; print(hlo.__name__)"
-    assert python(code) == "plaintrain.perf.hlo\n"
-    done = run_script(
-        command=(sys.executable, "-c", "import plaintrain.train"), PYTHONPATH=str(ROOT)
-    )
-    assert "install plaintrain without -e" in done.stderr
+def test_a_clone_does_not_pass_off_a_users_module_as_its_own():
+    Path("utils.py").touch()
+    command = sys.executable, "-c", "from plaintrain import utils"
+    assert "without -e" in run_script(command=command, PYTHONPATH=str(ROOT)).stderr
 
 
 # --- A caller's rows ---

@@ -1,3 +1,0 @@
-from utils import cache_folder
-
-__all__ = ["cache_folder"]

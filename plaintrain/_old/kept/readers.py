@@ -1,3 +1,0 @@
-from plaintrain.inputs.sources import WIKIPEDIA, find_files
-
-__all__ = ["WIKIPEDIA", "find_files"]

@@ -1,3 +1,0 @@
-from plaintrain.runs.folders import FORMAT
-
-__all__ = ["FORMAT"]

@@ -1,3 +1,0 @@
-from data import CODE, DOCUMENT, SENTENCE, UNSCORED, WORD
-
-__all__ = ["CODE", "DOCUMENT", "SENTENCE", "UNSCORED", "WORD"]

@@ -1,3 +1,0 @@
-from plaintrain.system.console import printable
-
-__all__ = ["printable"]

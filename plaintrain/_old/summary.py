@@ -1,3 +1,0 @@
-from plaintrain._old import alias
-
-alias(__name__, "plaintrain.runs.summary")

@@ -1,4 +1,0 @@
-from plaintrain._old import attach
-from plaintrain.runs.reporter import Tracker as Tracker
-
-attach(__name__)
