@@ -3,10 +3,12 @@
 Each takes its mask from `model.visible`, and stands in only while it computes what model.py says.
 """
 
+import re
 import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +23,7 @@ from plaintrain.nn import long_rows, tiles
 KernelName = Literal["xla", "splash", "interpreted splash", "cudnn"]
 
 _LONGEST_FOR_CUDNN = 8192  # It takes the mask as a dense array.
+_WANTS_MASK_GRADIENT = "jax._src.cudnn.fused_attention_stablehlo.should_export_dbias"
 
 
 def best_kernel(
@@ -30,10 +33,22 @@ def best_kernel(
     if device.platform == "tpu":  # Splash does not compile for v3, or in fp16.
         is_new = device.device_kind not in ("TPU v2", "TPU v3")
         return "splash" if is_new and precision == "bf16" else "xla"
-    K, generation = cfg.head_size, str(getattr(device, "compute_capability", ""))
-    is_ampere = "NVIDIA" in device.device_kind and float(generation or 0) >= 8
-    fits = K % 8 == 0 and K <= 128 and length <= _LONGEST_FOR_CUDNN and ring == 1
-    return "cudnn" if is_ampere and fits and precision in ("bf16", "fp16") else "xla"
+    K, widest = cfg.head_size, 256 if generation(device) >= 9 else 128
+    fits = K % 8 == 0 and widest >= K and length <= _LONGEST_FOR_CUDNN and ring == 1
+    return "cudnn" if generation(device) >= 8 and fits and precision in ("bf16", "fp16") else "xla"
+
+
+def generation(device: Any) -> float:
+    """An NVIDIA card's compute capability: 8 for Ampere, 9 for Hopper. Other devices have 0."""
+    is_nvidia = re.search("NVIDIA|Tesla|Quadro|GeForce|GRID", device.device_kind)
+    return float(device.compute_capability) if is_nvidia else 0
+
+
+def stored_with(*names: str) -> Callable[..., bool]:
+    """The checkpoint policy that keeps what has one of these `names`, and attention's results."""
+    named = jax.checkpoint_policies.save_only_these_names("attended", *names)
+    # cuDNN's backward pass also needs the softmax's sums, which nothing outside JAX can name.
+    return lambda op, *a, **k: op.name.startswith("dot_product_attention_fwd") or named(op, *a, **k)
 
 
 def _faster(
@@ -98,13 +113,15 @@ def _as_they_compute(
 
 
 def _cudnn(reach: tiles.Reach, *arrays: Array) -> Array:
-    def even(x: Array) -> Array:  # With a mask, its backward pass takes no other lengths.
-        return jnp.pad(x, [(0, 0), (0, x.shape[1] % 2), *[(0, 0)] * (x.ndim - 2)])
+    def padded(x: Array) -> Array:  # With a mask, its backward pass can give NaN at other lengths.
+        return jnp.pad(x, [(0, 0), (0, -x.shape[1] % 128), *[(0, 0)] * (x.ndim - 2)])
 
-    q_BTHK, k_BSGK, v_BSGK, q_segments_BT, k_segments_BS = map(even, arrays)
+    q_BTHK, k_BSGK, v_BSGK, q_segments_BT, k_segments_BS = map(padded, arrays)
     distance_TS = jnp.arange(q_BTHK.shape[1])[:, None] - jnp.arange(k_BSGK.shape[1])
     visible_BTS = reach.mask(q_segments_BT[:, :, None] == k_segments_BS[:, None], distance_TS)
     visible_BTS |= q_segments_BT[:, :, None] == 0  # So that no query is left without a key.
-    options: Any = {"is_causal": reach.nearest >= 0, "implementation": "cudnn"}
-    y = jax.nn.dot_product_attention(q_BTHK, k_BSGK, v_BSGK, mask=visible_BTS[:, None], **options)
+    options: Any = {"mask": visible_BTS[:, None], "is_causal": reach.nearest >= 0}
+    # Before 0.11.1, JAX would have cuDNN compute the mask's gradient too.
+    with mock.patch(_WANTS_MASK_GRADIENT, lambda *_: False, create=True):
+        y = jax.nn.dot_product_attention(q_BTHK, k_BSGK, v_BSGK, **options, implementation="cudnn")
     return y[:, : arrays[0].shape[1]]

@@ -11,7 +11,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
-from dataclasses import is_dataclass, replace
+from dataclasses import fields, is_dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -158,6 +158,16 @@ def _stored(state: Any) -> Any:
     return state
 
 
+def _as_saved(folder: Path, like: Any) -> Any:
+    """`like`, with None in each optional field that the checkpoint lacks."""
+    if not is_dataclass(like):
+        return like
+    with _reading(folder), closing(ocp.StandardCheckpointHandler()) as handler:
+        saved = handler.metadata(folder / "state").tree
+    lacking = (f.name for f in fields(like) if f.default is None and f.name not in saved)
+    return replace(like, **dict.fromkeys(lacking))
+
+
 def _restore(folder: Path, like: _State, mesh: Mesh) -> tuple[_State, dict[str, Any]]:
     def placed(x: Any) -> jax.ShapeDtypeStruct:
         sharding = getattr(x, "sharding", None)
@@ -165,8 +175,9 @@ def _restore(folder: Path, like: _State, mesh: Mesh) -> tuple[_State, dict[str, 
             sharding = NamedSharding(mesh, PartitionSpec())
         return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
 
-    args = ocp.args.StandardRestore(jax.tree.map(placed, _stored(like)))
     folder = folder if storage.in_bucket(folder) else folder.resolve()
+    like = _retried(partial(_as_saved, folder, like))
+    args = ocp.args.StandardRestore(jax.tree.map(placed, _stored(like)))
     state, progress = _retried(partial(_read, folder, ocp.StandardCheckpointHandler, args))
     if _stored(like) is not like:
         state = replace(like, **state)  # type: ignore[type-var]

@@ -165,14 +165,15 @@ class _ModelFree:
     """How the arithmetic is laid out. It leaves the result alone, and may change on a resume."""
 
     # What the backward pass computes again instead of storing. light: all but the products with
-    # weights. full: whole blocks, for the least memory and about a third more arithmetic.
-    remat: Literal["none", "light", "full"] = "light"
-    # Unroll the layers instead of scanning them: slower to compile, at times faster to run.
+    # weights and attention. full: whole blocks, for the least memory and about a third more
+    # arithmetic. auto: as little as the device's memory allows.
+    remat: Literal["auto", "none", "light", "full"] = "auto"
+    # Always unroll the layers, or never. That is slower to compile than a scan, and copies less.
     unroll: bool = False
-    # Unroll them only with fused attention and without FSDP, which is where it pays.
-    unroll_if_fused: bool = False
-    # Tokens whose logits exist at once on a device.
-    loss_chunk: int = 1024
+    # Unroll them where it pays: with fused attention, without FSDP, and with memory to spare.
+    unroll_if_fused: bool = True
+    # Tokens whose logits exist at once on a device; 0 goes by the device's memory.
+    loss_chunk: int = 0
     # A longer row's attention is computed in tiles of this many queries and keys.
     attention_block: int = 512
     # A longer row goes through the MLP this many tokens at a time, and of its layers only the input
@@ -186,13 +187,13 @@ class ModelConfig(_ModelFree, _ModelRecipe, _Architecture):
 
     def __post_init__(self) -> None:
         check = partial(_check_range, self, "model.")
-        check(1, math.inf, "width", "heads", "mlp_width", "decoder_layers", "loss_chunk")
+        check(1, math.inf, "width", "heads", "mlp_width", "decoder_layers")
         check(1, math.inf, "rope_base", "rope_factor", "rope_original_positions")
         check(0, math.inf, "vocab_size", "kv_heads", "encoder_layers", "max_positions", "experts")
         check(0, math.inf, "init_std", "norm_eps", "load_balance_weight", "rope_low_turns")
         check(self.rope_low_turns + 1e-6, math.inf, "rope_high_turns")
         check(1, self.experts or math.inf, "experts_per_token")
-        check(0, math.inf, "image_size", "vision_codes")
+        check(0, math.inf, "image_size", "vision_codes", "loss_chunk")
         check(1, math.inf, "image_window", "image_positions", "frame_codes")
         check(1, math.inf, "attention_block", "mlp_chunk")
         check(0, 0.99, "dropout", "drop_path")
@@ -436,7 +437,8 @@ class _Recipe:
     # Put several pairs or conversations in a row; they cannot see each other. Fill rows of text to
     # denoise to 99% instead of 94%, by cutting inside words.
     pack: bool = False
-    # Type of the computation; weights stay float32. auto: bf16 on accelerators, fp32 on a CPU.
+    # Type of the computation; weights stay float32. auto: bf16 on accelerators, fp16 on a GPU
+    # that lacks it, and fp32 on a CPU.
     precision: Literal["auto", "fp32", "tf32", "bf16", "fp16"] = "auto"
     # Seeds the weights, the order of the rows, the noise and the dropout.
     seed: int = 0
@@ -481,7 +483,8 @@ class _Free:
     # Files of questions to score at each evaluation: {"context", "choices", "answer"} or
     # {"context", "target"} in each record.
     benchmarks: tuple[str, ...] = ()
-    # Do not train: compile the step for this TPU slice, such as v5e:4x4, and say what it takes.
+    # Do not train: compile the step for a TPU slice such as v5e:4x4, or for N cards as h100:N, and
+    # say what it takes. No device is needed, only pip install "jax[tpu]" or "jax[cuda13]".
     plan: str | None = None
 
     mesh: MeshConfig = MeshConfig()
@@ -494,6 +497,9 @@ class _PerHost:
     # For token stores and compiled steps. Without it, $PLAINTRAIN_CACHE or ~/.cache/plaintrain.
     # Hosts that share it, on a disk or as gs://BUCKET/PATH, divide the tokenising.
     cache_dir: str | None = None
+    # Processes that build batches; with 0, a thread does. Without it, on an accelerator, one for
+    # each core but the first, up to 16.
+    data_workers: int | None = None
     # Also log to Weights & Biases. Only "online" can ask for a login.
     wandb: Literal["disabled", "offline", "online"] = "disabled"
     # Its project there. Without it, $WANDB_PROJECT or "plaintrain".
@@ -518,6 +524,7 @@ class Config(_PerHost, _Free, _Recipe):
         _check_range(self, "", 1, 2**20, "batch_size", "rows_per_accelerator", "rows_on_cpu")
         _check_range(self, "", 1, math.inf, "accum")
         _check_range(self, "", 0, math.inf, "patience", "predictions", "max_frames", "profile")
+        _check_range(self, "", 0, 1024, "data_workers")
         _check_range(self, "", 4, 2**30, "seq_len")
         _check_range(self, "", 0, 0.5, "eval_fraction")
         if [self.steps, self.epochs, self.tokens].count(None) < 2:
@@ -567,7 +574,7 @@ _LLAMA = replace(
     _GPT, norm="rms", activation="swiglu", positions="rope", biases=False, tie_embeddings=False
 )
 _LLAMA_7B = replace(  # 6.7B
-    _LLAMA, vocab_size=32000, width=4096, heads=32, mlp_width=11008, decoder_layers=32, remat="full"
+    _LLAMA, vocab_size=32000, width=4096, heads=32, mlp_width=11008, decoder_layers=32
 )
 _TINYLLAMA = replace(_LLAMA_7B, width=2048, kv_heads=4, mlp_width=5632, decoder_layers=22)  # 1.1B
 _LLAMA_70B = replace(  # 69.0B
@@ -639,9 +646,7 @@ _UNNAMED = {
         model=_tiny(ModelConfig(), encoder_layers=2, dropout=0.0, init_std=0.1),
         optim=OptimConfig(lr=5e-3, warmup_steps=50),
     ),
-    "bart_base": Config(
-        epochs=12, model=replace(_BART_BASE, unroll_if_fused=True, loss_chunk=2048)
-    ),
+    "bart_base": Config(epochs=12, model=_BART_BASE),
     "bart_large": Config(
         epochs=12,
         model=_BART_LARGE,
@@ -723,9 +728,7 @@ _UNNAMED = {
     ),
     # These two expect --init. The first has 231M parameters.
     "florence2_base": replace(_FLORENCE, model=ModelConfig(vocab_size=51289, image_size=768)),
-    "florence2_large": replace(
-        _FLORENCE, mesh=MeshConfig(fsdp=0), model=replace(_FLORENCE_LARGE, remat="full")
-    ),
+    "florence2_large": replace(_FLORENCE, mesh=MeshConfig(fsdp=0), model=_FLORENCE_LARGE),
 }
 
 
@@ -777,6 +780,7 @@ def _defaults(args: Sequence[str] | None) -> Config:
     for flag in ("--preset", "--steps", "--epochs", "--tokens", "--tokenizer", "--out", "--branch"):
         parser.add_argument(flag)
     parser.add_argument("--optim.name", dest="optimizer")
+    parser.add_argument("--model.no-unroll", "--model.no_unroll", dest="scan", action="store_true")
     parser.add_argument("-h", "--help", action="store_true")
     given, _ = parser.parse_known_args(args)
 
@@ -795,6 +799,8 @@ def _defaults(args: Sequence[str] | None) -> Config:
         cfg = replace(cfg, steps=None, epochs=None, tokens=None)
     if given.tokenizer not in (None, cfg.tokenizer):
         cfg = replace(cfg, model=replace(cfg.model, vocab_size=0))
+    if given.scan:
+        cfg = replace(cfg, model=replace(cfg.model, unroll_if_fused=False))
     if given.optimizer not in (None, cfg.optim.name):
         cfg = replace(cfg, optim=_with_optimizer(cfg.optim, given.optimizer))
     return cfg

@@ -423,8 +423,10 @@ def eval_batches(
         yield _stack_built(rows, partial(eval_row, rows), indexes)
 
 
-def prefetch(batches: Iterable[Batch], mesh: Mesh) -> Iterator[Batch]:
-    """`batches` of this host's rows, built and put on the devices by a thread two ahead."""
+def prefetch(
+    batches: Iterable[Batch], mesh: Mesh, wait: Callable = Future.result
+) -> Iterator[Batch]:
+    """`batches` of this host's rows, put on the devices by a thread that is two ahead."""
     sharding, batches = row_sharding(mesh), iter(batches)
 
     def load() -> Batch | None:
@@ -433,6 +435,6 @@ def prefetch(batches: Iterable[Batch], mesh: Mesh) -> Iterator[Batch]:
 
     with ThreadPoolExecutor(1) as thread:
         ahead: deque[Future[Batch | None]] = deque(thread.submit(load) for _ in range(2))
-        while (batch := ahead.popleft().result()) is not None:
+        while (batch := wait(ahead.popleft())) is not None:
             ahead.append(thread.submit(load))
             yield batch

@@ -23,10 +23,11 @@ from config import ModelConfig
 from plaintrain.nn import (
     experts,
     fsdp,
-    half_precision_loss,
     long_rows,
     lora,
+    narrow_head,
     tensor_parallel,
+    tuning,
     vision_codes,
 )
 
@@ -78,7 +79,6 @@ class Compute(NamedTuple):
     seq: int = 1  # Above 1, so many devices in a shard_map each take a part of every row.
     kernel: attention.KernelName = "xla"
     places_T: Array | None = None  # where in the whole row that part's tokens lie
-    on_cpu: bool = False  # Then it pays to skip what an accelerator would compute and mask.
     tensor: int = 1  # Above 1, so many devices in a shard_map each take a part of every branch.
 
 
@@ -220,18 +220,16 @@ def _for_use(table: Params, w: Params, compute: Compute, *, layer: bool) -> Para
 
 def _product(w: Params, weight: Array, x: Array, summed: int = 1) -> Array:
     """The last `summed` axes of `x` against the first of `weight`, and then the bias of `w`."""
-    weight = weight.astype(x.dtype)
-    if x.dtype == jnp.float32:  # A CPU makes a faster weight gradient of plain matrices.
-        inputs = math.prod(weight.shape[:summed])
-        y = x.reshape(-1, inputs) @ weight.reshape(inputs, -1)
-        y = y.reshape(*x.shape[:-summed], *weight.shape[summed:])
-    else:  # A TPU that sees all axes writes the layout that the next operation wants.
-        y = jnp.tensordot(x, weight, summed)
+    shape = *x.shape[:-summed], *weight.shape[summed:]
+    if not tuning.on_tpu():  # The others do best with plain matrices.
+        weight = weight.reshape(math.prod(weight.shape[:summed]), -1)
+        x, summed = x.reshape(-1, len(weight)), 1
+    y = jnp.tensordot(x, weight.astype(x.dtype), summed)
     if "lora_a" in w:
         y += lora.product(w, x).reshape(y.shape)
     if "bias" in w:
         y += w["bias"].astype(y.dtype).reshape(weight.shape[summed:])
-    return checkpoint_name(y, "product")
+    return checkpoint_name(y, "product").reshape(shape)
 
 
 def linear(w: Params, x: Array) -> Array:
@@ -260,28 +258,29 @@ def norm(w: Params, x: Array, eps: float = 1e-5, *, centred: bool = True) -> Arr
     return ((y - mean) * lax.rsqrt(variance + eps) * w["scale"] + w.get("bias", 0)).astype(x.dtype)
 
 
-def _norm(w: Params, cfg: ModelConfig, x_BTD: Array) -> Array:
-    return norm(w, x_BTD, cfg.norm_eps, centred=cfg.norm == "layer")
+def _norm(w: Params, cfg: ModelConfig, x: Array) -> Array:
+    if cfg.norm == "rms":
+        return tuning.recomputed(lambda x: norm(w, x, cfg.norm_eps, centred=False), x)
+    return norm(w, x, cfg.norm_eps)
 
 
-# With a norm's sums fused into it, the product for an MLP's input gradient takes a TPU twice as
-# long. This identity has that gradient written out first.
-_unfused_gradient = jax.custom_jvp(lambda x: x)
-_unfused_gradient.defjvps(lambda tangent, *_: lax.optimization_barrier(tangent))
-
-
-def _mlp(w: Params, activation: str, x: Array, linear: Callable[..., Array] = linear) -> Array:
-    """Up, the activation in float32, and down again. Experts bring a `linear` of their own."""
-    x = _unfused_gradient(x)
-    h = linear(w["up"], x).astype(jnp.float32)
+def _activate(activation: str, up: Array, gate: Array | None) -> Array:
+    h = up.astype(jnp.float32)
     match activation:
         case "gelu":
             h *= 0.5 + 0.5 * lax.erf(h / math.sqrt(2))
         case "gelu_tanh":
             h = jax.nn.gelu(h, approximate=True)
         case "swiglu":
-            h *= jax.nn.silu(linear(w["gate"], x).astype(jnp.float32))
-    return linear(w["down"], h.astype(x.dtype))
+            h *= jax.nn.silu(jnp.float32(gate))
+    return h.astype(up.dtype)
+
+
+def _mlp(w: Params, activation: str, x: Array, linear: Callable[..., Array] = linear) -> Array:
+    """Up, the activation in float32, and down again. Experts bring a `linear` of their own."""
+    x = tuning.unfused_gradient(x)
+    up, gate = linear(w["up"], x), linear(w["gate"], x) if "gate" in w else None
+    return linear(w["down"], tuning.recomputed(partial(_activate, activation), up, gate))
 
 
 def _hash(seeds: Array, label: int | Array) -> Array:
@@ -309,7 +308,8 @@ def dropout(
     _, T, D = x_BTD.shape
     places_T = jnp.arange(T) if places_T is None else places_T
     bits_BTD = _hash(seeds_B[:, None, None], places_T[:, None] * D + jnp.arange(D))
-    return jnp.where(bits_BTD >= jnp.uint32(rate * 2**32), x_BTD / (1 - rate), 0)
+    kept = tuning.flat(bits_BTD) >= jnp.uint32(rate * 2**32)
+    return jnp.where(kept, tuning.flat(x_BTD) / (1 - rate), 0).reshape(x_BTD.shape)
 
 
 # --- Attention ---
@@ -346,8 +346,6 @@ def _dense_attention(
 def _attend(cfg: ModelConfig, compute: Compute, mask: Callable, *arrays: Array) -> Array:
     """`_dense_attention`, or a form of it that suits the device or the length better."""
     block, longest = cfg.attention_block, max(x.shape[1] for x in arrays)
-    if compute.on_cpu and not cfg.encoder_layers and 256 < longest <= block:
-        block = 128  # Tiles in the future are skipped.
     if compute.kernel != "xla" or compute.seq > 1 or longest > block:
         return attention._faster(_dense_attention, mask, arrays, block, compute.seq, compute.kernel)
     return _dense_attention(mask, *arrays)
@@ -382,8 +380,9 @@ def _heads(w: Params, cfg: ModelConfig, x_BTD: Array, positions_BT: Array | None
 def _self_attention(
     cfg: ModelConfig, compute: Compute, rows: Any, w: Params, x_BTD: Array, *, causal: bool
 ) -> Array:
-    q, k = (_heads(w[name], cfg, x_BTD, rows.positions) for name in "qk")
-    v, mask = _heads(w["v"], cfg, x_BTD), partial(visible, cfg, causal=causal)
+    x_q, x_k, x_v = tuning.forks(x_BTD, 3)
+    q, k = _heads(w["q"], cfg, x_q, rows.positions), _heads(w["k"], cfg, x_k, rows.positions)
+    v, mask = _heads(w["v"], cfg, x_v), partial(visible, cfg, causal=causal)
     return from_heads(w["out"], _attend(cfg, compute, mask, q, k, v, rows.segments, rows.segments))
 
 
@@ -436,18 +435,18 @@ def _block(
             return long_rows.in_chunks(mlp, cfg.mlp_chunk, x_BTD)
         return mlp(x_BTD)
 
-    def add(x_BTD: Array, name: str, label: int, branch: Callable[..., Array]) -> Array:
+    def add(x: Array, name: str, label: int, branch: Callable[..., Array]) -> Array:
         gains, pre = w[name]["norm"], cfg.norm_place == "pre"
         with jax.named_scope(name):
-            y_BTD = branch(w[name], _norm(gains, cfg, x_BTD) if pre else x_BTD)
+            y_BTD = branch(w[name], (_norm(gains, cfg, x) if pre else x).reshape(x_BTD.shape))
             y_BTD = tensor_parallel.summed(y_BTD) if compute.tensor > 1 else y_BTD
-            x_BTD += dropout(y_BTD, cfg.dropout, fold(seeds_B, label), compute.places_T)
-            return x_BTD if pre else _norm(gains, cfg, x_BTD)
+            x += tuning.flat(dropout(y_BTD, cfg.dropout, fold(seeds_B, label), compute.places_T))
+            return x if pre else _norm(gains, cfg, x)
 
-    x_BTD = add(x_BTD, "self_attention", 0, self_attention)
+    x = add(tuning.flat(x_BTD), "self_attention", 0, self_attention)
     if cross_attention:
-        x_BTD = add(x_BTD, "cross_attention", 1, cross_attention)
-    return add(x_BTD, "mlp", 2, feed_forward), aux
+        x = add(x, "cross_attention", 1, cross_attention)
+    return add(x, "mlp", 2, feed_forward).reshape(x_BTD.shape), aux
 
 
 # What the backward pass may store of a layer; the rest it computes again. None keeps
@@ -455,8 +454,8 @@ def _block(
 _COPIES = "all_gather", "gather", "convert_element_type", "reshape"
 _STORED: dict[str, Callable[..., bool]] = {
     "none": lambda op, *_, **__: op.name not in _COPIES,
-    "light": jax.checkpoint_policies.save_only_these_names("product", "attended"),
-    "long": jax.checkpoint_policies.save_only_these_names("attended"),
+    "light": attention.stored_with("product"),
+    "long": attention.stored_with(),
     "full": jax.checkpoint_policies.nothing_saveable,
 }
 
@@ -468,25 +467,21 @@ def _scan_layers(
     layers: Params,
     x: Array,
     memory: Array | None,
-    fused: bool = False,
+    sharded: bool = False,
 ) -> tuple[Array, Any]:
-    """`x` through each `layer(weights, number, x, memory)`, and their extra losses, stacked.
-
-    With `fused` attention and no FSDP, there are no scores or gathered weights to be kept by
-    mistake. Then the compiler chooses what to store of unrolled layers, unless memory is short.
-    """
+    """`x` through each `layer(weights, number, x, memory)`, and their extra losses, stacked."""
 
     def step(x: Array, numbered: tuple[Params, Array]) -> tuple[Array, Any]:
         return layer(*numbered, x, memory)
 
-    # To store a long row's products would put its MLP's chunks together again.
-    stored = "long" if x.shape[1] > cfg.mlp_chunk and cfg.remat != "full" else cfg.remat
-    unroll = cfg.unroll or (fused and cfg.unroll_if_fused)
-    if not (fused and unroll and stored in ("none", "light")):
-        step = jax.checkpoint(step, policy=_STORED[stored], prevent_cse=unroll)
+    stored: str = "light" if cfg.remat == "auto" else cfg.remat  # A train step has chosen by now.
+    if x.shape[1] > cfg.mlp_chunk and stored != "full":
+        stored = "long"  # To store a long row's products would put its MLP's chunks together again.
+    if stored != "none" or sharded or not cfg.unroll:  # Else the compiler chooses what to store.
+        step = jax.checkpoint(step, policy=_STORED[stored], prevent_cse=cfg.unroll)
     numbers = jnp.arange(len(jax.tree.leaves(layers)[0]))
     with jax.named_scope(name):
-        return lax.scan(step, x, (layers, numbers), unroll=unroll)
+        return lax.scan(step, x, (layers, numbers), unroll=cfg.unroll)
 
 
 def _embed(
@@ -570,8 +565,8 @@ def _head(params: Params, prefix: str = "") -> Array:
 
 def _project(cfg: ModelConfig, head_VD: Array, x: Array) -> Array:
     """The float32 logits of the vectors `x`."""
-    head_VD = head_VD.astype(x.dtype)
-    return jnp.einsum("...d,vd->...v", x, head_VD, preferred_element_type=jnp.float32)
+    inner = narrow_head.inner if x.itemsize == 2 else jnp.inner
+    return inner(x, head_VD)
 
 
 def token_loss(cfg: ModelConfig, logits_V: Array, target: Array) -> Array:
@@ -580,14 +575,21 @@ def token_loss(cfg: ModelConfig, logits_V: Array, target: Array) -> Array:
     return jax.nn.logsumexp(logits_V) - target_logit
 
 
+def _is_right(logits_V: Array, target: Array) -> Array:
+    """Whether the target is the best guess. Equal logits, as 16 bits give, share the point."""
+    target_logit = jnp.where(jnp.arange(len(logits_V)) == target, logits_V, 0).sum()
+    best = logits_V.max(initial=-jnp.inf)  # Both are spelled as above, and so computed once.
+    return (target_logit == best) / (logits_V == best).sum(dtype=jnp.float32)
+
+
 def _chunk_sums(
     cfg: ModelConfig, head_VD: Array, x_CD: Array, targets_C1: Array, weights_C1: Array
 ) -> tuple[Array, Array]:
     """The weighted sums of a chunk's losses and of its right guesses."""
     logits_CV = _project(cfg, head_VD, x_CD)
     losses_C = jax.vmap(partial(token_loss, cfg))(logits_CV, targets_C1[:, 0])
-    is_best_C1 = jnp.take_along_axis(logits_CV, targets_C1, -1) == logits_CV.max(-1, keepdims=True)
-    return (weights_C1[:, 0] * losses_C).sum(), (weights_C1 * is_best_C1).sum()
+    right_C = jax.vmap(_is_right)(logits_CV, targets_C1[:, 0])
+    return (weights_C1[:, 0] * losses_C).sum(), (weights_C1[:, 0] * right_C).sum()
 
 
 def _summed_loss(
@@ -598,33 +600,32 @@ def _summed_loss(
     Left to itself, autodiff would keep the logits of every chunk, or compute them twice. But
     nothing follows the loss, so a chunk's gradient can be taken while its logits exist.
     """
-    count = math.ceil(targets_BT.size / cfg.loss_chunk)
+    count = math.ceil(targets_BT.size / (cfg.loss_chunk or 1024))
     C = math.ceil(targets_BT.size / count)
 
     def chunked(x: Array) -> Array:
         x = x.reshape(targets_BT.size, -1)
         return jnp.pad(x, [(0, count * C - len(x)), (0, 0)]).reshape(count, C, -1)
 
+    @jax.custom_vjp
+    def sums(head_VD: Array, *chunks: Array) -> tuple[Array, Array]:
+        each = lax.map(lambda chunk: _chunk_sums(cfg, head_VD, *chunk), chunks)
+        return jax.tree.map(jnp.sum, each)
+
     def forward(head_VD: Array, *chunks: Array) -> tuple[Any, Any]:
         def add_chunk(d_head_VD: Array, chunk: tuple[Array, ...]) -> tuple[Array, Any]:
-            plain = partial(_chunk_sums, cfg)
-            gradient = jax.value_and_grad(plain, (0, 1), has_aux=True)
-            if x_BTD.itemsize == 2 and half_precision_loss.stands_for(plain, head_VD, *chunk):
-                gradient = half_precision_loss.sums_and_gradients
-            sums, (more_VD, d_x_CD) = gradient(head_VD, *chunk)
-            return d_head_VD + more_VD, (sums, d_x_CD)
+            gradient = jax.value_and_grad(_chunk_sums, (1, 2), has_aux=True)
+            own, (more_VD, d_x_CD) = gradient(cfg, head_VD, *chunk)
+            return d_head_VD + more_VD, (own, d_x_CD)
 
-        d_head_VD, (sums, d_x) = lax.scan(add_chunk, jnp.zeros_like(head_VD), chunks)
-        return jax.tree.map(jnp.sum, sums), (d_head_VD, d_x)
+        d_head_VD, (each, d_x) = lax.scan(add_chunk, jnp.zeros_like(head_VD), chunks)
+        return jax.tree.map(jnp.sum, each), (d_head_VD, d_x)
 
     def backward(grads: tuple[Array, Array], cotangents: tuple[Array, Array]) -> tuple:
         return *((cotangents[0] * grad).astype(grad.dtype) for grad in grads), None, None
 
-    sums = jax.custom_vjp(lambda *arrays: forward(*arrays)[0])  # The compiler drops the rest.
     sums.defvjp(forward, backward)
-    return sums(
-        head_VD.astype(jnp.float32), chunked(x_BTD), chunked(targets_BT), chunked(weights_BT)
-    )
+    return sums(head_VD.astype(jnp.float32), *map(chunked, (x_BTD, targets_BT, weights_BT)))
 
 
 def count_targets(cfg: ModelConfig, batch: Batch) -> dict[str, Array]:

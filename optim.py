@@ -11,10 +11,12 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
+from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
 from config import OptimConfig
 from model import Params, ParamSpec
+from plaintrain.nn import muon
 
 # --- Schedules ---
 
@@ -74,21 +76,30 @@ def _adafactor(table: Params) -> optax.GradientTransformation:
     return optax.GradientTransformation(init, update)
 
 
-def _muon(cfg: OptimConfig, table: Params) -> optax.GradientTransformation:
+def _muon(
+    cfg: OptimConfig, table: Params, mesh: Mesh | None, bf16: bool
+) -> optax.GradientTransformation:
     """Orthogonalised momentum for each of the blocks' matrices, and Adam for all else."""
 
     def last_two_axes(matrices: Params) -> Params:
         return jax.tree.map(lambda _: optax.contrib.MuonDimensionNumbers(-2, -1), matrices)
 
-    def sized_like_adam(updates: Params, _: Any) -> Params:
-        """To a root mean square of about 0.2, so that one rate serves both parts."""
-        return jax.tree.map(lambda update: update * 0.2 * max(update.shape[-2:]) ** 0.5, updates)
+    def direction(spec: ParamSpec, momentum: Any) -> Any:
+        """With a root mean square of about 0.2, so that one rate serves both parts."""
+        if spec.role != "matrix":
+            return momentum
+        update = muon.orthogonalised(momentum.astype("bfloat16" if bf16 else "float32"), spec, mesh)
+        return update.astype(jnp.float32) * 0.2 * max(spec.shape[-2:]) ** 0.5
 
-    muon = optax.chain(
-        optax.contrib.scale_by_muon(beta=cfg.muon_momentum, weight_dimension_numbers=last_two_axes),
-        optax.stateless(sized_like_adam),
+    matrices = (
+        optax.chain(  # optax keeps the momentum, and scales each matrix of it to a norm of 1.
+            optax.contrib.scale_by_muon(
+                ns_steps=0, beta=cfg.muon_momentum, weight_dimension_numbers=last_two_axes
+            ),
+            optax.stateless(lambda momenta, _: jax.tree.map(direction, table, momenta)),
+        )
     )
-    parts = {"muon": muon, "adam": optax.scale_by_adam(cfg.beta1, cfg.beta2, cfg.eps)}
+    parts = {"muon": matrices, "adam": optax.scale_by_adam(cfg.beta1, cfg.beta2, cfg.eps)}
     labels = jax.tree.map(lambda spec: "muon" if spec.role == "matrix" else "adam", table)
     return optax.partition(parts, labels)
 
@@ -118,16 +129,22 @@ def _without_frozen(table: Params, inner: Any) -> optax.GradientTransformation:
     return optax.GradientTransformation(lambda params: inner.init(_trained(table, params)), update)
 
 
-def make_optimizer(cfg: OptimConfig, table: Params, steps: int) -> optax.GradientTransformation:
-    """The optimizer for the parameters that `table` declares, over a run of `steps`."""
+def make_optimizer(
+    cfg: OptimConfig, table: Params, steps: int, mesh: Mesh | None = None, bf16: bool = False
+) -> optax.GradientTransformation:
+    """The optimizer for the parameters that `table` declares, over a run of `steps`.
+
+    Muon divides its products among the devices of `mesh`, and may take them in `bf16`.
+    """
     if any(spec.frozen for spec in jax.tree.leaves(table)):
-        return _without_frozen(table, make_optimizer(cfg, _trained(table, table), steps))
+        inner = make_optimizer(cfg, _trained(table, table), steps, mesh, bf16)
+        return _without_frozen(table, inner)
     direction = {
         "adamw": optax.scale_by_adam(cfg.beta1, cfg.beta2, cfg.eps),
         "sgd_agc": _adaptive_clip(cfg, table),
         "lion": optax.scale_by_lion(cfg.beta1, cfg.beta2),
         "adafactor": _adafactor(table),
-        "muon": _muon(cfg, table),
+        "muon": _muon(cfg, table, mesh, bf16),
     }[cfg.name]
     decays = jax.tree.map(lambda spec: spec.role in ("matrix", "embedding"), table)
     # The names are the keys of the optimizer's state in a checkpoint.

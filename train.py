@@ -31,10 +31,17 @@ from model import Batch, Params
 from plaintrain.hf import adapters
 from plaintrain.inputs import mixtures
 from plaintrain.nn import gradient_release
-from plaintrain.perf import advice, plan
-from plaintrain.runs import branches, predictions, scores, starts, summary
+from plaintrain.perf import advice, memory, plan
+from plaintrain.runs import branches, feeding, predictions, scores, starts, summary
 from plaintrain.runs.interrupts import Interrupts
-from plaintrain.runs.progress import Progress, best_params, checked, stored
+from plaintrain.runs.progress import (
+    Progress,
+    best_params,
+    checked,
+    restorable,
+    stored,
+    with_own_scale,
+)
 from plaintrain.runs.reporter import Reporter, profiled
 from plaintrain.runs.setup import Run, open_run
 from plaintrain.system import console, hosts, quiet
@@ -69,6 +76,7 @@ def _placed(cfg: Config, mesh: Mesh, tree: Any) -> Any:
 def init_state(cfg: Config, mesh: Mesh, params: Params | None = None) -> State:
     """The state before the first update, with `params`. What those lack is made in its shards."""
     optimizer = optim.make_optimizer(cfg.optim, model.param_table(cfg.model), steps=0)
+    scaled = utils.precision(cfg, mesh) == "fp16"
 
     @jax.jit
     def init(params: Params | None) -> State:
@@ -77,7 +85,7 @@ def init_state(cfg: Config, mesh: Mesh, params: Params | None = None) -> State:
             params=params,
             opt_state=optimizer.init(params),
             step=jnp.int32(0),
-            loss_scale=optim.init_loss_scale(cfg.optim) if cfg.precision == "fp16" else None,
+            loss_scale=optim.init_loss_scale(cfg.optim) if scaled else None,
         )
         return _placed(cfg, mesh, state)
 
@@ -127,6 +135,7 @@ def gradients(
     cfg: Config, mesh: Mesh, params: Params, batch: Batch, key: Array, loss_scale: ArrayLike = 1.0
 ) -> tuple[Params, Metrics]:
     """The gradient of the mean loss over all target tokens of `batch`, and the means to log."""
+    cfg = memory.fitted(cfg, mesh, batch)  # what to store, to unroll and to take in chunks
     # Devices and micro-batches hold different numbers of targets, so a mean of their means would
     # be wrong. Each divides its sum by the same count instead: the targets of an average device.
     counts = model.count_targets(cfg.model, batch)
@@ -166,34 +175,31 @@ def make_train_step(
 ) -> Callable[[State, Batch], tuple[State, Metrics]]:
     """One update in a run of `steps`. It reuses the memory of the state that it is given."""
     table = model.param_table(cfg.model)
-    optimizer = optim.make_optimizer(cfg.optim, optim._trained(table, table), steps)
+    bf16 = utils.precision(cfg, mesh) == "bf16"
+    optimizer = optim.make_optimizer(cfg.optim, optim._trained(table, table), steps, mesh, bf16)
 
     def update(trained: tuple, batch: Batch, key: Array, scale: ArrayLike) -> tuple[tuple, Metrics]:
         grads, metrics = gradients(cfg, mesh, trained[0], batch, key, scale)
         grads, weights = (optim._trained(table, tree) for tree in (grads, trained[0]))
         metrics["grad_norm"] = optax.tree.norm(grads)
 
-        def take(params: Params, opt_state: Any) -> tuple[Params, Any]:
-            updates, opt_state = optimizer.update(grads, opt_state, params)
-            return optax.apply_updates(params, updates), opt_state
-
-        def skip(params: Params, opt_state: Any) -> tuple[Params, Any]:
-            opt_state["rate"] = take(params, opt_state)[1]["rate"]  # The schedule goes by the step.
-            return params, opt_state
-
         # Both numbers come from all devices, so all take the update or all leave it out.
         finite = jnp.isfinite(metrics["loss"]) & jnp.isfinite(metrics["grad_norm"])
         with jax.named_scope("optimizer"):
-            weights, opt_state = lax.cond(finite, take, skip, weights, trained[1])
+            updates, opt_state = optimizer.update(grads, trained[1], weights)
+            skipped = weights, trained[1] | {"rate": opt_state["rate"]}  # The schedule goes on.
+            taken = optax.apply_updates(weights, updates), opt_state
+            weights, opt_state = optax.tree.where(finite, taken, skipped)
         return (optim._merged(trained[0], weights), opt_state), metrics
 
-    @partial(jax.jit, donate_argnames="state")
+    @partial(jax.jit, donate_argnames="state", compiler_options=utils.compiler_options(mesh))
     def train_step(state: State, batch: Batch) -> tuple[State, Metrics]:
         key = jax.random.fold_in(_key(cfg, _DROPOUT), state.step)
         trained, scale = (state.params, state.opt_state), state.loss_scale
         if cfg.gradient_release:
             inputs = trained, batch, key, _as_own, _mean_over_devices
-            trained, metrics = gradient_release.update(cfg, mesh, steps, *inputs)
+            fitted = memory.fitted(cfg, mesh, batch)
+            trained, metrics = gradient_release.update(fitted, mesh, steps, *inputs)
         elif scale:  # fp16
             trained, metrics = update(trained, batch, key, scale.value)
             scale, metrics = optim.adapt_loss_scale(cfg.optim, scale, metrics)
@@ -290,17 +296,17 @@ def _loop(
     def must_stop() -> bool:
         return interrupts.poll() or progress.out_of_patience(cfg)
 
-    own = data.host_rows(mesh, run.batch_size)
-    load = partial(data.train_batch, run.train_rows, run.batch_size, cfg.seed, only=own)
     if start == 0 < run.steps:  # A loss to see at once, since all held-out rows can take minutes.
-        report.first_batch(eval_step(state.params, next(data.prefetch([load(0)], mesh))))
+        own = data.host_rows(mesh, run.batch_size)
+        first = data.train_batch(run.train_rows, run.batch_size, cfg.seed, 0, only=own)
+        report.first_batch(eval_step(state.params, next(data.prefetch([first], mesh))))
     if start == 0 or start >= run.steps or progress.out_of_patience(cfg) or progress.evaluation_due:
         evaluate(start)
         report.start_clock()
 
-    end = start if must_stop() else run.steps
-    batches = data.prefetch(map(load, range(start, end)), mesh)
     unread: deque[tuple[int, Metrics]] = deque()
+    end, wait = start if must_stop() else run.steps, partial(report.wait_for_batch, unread)
+    batches = data.prefetch(feeding.batches(run, mesh, range(start, end)), mesh, wait)
     for step, batch in enumerate(profiled(run, batches, end - start), start + 1):
         state, metrics = train_step(state, batch)
         unread.append((step, metrics))
@@ -340,7 +346,7 @@ def _starting_point(run: Run, mesh: Mesh, checkpoints: Checkpoints) -> tuple[Sta
     """The latest sound checkpoint, else a fresh state."""
     cfg = run.cfg
     if checkpoints.latest is None and cfg.branch:
-        branches.copy_start(run, mesh, checkpoints, state_shapes)
+        branches.copy_start(run, mesh, checkpoints, state_shapes(cfg, mesh))
     if checkpoints.latest is None:
         return _fresh_state(run, mesh), Progress()
     if 0 < run.steps < checkpoints.latest:
@@ -348,10 +354,10 @@ def _starting_point(run: Run, mesh: Mesh, checkpoints: Checkpoints) -> tuple[Sta
             f"{run.out} has done {checkpoints.latest:,} steps, more than the {run.steps:,} asked "
             "for. Ask for more to extend it, or give another --out for a new run."
         )
-    state, counters = checkpoints.restore_latest(stored(cfg, state_shapes(cfg, mesh)), mesh)
+    state, counters = checkpoints.restore_latest(restorable(cfg, state_shapes(cfg, mesh)), mesh)
     if cfg.model.lora_rank:
         state = replace(state, params=optim._merged(_fresh_state(run, mesh).params, state.params))
-    return state, Progress.from_json(counters)
+    return with_own_scale(cfg, mesh, state), Progress.from_json(counters)
 
 
 def train(

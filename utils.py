@@ -37,6 +37,8 @@ _PRECISIONS = {
     "bf16": ("bfloat16", "default"),
     "fp16": ("float16", "default"),
 }
+# Products go to cuBLAS, each by itself: the results of merged ones have to be copied apart.
+_GPU_OPTIONS = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_dot_merger_threshold_mb": 0}
 _MEMORY_SECONDS = 1
 
 # --- The mesh ---
@@ -140,7 +142,11 @@ def precision(cfg: Config, mesh: Mesh) -> str:
     """`cfg.precision`, with "auto" settled for these devices."""
     if cfg.precision != "auto":
         return cfg.precision
-    return "fp32" if mesh.devices.flat[0].platform == "cpu" else "bf16"
+    if (device := mesh.devices.flat[0]).platform == "cpu":
+        return "fp32"
+    if 0 < attention.generation(device) < 8:  # A T4, P100 or V100 has no bf16.
+        return "fp32" if cfg.gradient_release else "fp16"  # That cannot scale the loss.
+    return "bf16"
 
 
 def attention_kernel(cfg: Config, mesh: Mesh) -> attention.KernelName:
@@ -159,11 +165,16 @@ def computing(cfg: Config, mesh: Mesh) -> Iterator[model.Compute]:
     """Inside, products have the precision that `cfg` asks for. It gives the rest of that too."""
     dtype, matmuls = _PRECISIONS[precision(cfg, mesh)]
     fsdp, kernel = fsdp_size(mesh), attention_kernel(cfg, mesh)
-    scan = partial(model._scan_layers, fused=fsdp == 1 and kernel != "xla")
+    scan = partial(model._scan_layers, sharded=fsdp > 1)
     seq, tensor = ring_size(mesh), _tensor_size(mesh)
-    on_cpu = mesh.devices.flat[0].platform == "cpu"
     with jax.default_matmul_precision(matmuls):
-        yield model.Compute(dtype, fsdp, scan, seq, kernel, on_cpu=on_cpu, tensor=tensor)
+        yield model.Compute(dtype, fsdp, scan, seq, kernel, tensor=tensor)
+
+
+def compiler_options(mesh: Mesh) -> dict[str, Any]:
+    """For the train step's jit. What XLA_FLAGS sets is left as it is."""
+    options = _GPU_OPTIONS if attention.generation(mesh.devices.flat[0]) else {}
+    return {k: v for k, v in options.items() if k not in os.environ.get("XLA_FLAGS", "")}
 
 
 def _can_check(cfg: Config, mesh: Mesh) -> bool:

@@ -7,6 +7,7 @@ import statistics
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from unittest import mock
 
 import jax
 import numpy as np
@@ -21,12 +22,14 @@ def gradient(experts: int, per_token: int, ragged: bool) -> Callable[[], float]:
     net = replace(cfg.model, vocab_size=1024, experts=experts, experts_per_token=per_token)
     net = net if experts else replace(net, mlp_width=per_token * net.mlp_width)
     ids = np.random.default_rng(0).integers(1024, size=(cfg.rows_on_cpu, cfg.seq_len))
-    ones, how = np.ones_like(ids), model.Compute(on_cpu=not ragged)
+    ones = np.ones_like(ids)
     batch = model.Batch(
         tokens=ids, targets=ids, weights=ones * 1.0, positions=ones.cumsum(1), segments=ones
     )
     params = model.init_params(net, jax.random.key(0))
-    step = jax.jit(jax.grad(lambda w, rows: model.objective(w, net, rows, how=how)[0]))
+    gradient = jax.jit(jax.grad(lambda w, rows: model.objective(w, net, rows)[0]))
+    with mock.patch("plaintrain.nn.experts.tuning", on_tpu=lambda: ragged):
+        step = gradient.lower(params, batch).compile()
 
     def seconds() -> float:
         start = time.perf_counter()

@@ -45,7 +45,9 @@ def run_until(folder: Path, moment: Callable[[], object]) -> bool:
 def result(folder: Path) -> tuple[bytes, list[dict[str, Any]]]:
     """The exported weights, and the metrics without their timings."""
     rows = map(json.loads, (folder / "run/metrics.jsonl").read_text().splitlines())
-    untimed = [row | dict.fromkeys(("step_time", "tokens_per_s", "mfu")) for row in rows]
+    untimed = [
+        row | dict.fromkeys(("step_time", "tokens_per_s", "data_wait", "mfu")) for row in rows
+    ]
     return (folder / "run/model/model.safetensors").read_bytes(), untimed
 
 

@@ -203,9 +203,8 @@ def norm(tree):
 
 
 def untimed(rows):
-    return [
-        {k: v for k, v in row.items() if k not in ("step_time", "tokens_per_s")} for row in rows
-    ]
+    timed = "step_time", "tokens_per_s", "data_wait"
+    return [{k: v for k, v in row.items() if k not in timed} for row in rows]
 
 
 def snapshot(folder):

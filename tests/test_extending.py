@@ -242,22 +242,56 @@ def test_the_gradient_follows_the_loss_of_a_token_in_every_precision(edited, dif
             jax.jit(jax.value_and_grad(partial(total, m._summed_loss), (0, 1)))(head, x)
             for m in (fork.model, model)
         )
-        assert actual[0] == pytest.approx(float(expected[0]), rel=1e-5)
+        evaluated = jax.jit(partial(total, fork.model._summed_loss))(head, x)
+        assert evaluated == pytest.approx(float(expected[0]), rel=1e-5)
+        assert actual[0] == pytest.approx(float(expected[0]), rel=error)  # Its logits are rounded.
         off, before = (norm(optax.tree.sub(r[1], expected[1])) for r in (actual, unedited))
         assert off < error * norm(expected[1]) < before / 5
 
 
-def test_the_unedited_loss_has_its_tuned_form_and_an_edited_one_no_whole_logits(edited):
-    def gradient(m, cfg):
-        head, x = np.zeros((20_000, 16), "f"), np.zeros((32, 64, 16), jnp.bfloat16)
-        rest = np.zeros((32, 64), int), np.ones((32, 64), "f")
-        return jax.jit(jax.grad(lambda *a: m._summed_loss(cfg, *a)[0], (0, 1))).lower(
-            head, x, *rest
-        )
+REWRITTEN = """--- model.py
+-    return jax.nn.logsumexp(logits_V) - target_logit
++    return FACTOR * -jax.nn.log_softmax(logits_V)[target]
+"""
 
-    assert "optimization_barrier" in gradient(model, GPT).as_text()
-    lowered = gradient(edited(RECIPES["Label smoothing"]).model, GPT)
-    assert "optimization_barrier" not in lowered.as_text()
+
+@pytest.mark.parametrize("factor", [1, 1e-3, 1e3])
+def test_fp16_keeps_small_and_large_gradients_after_an_edit_of_the_loss(edited, factor):
+    fork, head = edited(REWRITTEN.replace("FACTOR", str(factor))), np.zeros((3, 2), "f")
+    head[2, 0] = -19  # A probability of 3e-9 rounds to 0 in float16.
+    rest = np.ones((1, 500, 2), np.float16), np.zeros((1, 500), np.int32), np.ones((1, 500), "f")
+    grad = jax.grad(lambda w: fork.model._summed_loss(GPT, w, *rest)[0])(head)
+    expected = 500 * factor * np.array([-0.5, 0.5, np.exp(-19) / 2])
+    np.testing.assert_allclose(grad[:, 0], expected, rtol=0.01)
+
+
+CAPPED = """--- model.py
+-    return inner(x, head_VD)
++    return 2 * jnp.tanh(inner(x, 3 * head_VD) / 2)
+"""
+
+
+def test_an_edit_of_the_logits_reaches_the_gradient_in_bf16(edited):
+    fork, rng = edited(CAPPED), np.random.default_rng(0)
+    head, x = (
+        rng.normal(0.3, 0.1, (300, 16)).astype("f"),
+        rng.normal(size=(2, 40, 16)).astype(jnp.bfloat16),
+    )
+    targets, weights = rng.integers(300, size=(2, 40)), np.ones((2, 40), "f")
+
+    def by_hand(head):
+        logits = 2 * jnp.tanh(3 * x.astype("f") @ head.T / 2)
+        return optax.softmax_cross_entropy_with_integer_labels(logits, targets).sum()
+
+    actual = jax.grad(lambda w: fork.model._summed_loss(GPT, w, x, targets, weights)[0])(head)
+    assert norm(actual - jax.grad(by_hand)(head)) < 2**-7 * norm(actual)
+
+
+def test_an_edited_loss_has_no_whole_logits(edited):
+    summed = edited(RECIPES["Label smoothing"]).model._summed_loss
+    head, x = np.zeros((20_000, 16), "f"), np.zeros((32, 64, 16), jnp.bfloat16)
+    rest = np.zeros((32, 64), int), np.ones((32, 64), "f")
+    lowered = jax.jit(jax.grad(lambda *a: summed(GPT, *a)[0], (0, 1))).lower(head, x, *rest)
     assert lowered.compile().memory_analysis().temp_size_in_bytes < 32 * 64 * 20_000 * 4 / 4
 
 

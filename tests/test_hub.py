@@ -7,6 +7,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 from urllib.parse import unquote, urlsplit
 
 import numpy as np
@@ -175,10 +176,23 @@ def test_a_hub_that_refuses_or_does_not_answer_gets_one_message(hub, reachable, 
         train.main([*SMALL, "--data", "hf://datasets/no/such"])
 
 
-def opened(platform, *flags):
+def opened(platform, *flags, free_gb=1000):
     device = SimpleNamespace(platform=platform, device_kind=platform)
     mesh = SimpleNamespace(devices=np.array([device]), shape={}, size=1)
-    return open_run(parse_args([*flags, "--tokenizer", "bytes"]), mesh)
+    with mock.patch("shutil.disk_usage", lambda _: SimpleNamespace(free=free_gb * 1e9)):
+        return open_run(parse_args([*flags, "--tokenizer", "bytes"]), mesh)
+
+
+def test_a_default_corpus_that_cannot_fit_the_disk_is_refused_before_the_download(hub):
+    with pytest.raises(UserError, match=r"329 GB of disk .* room for 90\. Give a --cache-dir"):
+        opened("tpu", "--preset", "llama_7b", free_gb=90)
+    with pytest.raises(UserError, match="about 24 GB"):
+        opened("tpu", "--preset", "bart_base", free_gb=20)
+    assert not hub.fetched and not Path("runs").exists()
+    (held := Path("cache/tokens-0/tokens.bin")).parent.mkdir(parents=True)
+    with held.open("wb") as file:  # As after a start that was cut short.
+        file.truncate(5 * 10**9)
+    assert opened("tpu", "--preset", "bart_base", free_gb=20).text.train.documents
 
 
 @pytest.mark.parametrize(

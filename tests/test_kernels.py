@@ -3,6 +3,7 @@
 import re
 from dataclasses import replace
 from functools import partial
+from pydoc_data.topics import topics
 from types import SimpleNamespace
 
 import jax
@@ -12,12 +13,24 @@ import optax
 import pytest
 
 import attention
+import convert
 import model
 import train
 import utils
-from config import PRESETS, Config, ModelConfig, UserError
-from helpers import FAMILIES, FLORENCE, LWM, assert_trees_close, norm, random_params, uneven_batch
-from plaintrain.nn import splash
+from config import PRESETS, Config, ModelConfig, OptimConfig, UserError
+from helpers import (
+    FAMILIES,
+    FLORENCE,
+    LWM,
+    assert_trees_close,
+    decoder_batch,
+    norm,
+    published,
+    random_params,
+    uneven_batch,
+)
+from plaintrain.inputs.tokenizer import load_tokenizer
+from plaintrain.nn import splash, tuning
 from plaintrain.perf import plan
 from test_ring import around_a_ring, attend, inputs, output_and_gradients, segments_of
 
@@ -57,7 +70,7 @@ def gradients(cfg, **mesh):
 def test_a_step_with_splash_has_the_gradients_of_one_without(family, mesh):
     """With it JAX does not check what differs between devices, so a wrong scale would be silent."""
     layers = {"decoder_layers": 1, "encoder_layers": int(family == "bart")}
-    cfg = Config(model=replace(FAMILIES[family], **layers, unroll_if_fused=True))
+    cfg = Config(model=replace(FAMILIES[family], **layers))
     plain, arguments = gradients(cfg)
     fused, _ = gradients(replace(cfg, attention="splash"), **mesh)
     assert_trees_close(fused(*arguments), plain(*arguments), 1e-5)
@@ -68,7 +81,7 @@ def test_what_cudnn_is_asked_for_is_dense_attention(causal, keys, monkeypatch):
     real = jax.nn.dot_product_attention
 
     def on_the_cpu(q, k, v, *, implementation, **options):
-        assert implementation == "cudnn" and q.shape[1] % 2 == k.shape[1] % 2 == 0
+        assert implementation == "cudnn" and q.shape[1] % 128 == k.shape[1] % 128 == 0
         return real(q, k, v, **options)
 
     monkeypatch.setattr(jax.nn, "dot_product_attention", on_the_cpu)
@@ -150,7 +163,9 @@ def test_cudnn_accepts_the_shapes_forwards_and_backwards(an_ampere_card):
         ("NVIDIA H100 9.0", "fp32", {}, "xla"),
         ("NVIDIA H100 9.0", "bf16", {"ring": 2}, "xla"),
         ("NVIDIA H100 9.0", "bf16", {"length": 16384}, "xla"),
-        ("NVIDIA H100 9.0", "bf16", {"cfg": ModelConfig(heads=3)}, "xla"),
+        ("NVIDIA H100 9.0", "bf16", {"cfg": ModelConfig(heads=3)}, "cudnn"),
+        ("NVIDIA H100 9.0", "bf16", {"cfg": ModelConfig(heads=2)}, "xla"),
+        ("NVIDIA A100 8.0", "bf16", {"cfg": ModelConfig(heads=3)}, "xla"),
         ("NVIDIA T4 7.5", "fp16", {}, "xla"),
     ],
 )
@@ -169,11 +184,52 @@ def test_splash_is_refused_where_it_does_not_compile():
         )
 
 
-@pytest.mark.parametrize("spread", [0.1, 3])
-def test_the_loss_in_bf16_is_that_of_its_rounded_inputs(spread):
+@pytest.mark.parametrize(
+    ("kind", "flags", "expected"),
+    [
+        ("Tesla T4 7.5", {}, "fp16"),
+        ("Tesla P100-PCIE-16GB 6.0", {}, "fp16"),
+        ("Tesla V100-SXM2-16GB 7.0", {"precision": "bf16"}, "bf16"),
+        ("NVIDIA GeForce RTX 2080 7.5", {"gradient_release": True}, "fp32"),
+        ("NVIDIA A100 8.0", {}, "bf16"),
+        ("AMD Instinct MI300X gfx", {}, "bf16"),
+    ],
+)
+def test_the_precision_follows_the_card(kind, flags, expected):
+    device = SimpleNamespace(platform="gpu", device_kind=kind, compute_capability=kind[-3:])
+    cfg = Config(optim=OptimConfig(clip_norm=0), **flags)
+    assert utils.precision(cfg, SimpleNamespace(devices=np.array([device]))) == expected
+
+
+@pytest.mark.parametrize("family", ["bart", "moe"])
+def test_the_forms_for_a_tpu_compute_what_the_others_do(family, monkeypatch):
+    cfg = Config(model=replace(FAMILIES[family], decoder_layers=1, dropout=0.1))
+    plain, arguments = gradients(cfg)
+    expected = plain(*arguments)
+    monkeypatch.setattr(tuning, "on_tpu", lambda: True)
+    for_a_tpu, _ = gradients(cfg)
+    text = for_a_tpu.trace(*arguments).lower(lowering_platforms=("tpu",)).as_text()
+    assert ("ragged_dot" in text) == (family == "moe")
+    assert_trees_close(for_a_tpu(*arguments), expected, 1e-5)
+
+
+def test_the_forms_go_by_the_mesh_and_not_by_this_machine():
+    chip, seen = jax.sharding.AbstractDevice("TPU v5 lite", 1, "tpu"), []
+    mesh = jax.sharding.AbstractMesh((1,), ("data",), abstract_device=chip)
+    traced = jax.shard_map(
+        lambda: seen.append(tuning.on_tpu()), mesh=mesh, in_specs=(), out_specs=None
+    )
+    jax.eval_shape(traced)
+    assert seen == [True] and not tuning.on_tpu()
+
+
+@pytest.mark.parametrize("shared", [0, -100])
+def test_logits_in_bf16_keep_the_loss_and_its_gradient_wherever_they_lie(shared):
+    """The twin of the test on GPT-2, whose logits all lie near -100."""
     rng = np.random.default_rng(0)
-    head, x = (rng.normal(size=s).astype(jnp.bfloat16) for s in ((300, 16), (2, 40, 16)))
-    head = (head * spread).astype(jnp.bfloat16).astype(np.float32)
+    head, x = (rng.normal(size=s).astype(jnp.bfloat16) for s in ((300, 16), (8, 250, 16)))
+    head[:, 0], x[..., 0] = shared, 1
+    head, cfg = head.astype(np.float32), ModelConfig(loss_chunk=512)
     best = (x.astype(np.float32) @ head.T).argmax(-1)
     targets, weights = np.where(rng.random(best.shape) < 0.5, best, 7), np.ones(best.shape)
 
@@ -182,13 +238,40 @@ def test_the_loss_in_bf16_is_that_of_its_rounded_inputs(spread):
         return optax.softmax_cross_entropy_with_integer_labels(logits, targets).sum()
 
     def chunked(head):
-        return model._summed_loss(ModelConfig(loss_chunk=32), head, x, targets, weights)
+        return model._summed_loss(cfg, head, x, targets, weights)
 
-    (total, correct), grad = jax.jit(jax.value_and_grad(chunked, has_aux=True))(head)
     expected, its_grad = jax.value_and_grad(whole)(head)
+    total, correct = jax.jit(chunked)(head)  # Without a gradient, no logit is rounded.
     assert float(total) == pytest.approx(float(expected), rel=1e-5)
     assert correct == (targets == best).sum()
+    (total, correct), grad = jax.jit(jax.value_and_grad(chunked, has_aux=True))(head)
+    assert abs(total - expected) / targets.size < 0.002
+    assert abs(correct - (targets == best).sum()) / targets.size < 0.015
     assert norm(grad - its_grad) < 2**-8 * norm(its_grad)
+
+
+def test_equal_logits_share_the_point_for_a_right_guess():
+    head, x = np.array([[1.0], [1], [0]], "f"), np.ones((1, 3, 1), "f")
+    targets, weights = np.array([[0, 1, 2]]), np.ones((1, 3), "f")
+    assert model._summed_loss(ModelConfig(), head, x, targets, weights)[1] == 0.5 + 0.5 + 0
+
+
+def test_gpt2s_published_weights_keep_their_loss_in_a_bf16_step():
+    folder = published("openai-community/gpt2")
+    net, words = convert.load_config(folder), load_tokenizer(str(folder), for_decoder=True)
+    ids = words.backend.encode(" ".join(topics["exceptions"].split())).ids
+    arguments = (
+        convert.load_params(folder, net),
+        decoder_batch([[ids[:257]]], 256),
+        jax.random.key(0),
+    )
+    cfg, mesh = Config(model=replace(net, dropout=0)), utils.make_mesh(jax.devices()[:1])
+
+    def loss(precision):
+        step = partial(train.gradients, replace(cfg, precision=precision), mesh)
+        return float(jax.jit(lambda *inputs: step(*inputs)[1]["loss"])(*arguments))
+
+    assert 2 < (exact := loss("fp32")) < 5 and abs(loss("bf16") - exact) < 0.008
 
 
 def test_in_bf16_matrices_are_gathered_in_bf16_and_their_gradients_added_in_float32():

@@ -51,7 +51,7 @@ def python(code, executable=sys.executable, **env):
     [
         (SMALL, "xla", ""),
         (SMALL_GPT, "xla", ""),
-        ([*SMALL, "--precision", "bf16"], "splash", "splash half_precision_loss"),
+        ([*SMALL, "--precision", "bf16"], "splash", "splash narrow_head"),
     ],
     ids=["bart", "gpt", "bart on a tpu"],
 )
@@ -67,6 +67,7 @@ def test_a_plain_batch_and_step_enter_few_files(corpus_file, flags, kernel, othe
     finally:
         sys.setprofile(None)
     ours = {path.stem for path in SOURCES if str(path) in entered} - {"__init__", "attention"}
+    ours -= {"joined", "memory", "tuning"}  # The store's files, and layouts that change no result.
     assert ours == {"train", "model", "data", "utils", "config", "optim", *others.split()}
     assert len(list(ROOT.glob("*.py"))) == 11
 

@@ -11,7 +11,7 @@ import model
 import optim
 import utils
 from config import OPTIMIZERS, PRESETS, OptimConfig, parse_args
-from helpers import FAMILIES, MODEL, assert_trees_close, random_params
+from helpers import FAMILIES, MODEL, assert_trees_close, norm, random_params
 
 COSINE = [0.1 + 0.9 * (1 + np.cos(np.pi * n / 6)) / 2 for n in range(1, 7)]
 
@@ -118,3 +118,28 @@ def test_sgd_agc_clips_each_unit_of_each_layer_by_its_own_weights():
     optimizer = optim.make_optimizer(OPTIMIZERS["sgd_agc"], model.param_table(MODEL), 100)
     actual, _ = jax.jit(optimizer.update)(grads, optimizer.init(params), params)
     np.testing.assert_allclose(actual["decoder"]["layers"]["mlp"]["up"]["weight"], expected, 1e-5)
+
+
+def muon_step(mesh, bf16=False):
+    """A compiled update of three layers with four experts, and its result."""
+    net = replace(FAMILIES["moe"], decoder_layers=3, experts=4)
+    recipe, params = OptimConfig(name="muon", lr=1, warmup_steps=0), random_params(net)
+    optimizer = optim.make_optimizer(recipe, model.param_table(net), 1, mesh, bf16)
+    inputs = random_params(net, seed=1), optimizer.init(params), params
+    if mesh:
+        inputs = jax.device_put(inputs, utils.shardings(inputs, net, mesh))
+    compiled = jax.jit(lambda *inputs: optimizer.update(*inputs)[0]).lower(*inputs).compile()
+    return compiled, compiled(*inputs)
+
+
+@pytest.mark.parametrize("layout", [{}, {"fsdp": 8}, {"fsdp": 2, "tensor": 2}], ids=str)
+def test_devices_divide_muons_products_and_get_the_same_update(layout):
+    (alone, expected), (shared, actual) = muon_step(None), muon_step(utils.make_mesh(**layout))
+    assert_trees_close(actual, expected, 1e-5)
+    # Of 3 matrices a device has 1, and of the experts' 12 it has 2.
+    assert shared.cost_analysis()["flops"] < alone.cost_analysis()["flops"] / 4
+
+
+def test_muon_in_bf16_points_where_it_does_in_float32():
+    exact, rounded = (muon_step(None, bf16)[1]["decoder"]["layers"] for bf16 in (False, True))
+    assert 0 < norm(optax.tree.sub(rounded, exact)) < 0.05 * norm(exact)

@@ -1,6 +1,7 @@
-"""--plan through the real TPU compiler, advice on memory, mfu, the profile and the cache."""
+"""--plan through the real compilers, advice on memory, mfu, the profile and the cache."""
 
 import importlib.util
+import os
 import re
 import sys
 from dataclasses import replace
@@ -31,11 +32,14 @@ from helpers import (
     uneven_batch,
 )
 from plaintrain.hf import configs
-from plaintrain.perf import flops, hlo, plan
+from plaintrain.perf import flops, h100, hlo, plan
 from plaintrain.runs.setup import open_run
 
 needs_the_compiler = pytest.mark.skipif(
     importlib.util.find_spec("libtpu") is None, reason="jax[tpu] is not installed"
+)
+needs_nvidias = pytest.mark.skipif(
+    importlib.util.find_spec("jax_plugins") is None, reason="JAX's CUDA plugin is not installed"
 )
 ONE_LAYER = "--model.decoder-layers 1 --tokenizer bytes --batch-size 4"
 ONE_STAGE = "widths 32", "depths 1", "heads 2", "groups 2", "kernels 7", "strides 8", "paddings 3"
@@ -43,6 +47,104 @@ ONE_STAGE = "widths 32", "depths 1", "heads 2", "groups 2", "kernels 7", "stride
 
 def planned(flags):
     return run_script(*flags.split(), devices=1, XLA_FLAGS="", HF_HUB_OFFLINE="1")
+
+
+def on_h100s(flags, **env):
+    """What it prints, and the compiled step."""
+    dump = "--xla_dump_to=dump --xla_dump_hlo_module_re=jit_train_step"
+    done = run_script(*f"{ONE_LAYER} --preset {flags}".split(), devices=1, XLA_FLAGS=dump, **env)
+    texts = [path.read_text() for path in Path("dump").glob("*gpu_after_optimizations.txt")]
+    return done, "".join(texts)
+
+
+@needs_nvidias
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("bart_tiny --model.encoder-layers 1 --plan h100:1", "bf16, cudnn.*collectives: none"),
+        ("gpt_fast_tiny --plan H100:2 --mesh.fsdp 2", "2 x NVIDIA H100.*muon.*all-to-all: "),
+        (
+            "llama_tiny --plan h100:4 --mesh.fsdp 2 --mesh.tensor 2",
+            "all-gather: .*reduce-scatter: ",
+        ),
+        ("moe_tiny --plan h100:2 --precision fp16", "fp16, cudnn.*all-reduce: "),
+        ("lwm_tiny --plan h100:2 --mesh.seq 2", "ring of 2, xla.*collective-permute: "),
+        (" --model.image-".join(["florence_tiny --plan h100:1", *ONE_STAGE]), "pictures of 32"),
+    ],
+    ids=lambda value: value.split()[0],
+)
+def test_a_small_model_of_each_family_compiles_for_h100s_without_data(flags, expected):
+    done, text = on_h100s(flags)
+    assert (done.returncode, done.stderr) == (0, ""), done
+    assert re.search(expected, done.stdout, re.DOTALL) and "peak memory: " in done.stdout
+    names = "floor", "products", "attention", "the rest"
+    floor, *parts = (float(re.search(f"{name}: (\\S+) ms", done.stdout)[1]) for name in names)
+    assert floor > 0 and floor == pytest.approx(sum(parts), abs=0.2)
+    assert "__cublas" in text and ("__cudnn$fmha" in text) == ("cudnn" in done.stdout)
+    assert [path.name for path in Path().iterdir()] == ["dump"]
+
+
+@needs_nvidias
+def test_in_a_scan_cudnn_runs_forwards_once_and_gives_the_mask_no_gradient():
+    done, text = on_h100s("gpt_tiny --model.decoder-layers 3 --model.no-unroll --plan h100:1")
+    assert "layers scanned, remat light" in done.stdout, done
+    forwards, backwards = sorted(
+        (op for op in hlo.operations(text) if "__cudnn$fmha" in op.line),
+        key=lambda op: "Backward" in op.line,
+    )
+    assert forwards.times == backwards.times == 3
+    assert [axes for _, axes in hlo.arrays(backwards.result)][:-1] == [[4, 4, 128, 16]] * 3
+
+
+@needs_nvidias
+def test_a_plan_that_does_not_fit_a_card_fails_with_one_message_and_its_advice_works():
+    flags = "gpt_tiny --model.vocab-size 4194304 --model.width 1024 --seq-len 8 --plan h100:4"
+    done, _ = on_h100s(flags)
+    assert done.returncode == 1 and done.stderr.startswith("error: the step does not fit"), done
+    assert "These would help:\n  --mesh.fsdp 4:" in done.stderr and "state: 48.0" in done.stdout
+    done, _ = on_h100s(f"{flags} --mesh.fsdp 4", XLA_PYTHON_CLIENT_MEM_FRACTION="0.92")
+    assert done.returncode == 0 and "capacity: 72.78 GiB" in done.stdout, done
+
+
+def test_without_nvidias_compiler_a_plan_says_what_to_install(monkeypatch):
+    monkeypatch.setattr(jax._src.xla_bridge, "_topology_factories", {})
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    with pytest.raises(train.UserError, match=r'pip install "jax\[cuda13\]"'), h100.stand_ins(1):
+        pass
+
+
+@pytest.mark.parametrize("target", ["h100", "h100:0", "a100:8", "h100:100000"])
+def test_a_plan_for_no_known_devices_is_refused(target):
+    with pytest.raises(SystemExit, match=r"not a TPU slice or a number of H100s.*h100:8"):
+        train.main(["--preset", "gpt_tiny", "--plan", target])
+
+
+LOOP = """%sum (a: f32[1000,1000]) -> f32[1000] {
+  %a = f32[1000,1000]{1,0} parameter(0)
+  %row = f32[1,1000]{1,0} slice(%a), slice={[0:1], [0:1000]}
+  ROOT %r = f32[1000]{0} reduce(%row), dimensions={0}
+}
+
+%body (x: bf16[5000,3000]) -> bf16[5000,5000] {
+  %x = bf16[5000,3000]{1,0} parameter(0)
+  ROOT %y = (bf16[5000,5000]{1,0}, s8[99999999]{0}) custom-call(%x, %x), custom_call_target=\
+"__cublas$lt$matmul", backend_config={"lhs_contracting_dimensions":["1"]}
+}
+
+ENTRY %main (w: f32[1000,1000]) -> f32[1000] {
+  %w = f32[1000,1000]{1,0} parameter(0)
+  %c = f32[1000,1000]{1,0} copy(%w)
+  %l = () while(%c), body=%body, backend_config={"known_trip_count":{"n":"7"}}
+  ROOT %f = f32[1000]{0} fusion(%c), kind=kInput, calls=%sum
+}"""
+
+
+def test_the_floor_of_a_small_program_is_what_a_pencil_gives():
+    products = 7 * (2 * 5000 * 5000 * 3000 / 750e12 + 2e-6)
+    rest = (8e6 + 8000) / 3e12 + 2 * 2e-6
+    assert h100.floor(LOOP) == pytest.approx(
+        {"products": products, "attention": 0, "the rest": rest}
+    )
 
 
 @needs_the_compiler

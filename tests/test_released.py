@@ -14,6 +14,7 @@ from helpers import SMALL, SMALL_GPT, metrics_of
 from plaintrain.runs import folders
 
 RELEASED = json.loads((Path(__file__).parent / "stored/94b7b8e.json").read_text())
+CHOSEN = [f"model.{name}" for name in ("remat", "unroll_if_fused", "loss_chunk")]  # by the memory
 ONE_STAGE = "widths 8", "depths 1", "heads 2", "groups 2", "kernels 7", "strides 4", "paddings 3"
 IMAGES = " --model.image-".join(["--data pictures --eval-data pictures", "size 16", *ONE_STAGE])
 RUNS = {
@@ -48,6 +49,7 @@ def flat(settings):
 def test_a_preset_keeps_its_numbers_and_its_default_folder(name):
     then, now = RELEASED["presets"][name], flat(json.loads(json.dumps(asdict(PRESETS[name]))))
     expected = RELEASED["defaults"] | then["settings"]
+    expected = {key: value for key, value in expected.items() if key not in CHOSEN}
     assert {key: now[key] for key in expected} == expected
     assert folders.find(PRESETS[name]) == Path(then["folder"])
 

@@ -189,6 +189,7 @@ def test_metrics_are_filed_under_the_step_that_made_them():
         tokens += batch.weights.sum()
         if row := logged.get(number):
             assert row.pop("tokens_per_s") > 0 and row.pop("step_time") > 0
+            assert 0 <= row.pop("data_wait") <= 1
             assert row["learning_rate"] == pytest.approx(run.cfg.optim.lr * number / 50)
             expected = {name: float(value) for name, value in metrics.items()}
             assert row == pytest.approx(expected | {"step": number, "tokens": tokens})
@@ -265,3 +266,16 @@ def test_bart_base_as_init_already_denoises(bart_base):
     assert "139,420,416 parameters" in done.stdout, done.stderr
     (row,) = metrics_of("run")
     assert row["eval_loss"] < 3 and row["eval_accuracy"] > 0.5
+
+
+def test_under_auto_a_run_goes_on_from_a_card_with_bf16_to_one_without_and_back(monkeypatch):
+    def on(precision, steps, *flags):
+        monkeypatch.setattr(utils, "precision", lambda *_: precision)
+        return run_gpt("--steps", steps, "--out", "run", *flags)
+
+    assert on("bf16", 1).loss_scale is None
+    assert on("fp16", 2).loss_scale.streak == 1
+    assert on("fp16", 3).loss_scale.streak == 2
+    state = on("bf16", 4)
+    assert state.loss_scale is None and state.opt_state["direction"].count == 4
+    assert on("fp16", 4, "--branch", "run@3", "--out", "branch").loss_scale.streak == 3

@@ -56,7 +56,7 @@ class Joined:
         content, size = _map(file.path, file.offset, self), np.dtype(file.dtype).itemsize
         if file.sums:
             sums = _map(file.sums, 0, self).view("<u4")
-            for block in np.unique(index * size // BLOCK).tolist():
+            for block in set((index // (BLOCK // size)).tolist()):
                 if zlib.crc32(content[block * BLOCK : (block + 1) * BLOCK].data) != sums[block]:
                     raise damaged(file.path.parent, f"{file.path.name} fails its checksum")
         return np.add(
@@ -64,8 +64,10 @@ class Joined:
         )
 
     def __getitem__(self, index: np.ndarray) -> np.ndarray:
-        values: np.ndarray = np.empty(len(index), self._dtype)
         numbers = self.starts.searchsorted(index, "right") - 1
+        if len(index) and (numbers == numbers[0]).all():  # as nearly every row is
+            return self._read(self.files[numbers[0]], index - self.starts[numbers[0]])
+        values: np.ndarray = np.empty(len(index), self._dtype)
         order = numbers.argsort(kind="stable")
         for inside in np.split(order, 1 + np.flatnonzero(np.diff(numbers[order]))):
             if len(inside):

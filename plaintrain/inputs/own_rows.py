@@ -42,7 +42,7 @@ def _checked(cfg: Config, row: Any) -> Any:
     return row
 
 
-_KIND = replace(
+KIND = replace(
     kinds.TEXT,
     rows=lambda cfg, rows, *_: replace(rows, build=lambda *args: _checked(cfg, rows.build(*args))),
     describe=lambda _, count: f"{count:,} rows of the caller's",
@@ -66,4 +66,4 @@ def prepare(cfg: Config, rows: Rows, held_out: Rows | None) -> Prepared:
         "eval_data": "".join(cfg.eval_data),
         "tokenizer": _fingerprint(words),
     }
-    return Prepared(tokenizer=words, train=rows, held_out=held_out, fingerprints=hashes, kind=_KIND)
+    return Prepared(tokenizer=words, train=rows, held_out=held_out, fingerprints=hashes, kind=KIND)

@@ -4,7 +4,6 @@ A piece is a file, a range of a large one or a few small ones. It is a token sto
 by its content, so it survives a kill, and serves any corpus that has the same file.
 """
 
-import os
 import shutil
 import threading
 import time
@@ -27,6 +26,7 @@ from plaintrain.inputs.encoder import Documents, Encoder
 from plaintrain.inputs.readers import Reading
 from plaintrain.inputs.spans import PART_BYTES, Span, of_file
 from plaintrain.inputs.tokenizer import Tokenizer
+from plaintrain.system import workers
 from utils import cache_folder, progress_bar
 
 _LEAST_FOR_WORKERS = 2**24  # bytes; for less, starting them takes longer than it saves
@@ -68,17 +68,6 @@ def _in_a_worker(folder: Path, job: Job, spans: Sequence[Span], *backend: Any) -
     write(folder, replace(job, tokenizer=encoder.tokenizer), spans, encoder)
 
 
-def _end_with(parent: int) -> None:
-    """A worker would outlive a parent that is killed."""
-
-    def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(_POLL_SECONDS)
-        os._exit(1)
-
-    threading.Thread(target=watch, daemon=True).start()
-
-
 class _Workers:
     """Processes that write pieces, started when needed. With a `count` of 0, this one does."""
 
@@ -95,11 +84,7 @@ class _Workers:
             return lambda folder, spans: write(folder, job, spans, encoder)
         threads = str(max(loky.cpu_count() // self.count, 1))
         env = dict.fromkeys(["RAYON_NUM_THREADS", "FASTOKENS_BPE_THREADS"], threads)
-        env |= {"JAX_PLATFORMS": "cpu", "OPENBLAS_NUM_THREADS": "1"}
-        # Unlike multiprocessing's, these neither inherit the devices nor run the user's script.
-        pool = loky.ProcessPoolExecutor(
-            self.count, initializer=_end_with, initargs=[os.getpid()], env=env
-        )
+        pool = workers.pool(self.count, env)
         self._stack.callback(pool.shutdown, kill_workers=True)
         light = replace(job, tokenizer=replace(job.tokenizer, backend=None))  # type: ignore[arg-type]
         layout = backend.to_str(), backend.encode_special_tokens

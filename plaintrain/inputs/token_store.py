@@ -103,8 +103,6 @@ def _array(files: Sequence[joined.Flat], dtype: type, at_once: bool) -> Any:
     for file in files:
         if file.sums and file.sums.read_bytes() != joined.sums_of(file.path):
             raise joined.damaged(file.path.parent, f"{file.path.name} fails its checksum")
-    if len(files) == 1 and files[0].length:
-        return np.asarray(np.memmap(files[0].path, files[0].dtype, "r"))
     return joined.Joined([file._replace(sums=None) for file in files], dtype)
 
 

@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 
 from config import ModelConfig
-from plaintrain.nn import long_rows
+from plaintrain.nn import long_rows, tuning
 
 # B batch, T length, D model width, E experts, X experts a token, A assignments (B * T * X),
 # N blocks of C of them
@@ -34,7 +34,7 @@ def apply(
     probs_BTE, chosen_BTX = route(w["router"]["weight"], x_BTD, cfg.experts_per_token)
     balance_B = load_balance(probs_BTE, chosen_BTX, real_BT, compute.seq)
     mixed = partial(mix, lambda x_AD, sizes_E: mlp(x_AD, partial(linear, sizes_E)))
-    if compute.on_cpu and chosen_BTX.size >= 16 * cfg.experts:
+    if not tuning.on_tpu() and chosen_BTX.size >= 16 * cfg.experts:
         mixed = partial(_mix_in_blocks, mlp)
     return long_rows.in_chunks(mixed, cfg.mlp_chunk, x_BTD, probs_BTE, chosen_BTX), balance_B
 

@@ -1,9 +1,7 @@
 """What to say when a step does not fit: the same for --plan and for a real run."""
 
 import math
-import os
 import re
-import resource
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,13 +9,11 @@ from itertools import compress
 from typing import Any
 
 import jax
-import numpy as np
 from jax.sharding import Mesh
 
-import model
 import utils
 from config import Config, UserError
-from plaintrain.perf import flops
+from plaintrain.perf import memory
 
 _UNITS = {"K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
 
@@ -42,7 +38,7 @@ def _for_the_state(cfg: Config, mesh: Mesh) -> list[str]:
         ),
         "more devices, with --mesh.fsdp 0": shards == rings,
         "--gradient-release --optim.clip-norm 0: one layer's gradient at a time": (
-            not cfg.gradient_release and cfg.precision != "fp16" and cfg.accum == 1
+            not cfg.gradient_release and utils.precision(cfg, mesh) != "fp16" and cfg.accum == 1
         ),
         "--optim.name adafactor: hardly any optimizer state, but another result": (
             cfg.optim.name not in ("adafactor", "sgd_agc")
@@ -68,6 +64,9 @@ def _for_activations(cfg: Config, mesh: Mesh, rows: int) -> list[str]:
         "--precision bf16: activations of half the size": (
             utils.precision(cfg, mesh) in ("fp32", "tf32")
         ),
+        "XLA_PYTHON_CLIENT_MEM_FRACTION=0.92 in the environment: JAX takes only 75% of a card": (
+            mesh.devices.flat[0].platform == "gpu" and memory.card_share() == 0.75
+        ),
         "a lower --batch-size or --seq-len" if each > 1 else "a lower --seq-len": True,
     }
     return [mend for mend, applies in mends.items() if applies]
@@ -83,20 +82,16 @@ def _advice(cfg: Config, mesh: Mesh, rows: int, size: str, held: float, state_fi
     )
 
 
-def _for_memory(cfg: Config, mesh: Mesh, rows: int, state: Any, error: BaseException) -> str:
-    held, needed, chip = (
-        bytes_a_device(state),
-        bytes_needed(error),
-        flops.chip(mesh.devices.flat[0]),
-    )
-    room = ((chip and chip.gib) or 0) * 2**30 or needed or math.inf
-    size = f"it needs {needed / 2**30:.1f} GiB" if needed else str(error).splitlines()[0][:200]
-    # The gradient is as large as the weights.
-    return _advice(cfg, mesh, rows, size, held, held + bytes_a_device(state.params) > room / 2)
-
-
 class OutOfMemory(UserError):
-    """The step does not fit. Its cause is what JAX raised."""
+    """The step does not fit. Its cause, if it has one, is what JAX raised."""
+
+
+def too_large(cfg: Config, mesh: Mesh, rows: int, state: Any, needed: float | str) -> OutOfMemory:
+    """The error for a step that takes `needed` bytes, or of which JAX has said only that text."""
+    held, room = bytes_a_device(state), memory.capacity(mesh) or math.inf
+    size = needed if isinstance(needed, str) else f"it needs {needed / 2**30:.1f} GiB"
+    state_first = held + bytes_a_device(state.params) > room / 2  # with the gradient
+    return OutOfMemory(_advice(cfg, mesh, rows, size, held, state_first))
 
 
 @contextmanager
@@ -107,34 +102,19 @@ def on_memory(cfg: Config, mesh: Mesh, rows: int, state: Any) -> Iterator[None]:
     except (jax.errors.JaxRuntimeError, ValueError) as error:
         if not re.search("RESOURCE_EXHAUSTED|Out of memory allocating", str(error)):
             raise
-        raise OutOfMemory(_for_memory(cfg, mesh, rows, state, error)) from error
-
-
-def _host_bytes() -> float:
-    limits = [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_DATA, resource.RLIMIT_AS)]
-    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return min([installed, *(limit for limit in limits if limit > 0)])
+        needed = bytes_needed(error) or str(error).splitlines()[0][:200]
+        raise too_large(cfg, mesh, rows, state, needed) from error
 
 
 def refuse_the_hopeless(cfg: Config, mesh: Mesh, rows: int, length: int) -> None:
     """Raise if even a lower bound on the memory is too much, for a batch of `rows` by `length`."""
-    net, moments = cfg.model, {"adamw": 2, "lion": 1, "muon": 1}.get(cfg.optim.name, 0)
-    if 20 * rows * length / jax.process_count() > _host_bytes():
+    if 20 * rows * length / jax.process_count() > memory.host_bytes():
         raise OutOfMemory("one batch is larger than the memory; lower --batch-size or --seq-len.")
-    specs = jax.tree.leaves(model.param_table(net))
-    shards = utils.fsdp_size(mesh) * utils._tensor_size(mesh)
-    sizes = [np.dtype(s.dtype).itemsize + 4 * moments * (not s.frozen) for s in specs]
-    held = sum(size * math.prod(s.shape) for size, s in zip(sizes, specs, strict=True)) / shards
-    stores_products = net.remat != "full" and length <= net.mlp_chunk and not cfg.gradient_release
-    vectors = 1 if cfg.steps == 0 else net.decoder_layers * (4 if stores_products else 1)
-    tokens, size = (
-        rows * length / (mesh.size * cfg.micro_batches),
-        2 + 2 * ("32" in utils.precision(cfg, mesh)),
-    )
-    activations, device = tokens * vectors * net.width * size, jax.local_devices()[0]
-    room = (device.memory_stats() or {}).get("bytes_limit", math.inf)
-    if mesh.devices.flat[0].platform == "cpu":
-        room = _host_bytes() * jax.process_count() / mesh.size
+    net, held, room = cfg.model, memory.state_bytes(cfg, mesh), memory.capacity(mesh) or math.inf
+    stores_products = net.remat in ("none", "light") and not cfg.gradient_release
+    vectors = net.decoder_layers * (4 if stores_products and length <= net.mlp_chunk else 1)
+    tokens, size = rows * length / (mesh.size * cfg.micro_batches), memory.itemsize(cfg, mesh)
+    activations = tokens * (1 if cfg.steps == 0 else vectors) * net.width * size
     if held + activations > room:
         needs = f"it needs over {(held + activations) / 2**30:,.1f} GiB, of {room / 2**30:,.1f}"
         raise OutOfMemory(_advice(cfg, mesh, rows, needs, held, held > activations))

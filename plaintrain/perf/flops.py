@@ -17,7 +17,7 @@ class Chip(NamedTuple):
     """What one JAX device has."""
 
     flops: float  # a second by the data sheet, in dense bf16; in fp16 where it has no bf16
-    gib: float | None = None  # of a TPU's memory, what its compiler lets a program have
+    gib: float | None = None  # of memory, where --plan needs it; a TPU's is what a program may have
 
 
 # By JAX's device_kind; the first that matches counts. A v2, v3 or 7 chip is two devices.
@@ -33,6 +33,7 @@ _CHIPS = {
     r"\bB200\b": Chip(2250e12),
     r"\bH[12]00 NVL": Chip(835e12),
     r"\bH100 PCIe": Chip(756e12),
+    r"\bH100 80GB": Chip(989e12, 79.11),
     r"\bG?H[12]00\b": Chip(989e12),
     r"\bA100\b": Chip(312e12),
     r"\bL40S\b": Chip(362e12),

@@ -1,4 +1,4 @@
-"""What a compiled step does, read from its text: the TPU compiler's cycles, and the collectives."""
+"""What a compiled step does, read from its text: its instructions, and its collectives."""
 
 import math
 import re
@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 _COLLECTIVES = ("all-gather", "all-reduce", "reduce-scatter", "collective-permute", "all-to-all")
-_INSTRUCTION = re.compile(r"\s*(?:ROOT )?%\S+ = (.*?) ([a-z][a-z-]*)\(")
+_INSTRUCTION = re.compile(r"\s*(?:ROOT )?%(\S+) = (.*?) ([a-z][a-z0-9-]*)\(([^)]*)")
 _CALLED = re.compile(
     r"(?:calls|body|true_computation|false_computation)=%([\w.-]+)|branch_computations=\{(.*?)\}"
 )
@@ -16,11 +16,13 @@ _CALLED = re.compile(
 class Operation(NamedTuple):
     """One instruction of the step."""
 
-    kind: str
+    name: str
     result: str  # its shape
+    kind: str
+    inputs: list[str]  # names
     line: str
-    times: int  # how often a step runs it; a loop whose trips follow from the data counts once
     caller: str  # the name of the computation that it is in
+    times: int = 1  # how often a step runs it
 
     @property
     def cycles(self) -> int:
@@ -28,42 +30,61 @@ class Operation(NamedTuple):
         estimate = re.search(r'"estimated_cycles":"(\d+)"', self.line)
         return int(estimate[1]) * self.times if estimate else 0
 
-
-def _computations(text: str) -> dict[str, list[str]]:
-    found = re.finditer(
-        r"^(ENTRY )?%([\w.-]+) [^\n]*\{\n(.*?)\n\}$", text, re.MULTILINE | re.DOTALL
-    )
-    # A kernel's instruction has line breaks in it.
-    return {"entry" if m[1] else m[2]: re.split(r"\n(?=  (?:ROOT )?%)", m[3]) for m in found}
+    @property
+    def called(self) -> list[str]:
+        """The computations inside a fusion, a loop or a choice."""
+        return re.findall(r"[\w.-]+", " ".join(map("".join, _CALLED.findall(self.line))))
 
 
-def _trips(condition: list[str]) -> int:
-    """A scan counts from 0 up to the one constant in its condition."""
-    limits = re.findall(r"= s32\[\]\S* constant\((\d+)\)", "\n".join(condition))
+Program = dict[str, dict[str, Operation]]  # by computation, of which one is "entry", and by name
+
+
+def parse(text: str) -> Program:
+    """The instructions of a compiled step's `as_text()`."""
+    program: Program = {}
+    for entry, name, body in re.findall(r"(?ms)^(ENTRY )?%([\w.-]+) [^\n]*\{\n(.*?)\n\}$", text):
+        found = program["entry" if entry else name] = {}
+        for line in re.split(r"\n(?=  (?:ROOT )?%)", body):  # A kernel's has line breaks in it.
+            if m := _INSTRUCTION.match(line):
+                inputs = re.findall(r"%([\w.-]+)", m[4])
+                found[m[1]] = Operation(m[1], m[2], m[3], inputs, line, name)
+    return program
+
+
+def trips(program: Program, op: Operation) -> int:
+    """How often `op` runs what it calls. A loop whose trips follow from the data counts once."""
+    if known := re.search(r'known_trip_count":\{"n":"(\d+)', op.line):
+        return int(known[1])
+    if not (loop := re.search(r"condition=%([\w.-]+)", op.line)):
+        return 1
+    # A scan counts from 0 up to the one constant in its condition.
+    condition = "\n".join(each.line for each in program[loop[1]].values())
+    limits = re.findall(r"= s32\[\]\S* constant\((\d+)\)", condition)
     return int(limits[0]) if len(limits) == 1 else 1
 
 
 def operations(text: str) -> Iterator[Operation]:
     """Every instruction, through loops, branches and fusions."""
-    computations = _computations(text)
+    program = parse(text)
 
     def inside(name: str, times: int) -> Iterator[Operation]:
-        for line in computations[name]:
-            if not (match := _INSTRUCTION.match(line)):
-                continue
-            yield Operation(match[2], match[1], line, times, name)
-            loop = re.search(r"condition=%([\w.-]+)", line)
-            trips = _trips(computations[loop[1]]) if loop else 1
-            for one, several in _CALLED.findall(line):
-                for called in re.findall(r"[\w.-]+", one or several):
-                    yield from inside(called, times * trips)
+        for op in program[name].values():
+            yield op._replace(times=times)
+            for called in op.called:
+                yield from inside(called, times * trips(program, op))
 
     return inside("entry", 1)
 
 
-def _sizes(shape: str) -> list[int]:
-    arrays = re.findall(r"[a-z]+(\d*)\[([\d,]*)\]", shape)
-    return [int(bits or 8) // 8 * math.prod(map(int, re.findall(r"\d+", n))) for bits, n in arrays]
+def arrays(shape: str) -> list[tuple[float, list[int]]]:
+    """For each array of `shape`, the bytes of a number and the lengths of its axes."""
+    found = re.findall(r"(?:pred|(?:bf|[fsu])(\d+)\w*)\[([\d,]*)\]", shape)
+    return [(int(bits or 8) / 8, [*map(int, re.findall(r"\d+", axes))]) for bits, axes in found]
+
+
+def size(shape: str) -> float:
+    """In bytes."""
+    return sum(width * math.prod(axes) for width, axes in arrays(shape))
 
 
 def collectives(text: str) -> dict[str, tuple[int, int]]:
@@ -81,5 +102,5 @@ def collectives(text: str) -> dict[str, tuple[int, int]]:
         if op.caller.startswith("all-reduce-scatter"):  # How the TPU compiler spells one.
             kind = "reduce-scatter"
         counts[kind] += op.times
-        sizes[kind] += op.times * sum(_sizes(op.result))
+        sizes[kind] += op.times * int(size(op.result))
     return {kind: (counts[kind], sizes[kind]) for kind in _COLLECTIVES if kind in counts}

@@ -1,16 +1,13 @@
 """A new branch gets a checkpoint of its own and the logs up to it, so that its parent may go."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-import jax
 from jax.sharding import Mesh
 
 import checkpoint
-import optim
 from plaintrain.runs import folders
-from plaintrain.runs.progress import stored
+from plaintrain.runs.progress import restorable
 from plaintrain.runs.setup import Run
 from plaintrain.system import hosts, storage
 
@@ -23,7 +20,7 @@ def _is_unchanged(run: Run, record: dict[str, Any]) -> bool:
     return not has_other_settings and run.fingerprints == record["fingerprints"]
 
 
-def copy_start(run: Run, mesh: Mesh, into: checkpoint.Checkpoints, state_shapes: Callable) -> None:
+def copy_start(run: Run, mesh: Mesh, into: checkpoint.Checkpoints, shapes: Any) -> None:
     """An unchanged branch is the same run, so it also gets the best step and the patience used."""
     assert run.origin and run.origin.record and run.origin.step is not None
     cfg, folder, record, step = run.cfg, run.origin.folder, run.origin.record, run.origin.step
@@ -32,14 +29,8 @@ def copy_start(run: Run, mesh: Mesh, into: checkpoint.Checkpoints, state_shapes:
             if hosts.is_first() and (folder / name).exists():
                 storage.write(run.out / name, (folder / name).read_bytes())
 
-    precision = record["config"].get("precision", "auto")  # Only fp16's state has a loss scale.
-    like = state_shapes(replace(cfg, precision=precision, gradient_release=False), mesh)
-    like = stored(cfg, like)
+    like = restorable(cfg, shapes)
     state, progress = checkpoint._restore(folder / "checkpoints" / str(step), like, mesh)
-    fresh = jax.device_put(optim.init_loss_scale(cfg.optim), state.step.sharding)
-    state = replace(
-        state, loss_scale=(state.loss_scale or fresh) if cfg.precision == "fp16" else None
-    )
     if not _is_unchanged(run, record):
         progress = {name: value for name, value in progress.items() if name in _COUNTS}
     best = progress.get("best_step")

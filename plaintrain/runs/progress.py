@@ -7,8 +7,10 @@ from typing import Any, Self
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
 import optim
+import utils
 from checkpoint import Checkpoints
 from config import Config, UserError
 from model import Params, param_table
@@ -108,6 +110,19 @@ def _saved(cfg: Config, params: Params) -> Params:
 def stored(cfg: Config, state: Any) -> Any:
     """What a checkpoint holds of `state`: all but the weights that LoRA freezes."""
     return replace(state, params=_saved(cfg, state.params))
+
+
+def restorable(cfg: Config, shapes: Any) -> Any:
+    """All that a checkpoint may hold. Under --precision auto, fp16 depends on the device."""
+    return replace(stored(cfg, shapes), loss_scale=optim.init_loss_scale(cfg.optim))
+
+
+def with_own_scale(cfg: Config, mesh: Mesh, state: Any) -> Any:
+    """A restored state, with a loss scale exactly if this start computes in fp16."""
+    if utils.precision(cfg, mesh) != "fp16":
+        return replace(state, loss_scale=None)
+    fresh = jax.device_put(optim.init_loss_scale(cfg.optim), state.step.sharding)
+    return replace(state, loss_scale=state.loss_scale or fresh)
 
 
 def best_params(

@@ -1,9 +1,11 @@
 """Where a run's metrics go: the bar, metrics.jsonl, loss.png and wandb. Only host 0 files them."""
 
 import io
+import math
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from concurrent import futures
 from contextlib import ExitStack, nullcontext, suppress
 from functools import partial
 from itertools import islice
@@ -135,7 +137,8 @@ class Reporter:
         self._most_tokens_per_s = _most_tokens_per_s(run)
         self._bar: tqdm | None = None
         self._journals: dict[str, storage.Journal] = {}
-        self._since_row = {"steps": 0, "tokens": 0, "seconds": 0.0}
+        self._since_row = {"steps": 0, "tokens": 0, "seconds": 0.0, "waited": 0.0}
+        self._waited, self._of_start = 0.0, {"steps": 0, "seconds": 0.0, "waited": 0.0}
 
     def __enter__(self) -> Self:
         if hosts.is_first():
@@ -192,6 +195,16 @@ class Reporter:
         """Show the starting weights' loss on it, from the sums of an evaluation step."""
         say(f"step 0: training loss {float(sums['loss'] / max(sums['tokens'], 1)):.4f}")
 
+    def wait_for_batch(self, unread: Sequence[tuple[int, Any]], batch: futures.Future) -> Any:
+        """Its result. The devices wait for it too, once the `unread` steps' metrics are there."""
+        while unread and not unread[-1][1]["loss"].is_ready() and not batch.done():
+            futures.wait([batch], timeout=0.001)
+        if not batch.done():
+            began = time.perf_counter()
+            futures.wait([batch])
+            self._waited += time.perf_counter() - began
+        return batch.result()
+
     def update(self, step: int, metrics: dict[str, Any], tokens_so_far: int) -> None:
         """File the metrics of update `step`."""
         row = {"step": step} | metrics
@@ -212,9 +225,27 @@ class Reporter:
         since["steps"] += 1
         since["tokens"] += tokens
         since["seconds"] += self._clock - before
+        since["waited"] += self._waited
+        self._mind_the_waiting(self._clock - before)
         speed, most = since["tokens"] / since["seconds"], self._most_tokens_per_s
         mfu = {"mfu": speed / most} if most else {}
-        return {"tokens_per_s": speed, "step_time": since["seconds"] / since["steps"]} | mfu
+        times = {"step_time": since["seconds"] / since["steps"]}
+        times["data_wait"] = round(since["waited"] / since["seconds"], 2)
+        return {"tokens_per_s": speed} | times | mfu
+
+    def _mind_the_waiting(self, seconds: float) -> None:
+        """Say once if this start's updates wait much. The first two compile, and are left out."""
+        total, waited, self._waited = self._of_start, self._waited, 0.0
+        total["steps"] += 1
+        if total["steps"] > 2:
+            total["seconds"] += seconds
+            total["waited"] += waited
+        if total["steps"] >= 10 and total["waited"] > max(0.05 * total["seconds"], 0.5):
+            say(
+                f"Warning: the devices wait for data {total['waited'] / total['seconds']:.0%} of "
+                "the time. More --data-workers help, if the host has cores to spare."
+            )
+            total["waited"] = -math.inf  # so that it never passes again
 
     def _show(self, step: int, text: str) -> None:
         if self._bar is None:  # Made late, so that compiling does not count in the time left.

@@ -31,7 +31,7 @@ from plaintrain.runs.setup import Run
 def _step(cfg: Config, mesh: Mesh) -> Callable[[Params, Batch], Array]:
     """For each row: the log-probability of its targets, and how many are not the best guess."""
     table, rows = model.param_table(cfg.model), utils.row_sharding(mesh).spec
-    inputs = utils._partitions(table, mesh), rows
+    inputs, chunk = (utils._partitions(table, mesh), rows), cfg.model.loss_chunk or 1024
 
     @jax.shard_map(mesh=mesh, in_specs=inputs, out_specs=rows, check_vma=False)
     def on_each_device(params: Params, batch: Batch) -> Array:
@@ -46,7 +46,7 @@ def _step(cfg: Config, mesh: Mesh) -> Callable[[Params, Batch], Array]:
             params = model._for_use(table, params, how, layer=False)
             x_BTD, _ = model._forward(params, cfg.model, batch, None, how)
             flat = x_BTD.reshape(-1, cfg.model.width), batch.targets.ravel(), batch.weights.ravel()
-            each = lax.map(lambda token: of_token(*token), flat, batch_size=cfg.model.loss_chunk)
+            each = lax.map(lambda token: of_token(*token), flat, batch_size=chunk)
         sums = each.reshape(len(x_BTD), -1, 2).sum(1)
         return lax.psum(sums, "seq") if how.seq > 1 else sums
 

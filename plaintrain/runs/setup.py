@@ -24,7 +24,7 @@ from plaintrain.inputs import codebook, corpora, own_rows, questions
 from plaintrain.inputs.codebook import _Book
 from plaintrain.inputs.tokenizer import has_tokenizer
 from plaintrain.nn import tensor_parallel
-from plaintrain.perf import advice
+from plaintrain.perf import advice, memory
 from plaintrain.runs import folders, lock, origins
 from plaintrain.runs.origins import Origin
 from plaintrain.system import hosts, storage
@@ -63,6 +63,12 @@ class Run:
         if self.init_folder and not convert.load_config(self.init_folder, model).vision_codes:
             return replace(model, vision_codes=0)
         return model
+
+    @property
+    def batch_shapes(self) -> data.Batch:
+        """Those of a training batch, over all hosts."""
+        row = data.train_batch(self.train_rows, 1, self.cfg.seed, 0)
+        return jax.tree.map(lambda x: np.broadcast_to(x, (self.batch_size, *x.shape[1:])), row)
 
     def epoch(self, step: int) -> int:
         """The passes over the data that are whole after `step` updates."""
@@ -285,9 +291,10 @@ def _settle(
 # --- Opening a run, on all hosts ---
 
 
-def _check_hosts_agree(run: Run) -> None:
+def _check_hosts_agree(run: Run, mesh: Mesh) -> None:
     """JAX trusts hosts to hold the same values, and would train on silently if they did not."""
-    ours = folders.settings(asdict(run.cfg), without=folders.PER_HOST) | run.fingerprints
+    cfg = memory.fitted(run.cfg, mesh, run.batch_shapes)
+    ours = folders.settings(asdict(cfg), without=folders.PER_HOST) | run.fingerprints
     ours["branch"] = run.origin and run.origin.step
     first, *others = hosts.exchange(ours)
     for index, theirs in enumerate(others, 1):
@@ -331,7 +338,7 @@ def open_run(
     with hosts.failing_together(slow=True):
         run = _settle(cfg, mesh, rows, eval_rows, to_train=holding is not None)
     if jax.process_count() > 1:
-        _check_hosts_agree(run)
+        _check_hosts_agree(run, mesh)
     run = replace(run, id=hosts.exchange(run.id)[0])
     with hosts.failing_together():
         if hosts.is_first():

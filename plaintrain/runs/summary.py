@@ -7,8 +7,9 @@ from jax.sharding import Mesh
 
 import utils
 from config import Config
-from model import count_params, param_table
+from model import Batch, count_params, param_table
 from plaintrain.inputs import mixtures
+from plaintrain.perf import memory
 from plaintrain.runs.setup import Run
 from plaintrain.system.console import say
 
@@ -63,21 +64,28 @@ def _describe_batch(cfg: Config, rows: int, most: str = "") -> str:
     return f"{rows} rows x {most}{cfg.seq_len} tokens{micro}"
 
 
+def _describe_layout(cfg: Config, mesh: Mesh, batch: Batch) -> str:
+    net = memory.fitted(cfg, mesh, batch).model
+    layers = "unrolled" if net.unroll else "scanned"
+    return f"layers {layers}, remat {net.remat}, loss chunk {net.loss_chunk}"
+
+
 def _scored(counts: dict[str, int]) -> dict[str, str]:
     each = [f"{name}, {count:,} questions" for name, count in counts.items()]
     return {"scored": "; ".join(each)} if each else {}
 
 
-def of_plan(cfg: Config, devices: str, rows: int) -> str:
+def of_plan(cfg: Config, mesh: Mesh, batch: Batch) -> str:
     """The part that needs no data."""
-    step = f"{_describe_batch(cfg, rows)}, {cfg.optim.name}"
-    return _table({"devices": devices, "model": _describe_model(cfg), "a step": step})
+    lines = {"devices": describe_devices(cfg, mesh), "model": _describe_model(cfg)}
+    step = f"{_describe_batch(cfg, len(batch.tokens))}, {cfg.optim.name}"
+    return _table(lines | {"a step": step, "layout": _describe_layout(cfg, mesh, batch)})
 
 
-def of_run(run: Run, devices: str, start: int) -> str:
+def _of_run(run: Run, mesh: Mesh, start: int) -> str:
     """What is about to happen after `start` updates, and each choice that was made for the user."""
     cfg, epochs = run.cfg, run.steps * run.batch_size / run.train_rows.count
-    kind = run.text.kind
+    kind, devices = run.text.kind, describe_devices(cfg, mesh)
     most, counts = "up to " * kind.paired, {k: len(v) for k, v in run.benchmarks.items()}
     if run.only_evaluates:
         lines = {"devices": devices, "model": _describe_model(cfg)}
@@ -93,6 +101,7 @@ def of_run(run: Run, devices: str, start: int) -> str:
         **_scored(counts),
         "steps": f"{run.steps:,} of {_describe_batch(cfg, run.batch_size, most)} "
         f"({epochs:.1f} epochs), {cfg.optim.name} at {cfg.optim.lr:g}",
+        "layout": _describe_layout(cfg, mesh, run.batch_shapes),
         "output": str(run.out),
     }
     if cfg.data_weights:
@@ -113,4 +122,4 @@ def of_run(run: Run, devices: str, start: int) -> str:
 
 def print_summary(run: Run, mesh: Mesh, start: int) -> None:
     """Say what is about to happen, and every choice that was made for the user."""
-    say(of_run(run, describe_devices(run.cfg, mesh), start))
+    say(_of_run(run, mesh, start))

@@ -41,6 +41,10 @@ def tpu_library() -> None:
 def libraries() -> None:
     """This holds for the whole process, so only a command line calls it."""
     tpu_library()
+    if not any(map(os.path.exists, ["/dev/nvidiactl", "/dev/dxg"])):  # The second is WSL's.
+        # NVIDIA's plugin, installed for --plan, would report at every start that it has no card.
+        logger = logging.getLogger("jax._src.xla_bridge")
+        logger.addFilter(lambda record: "jax_plugins.xla_cuda" not in record.getMessage())
     for name in "absl", "asyncio":  # Orbax logs what it also raises.
         logging.getLogger(name).setLevel(logging.CRITICAL)
     sys.excepthook, sys.unraisablehook, threading.excepthook = _uncaught, _unraisable, _in_a_thread

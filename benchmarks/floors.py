@@ -1,0 +1,47 @@
+"""The table of docs/measurements.md: presets through --plan for H100s, which needs no card.
+
+pip install "jax[cuda13]"
+python -m benchmarks.floors
+"""
+
+import re
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+EXPERTS = """llama_1b --model.width 1024 --model.heads 8 --model.kv-heads 8 --model.decoder-layers 4
+--model.mlp-width 1024 --model.experts 16 --batch-size 8"""
+CASES = [(1, name) for name in ("bart_base", "gpt2_small", "gpt_fast", "llama_1b", EXPERTS)]
+CASES += [(8, name) for name in ("bart_base", "gpt_fast", "llama_7b", "llama_7b --optim.name muon")]
+# For each column, where --plan prints it.
+COLUMNS = {
+    "layout": r"layout +layers (\w+,) remat( \w+,) loss chunk( \d+)",
+    **{part: rf"{part}: (\S+) ms" for part in ("floor", "products", "attention", "the rest")},
+    "peak": r"peak memory: (\S+)",
+}
+
+
+def row(cards: int, flags: str) -> str:
+    """One line of the table."""
+    script, start = Path(__file__).parent.parent / "train.py", time.monotonic()
+    command = [sys.executable, str(script), "--preset", *flags.split(), "--plan", f"h100:{cards}"]
+    output = subprocess.check_output(command, text=True)
+    found = ["".join(re.findall(pattern, output)[0]) for pattern in COLUMNS.values()]
+    moved = [
+        f"{n} {kind}s, {gib}" for kind, n, gib in re.findall(r"  (\S+): (\S+), (\S+) GiB", output)
+    ]
+    name = "16 experts" if flags == EXPERTS else f"`{flags}`"
+    cells = name, str(cards), *found, f"{time.monotonic() - start:.0f} s", "; ".join(moved)
+    return f"| {' | '.join(cells)} |"
+
+
+def main() -> None:
+    print(f"| preset | cards | {' | '.join(COLUMNS)} | planning | collectives |")
+    print("|---" * (len(COLUMNS) + 4) + "|")
+    for case in CASES:
+        print(row(*case), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,54 @@
+"""Processes that, unlike multiprocessing's, neither inherit the devices nor run the script."""
+
+import os
+import signal
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
+from typing import Any
+
+import cloudpickle
+import loky
+
+_POLL_SECONDS = 0.5
+_function: Any = None  # in a worker of `in_order`
+
+
+def _begin(parent: int, function: bytes) -> None:
+    def watch() -> None:  # A worker would outlive a parent that is killed.
+        while os.getppid() == parent:
+            time.sleep(_POLL_SECONDS)
+        os._exit(1)
+
+    global _function
+    # A terminal or a scheduler signals these too, while the parent still has a step to finish.
+    for number in signal.SIGINT, signal.SIGTERM:
+        signal.signal(number, signal.SIG_IGN)
+    threading.Thread(target=watch, daemon=True).start()
+    _function = cloudpickle.loads(function)
+
+
+def pool(count: int, env: dict[str, str], function: Callable | None = None) -> Any:
+    """So many, with `env` added to their environment. They start with the first task."""
+    env = env | {"JAX_PLATFORMS": "cpu", "OPENBLAS_NUM_THREADS": "1"}
+    first = os.getpid(), cloudpickle.dumps(function)
+    return loky.ProcessPoolExecutor(count, initializer=_begin, initargs=first, env=env)
+
+
+def _call(item: Any) -> Any:
+    return _function(item)
+
+
+def in_order(function: Callable, items: Iterable, count: int) -> Iterator:
+    """`map`, by `count` workers that each get `function` once. They stay a little ahead."""
+    # loky would take the pages of a mapped file for a leak, and start the worker anew.
+    workers, items = pool(count, {"LOKY_MAX_MEMORY_LEAK_SIZE": "1e18"}, function), iter(items)
+    try:
+        ahead = deque(workers.submit(_call, item) for item in islice(items, 2 * count))
+        while ahead:
+            ahead.extend(workers.submit(_call, item) for item in islice(items, 1))
+            yield ahead.popleft().result()
+    finally:
+        workers.shutdown(kill_workers=True)
