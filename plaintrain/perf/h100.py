@@ -12,6 +12,8 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 from unittest import mock
 
+import jax
+from jax._src.cudnn import fused_attention_stablehlo as cudnn
 from jax.experimental.topologies import get_topology_desc
 
 from config import UserError
@@ -38,6 +40,10 @@ dnn_version_info { major: 9 minor: 19 }"""
 def stand_ins(count: int) -> Iterator[list[Any]]:
     """So many cards, which compile and cannot run."""
     os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"  # It would log that a step is too large; we say so.
+    names = cudnn._custom_name_maps
+    if jax.__version_info__ >= (0, 12):  # Its compiler would have cuDNN itself build attention.
+        names = {key: f"planned{name}" for key, name in names.items()}
+        os.environ["XLA_FLAGS"] = f"{os.getenv('XLA_FLAGS', '')} --xla_gpu_mock_custom_calls=true"
     try:
         cards = get_topology_desc(platform="cuda", target_config=_CARD, topology=f"1x1x{count}")
     except (RuntimeError, NotImplementedError) as error:
@@ -45,7 +51,8 @@ def stand_ins(count: int) -> Iterator[list[Any]]:
         mend = 'needs NVIDIA\'s compiler, on Linux: pip install "jax[cuda13]"'
         raise UserError(f"--plan h100:{count} {mend} ({cause}).") from error
     with mock.patch.multiple(  # JAX would ask this machine for its card and its cuDNN.
-        "jax._src.cudnn.fused_attention_stablehlo",
+        cudnn,
+        _custom_name_maps=names,
         check_cudnn_version=lambda: 91900,
         check_compute_capability=lambda least: float(least) <= 9,
         is_cuda_compute_capability_equal=lambda capability: capability == "9.0",
