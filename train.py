@@ -30,7 +30,7 @@ from config import Config, UserError, parse_args
 from model import Batch, Params
 from plaintrain.hf import adapters
 from plaintrain.inputs import mixtures
-from plaintrain.nn import gradient_release
+from plaintrain.nn import gradient_release, tuning
 from plaintrain.perf import advice, memory, plan
 from plaintrain.runs import branches, feeding, predictions, scores, starts, summary
 from plaintrain.runs.interrupts import Interrupts
@@ -183,13 +183,18 @@ def make_train_step(
         grads, weights = (optim._trained(table, tree) for tree in (grads, trained[0]))
         metrics["grad_norm"] = optax.tree.norm(grads)
 
+        def take(params: Params, opt_state: Any) -> tuple[Params, Any]:
+            updates, opt_state = optimizer.update(grads, opt_state, params)
+            return optax.apply_updates(params, updates), opt_state
+
+        def skip(params: Params, opt_state: Any) -> tuple[Params, Any]:
+            rate = take(params, opt_state)[1]["rate"]  # The schedule goes by the step.
+            return params, opt_state | {"rate": rate}
+
         # Both numbers come from all devices, so all take the update or all leave it out.
         finite = jnp.isfinite(metrics["loss"]) & jnp.isfinite(metrics["grad_norm"])
         with jax.named_scope("optimizer"):
-            updates, opt_state = optimizer.update(grads, trained[1], weights)
-            skipped = weights, trained[1] | {"rate": opt_state["rate"]}  # The schedule goes on.
-            taken = optax.apply_updates(weights, updates), opt_state
-            weights, opt_state = optax.tree.where(finite, taken, skipped)
+            weights, opt_state = tuning.cond(mesh, finite, take, skip, weights, trained[1])
         return (optim._merged(trained[0], weights), opt_state), metrics
 
     @partial(jax.jit, donate_argnames="state", compiler_options=utils.compiler_options(mesh))

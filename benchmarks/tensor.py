@@ -23,7 +23,8 @@ _GIB = 2**30
 
 def compiled(devices: int) -> None:
     """Print the compiler's bytes a device, and the collectives of a step."""
-    cfg = replace(PRESETS["llama_1b"], seq_len=512)
+    cfg = PRESETS["llama_1b"]
+    cfg = replace(cfg, seq_len=512, model=replace(cfg.model, remat="full"))
     mesh = utils.make_mesh(jax.devices()[:devices], tensor=devices)
     step: Any = train.make_train_step(cfg, mesh, steps=10)
     state = train.state_shapes(cfg, mesh)

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +25,7 @@ from helpers import (
     random_params,
     uneven_batch,
 )
+from plaintrain.nn import tuning
 
 CFG = Config(model=MODEL)
 KEY = jax.random.key(3)
@@ -144,7 +146,15 @@ def test_what_is_not_finite_on_one_device_reaches_no_weight(precision, poison, m
     assert not metrics.get("overflowed")
 
 
-def test_an_fp16_overflow_on_one_device_is_skipped_on_all_and_the_scale_recovers(monkeypatch):
+@pytest.mark.parametrize("platform", ["cpu", "gpu"])
+def test_an_fp16_overflow_on_one_device_is_skipped_on_all_and_the_scale_recovers(
+    monkeypatch, platform
+):
+    told, cond = (
+        SimpleNamespace(devices=np.array([SimpleNamespace(platform=platform)])),
+        tuning.cond,
+    )
+    monkeypatch.setattr(tuning, "cond", lambda _, *rest: cond(told, *rest))
     clean, bad = poisoned(monkeypatch, infinite_gradient)
     recipe = OptimConfig(loss_scale=4, loss_scale_interval=2)
     cfg = Config(model=FAMILIES["gpt"], precision="fp16", optim=recipe)

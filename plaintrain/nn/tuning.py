@@ -1,10 +1,13 @@
 """Identities that lead a compiler to better kernels. None changes a result beyond rounding."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
+from jax.sharding import Mesh
 
 
 def on_tpu() -> bool:
@@ -41,3 +44,10 @@ _barrier.defjvps(lambda tangent, *_: lax.optimization_barrier(tangent))
 def unfused_gradient(x: Array) -> Array:
     """An MLP's input. With a norm's sums fused in, its gradient takes a TPU twice as long."""
     return _barrier(x) if on_tpu() else x
+
+
+def cond(mesh: Mesh, which: Array, if_true: Callable, if_false: Callable, *inputs: Any) -> Any:
+    """`lax.cond`. A GPU selects instead: a branch waits for the host, and stops all fusing."""
+    if mesh.devices.flat[0].platform != "gpu":
+        return lax.cond(which, if_true, if_false, *inputs)
+    return jax.tree.map(partial(jnp.where, which), if_true(*inputs), if_false(*inputs))

@@ -152,6 +152,9 @@ def _chunks(cfg: Config, mesh: Mesh, batch: Batch, room: float) -> list[int]:
 def fitted(cfg: Config, mesh: Mesh, batch: Batch) -> Config:
     """`cfg` with the fastest unrolling, recomputation and loss chunk that fit. Flags overrule."""
     net, room = cfg.model, capacity(mesh) or _IF_UNKNOWN
+    is_short = 256 < batch.tokens.shape[1] <= net.attention_block == ModelConfig.attention_block
+    if mesh.devices.flat[0].platform == "cpu" and is_short and not net.encoder_layers:
+        net = replace(net, attention_block=128)  # To skip tiles in the future saves a tenth there.
     unrolls = (net.unroll or net.unroll_if_fused) and _unrolling_pays(cfg, mesh)
     # A scan copies all that it stores, so to store everything pays only without one.
     layouts: list[tuple[bool, Any]] = [(True, "none"), (True, "light")] * unrolls
