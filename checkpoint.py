@@ -158,14 +158,14 @@ def _stored(state: Any) -> Any:
     return state
 
 
-def _as_saved(folder: Path, like: Any) -> Any:
+def _as_saved(folder: Path, like: _State) -> _State:
     """`like`, with None in each optional field that the checkpoint lacks."""
     if not is_dataclass(like):
         return like
     with _reading(folder), closing(ocp.StandardCheckpointHandler()) as handler:
         saved = handler.metadata(folder / "state").tree
     lacking = (f.name for f in fields(like) if f.default is None and f.name not in saved)
-    return replace(like, **dict.fromkeys(lacking))
+    return replace(like, **dict.fromkeys(lacking))  # type: ignore[type-var]
 
 
 def _restore(folder: Path, like: _State, mesh: Mesh) -> tuple[_State, dict[str, Any]]:
