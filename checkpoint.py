@@ -158,12 +158,18 @@ def _stored(state: Any) -> Any:
     return state
 
 
+def _contents(folder: Path) -> Any:
+    """The tree of a checkpoint's shapes. It opens every array, and reads none."""
+    with closing(ocp.StandardCheckpointHandler()) as handler:
+        return handler.metadata(folder / "state").tree
+
+
 def _as_saved(folder: Path, like: _State) -> _State:
     """`like`, with None in each optional field that the checkpoint lacks."""
     if not is_dataclass(like):
         return like
-    with _reading(folder), closing(ocp.StandardCheckpointHandler()) as handler:
-        saved = handler.metadata(folder / "state").tree
+    with _reading(folder):
+        saved = _contents(folder)
     lacking = (f.name for f in fields(like) if f.default is None and f.name not in saved)
     return replace(like, **dict.fromkeys(lacking))  # type: ignore[type-var]
 
@@ -259,7 +265,7 @@ class Checkpoints:
         self.check(wait=True)
         # Not its policy for the best, which keeps for ever every save that has no metrics.
         self._policy.policies = [policies.LatestN(2), policies.CustomSteps([keep])]
-        state = _stored(state)
+        state, is_first = _stored(state), self.latest is None
         header = {"format": FORMAT, "progress": progress, "checksums": _checksums(state)}
         header = json.loads(json.dumps(header))  # A copy, as it will be read.
         items = ocp.args.Composite(
@@ -268,7 +274,17 @@ class Checkpoints:
         )
         with self._writing(step):
             self._manager.save(step, args=items, force=True)
-        self._saving = step, self._watcher.submit(self._manager.wait_until_finished)
+        self._saving = step, self._watcher.submit(self._finish, step, is_first)
+
+    def _finish(self, step: int, is_first: bool) -> None:
+        self._manager.wait_until_finished()
+        folder = self._manager.directory / str(step)
+        try:
+            if is_first and hosts.is_first():  # Orbax can end a save that wrote nothing readable.
+                _contents(folder)
+        except Exception as error:
+            if _is_damage(error, folder):  # A storage that does not answer proves nothing.
+                raise
 
     def restore(self, step: int, like: _State, mesh: Mesh) -> tuple[_State, dict[str, Any]]:
         """What `save` was given, on `mesh` whichever mesh saved it.
@@ -297,14 +313,10 @@ class Checkpoints:
     def _put_aside(self, step: int) -> str:
         """Make room to save `step` again, and say how."""
         folder = self._manager.directory
-        if storage.in_bucket(folder):  # Nothing can be moved there.
-            self._manager.delete(step)
-            return "It is deleted"
         aside = folder.parent / "damaged" / f"{step}-{len(list(folder.parent.glob('damaged/*')))}"
-        with hosts.failing_together():
+        with hosts.failing_together(slow=True):
             if hosts.is_first():
-                aside.parent.mkdir(exist_ok=True)
-                (folder / str(step)).rename(aside)
+                storage.move(folder / str(step), aside)
         self._manager.reload()
         return f"It is now in {aside}"
 

@@ -402,7 +402,9 @@ def train(
         if run.only_evaluates:
             return state
         folder = run.out / "model"
-        params = best_params(cfg, progress, checkpoints, state.params, int(state.step))
+        params = best_params(run, progress, checkpoints, state.params, int(state.step))
+        if params is None:
+            return state
         convert.export(folder, params, cfg.model, run.text.tokenizer, run.generation, run.codebook)
         if cfg.model.lora_rank:
             adapters.export(run.out / "adapter", params, cfg.model, cfg.init)

@@ -37,6 +37,10 @@ class _Handler(BaseHTTPRequestHandler):
         if not match:
             return _error(404)
         name = unquote(match[2] or "") or query.get("name")
+        if "/rewriteTo/b/bucket/o/" in path:
+            source, target = name.split("/rewriteTo/b/bucket/o/")
+            self.upload(target, {"uploadType": "media"}, self.server.files[source])
+            return 200, {"done": True}, {}
         if self.command in ("POST", "PUT") and query["uploadType"] == "multipart":
             boundary = re.search('boundary="(.*)"', self.headers["Content-Type"])[1].encode()
             parts = body.split(b"\n--" + boundary)[:2]

@@ -17,6 +17,7 @@ import utils
 from checkpoint import Checkpoints
 from config import UserError
 from helpers import ROOT, SOURCES, assert_trees_close, metrics_of, run_gpt, snapshot, untimed
+from plaintrain.runs import folders
 
 
 def state_of(step):
@@ -85,6 +86,34 @@ def test_a_run_says_that_it_falls_back_keeps_what_is_damaged_and_ends_the_same(c
     with pytest.raises(UserError, match="no earlier one to fall back to"):
         run_gpt(*flags)
     assert snapshot("run") == before
+
+
+@pytest.mark.parametrize(("here", "out"), [(".", "lr[3e-4]"), ("a\\b", "run"), ("[x]/y", None)])
+def test_a_path_that_no_checkpoint_would_open_from_is_refused_at_once(here, out, monkeypatch):
+    Path(here).mkdir(parents=True, exist_ok=True)
+    monkeypatch.chdir(here)
+    with pytest.raises(UserError, match="no square brackets and no backslash"):
+        run_gpt(*["--out", out] * bool(out))
+    assert not list(Path().iterdir())
+
+
+def test_other_odd_paths_are_taken_and_open():
+    folders.refuse_an_unfit_path(folder := Path("] *?{1}#%20 [/]"))
+    with Checkpoints(folder) as checkpoints:
+        checkpoints.save(1, state_of(1), {})
+        checkpoints.check(wait=True)
+        assert_trees_close(
+            checkpoints.restore(1, state_of(0), utils.make_mesh())[0], state_of(1), 0
+        )
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_first_checkpoint_that_does_not_open_stops_the_run():
+    with (
+        pytest.raises(UserError, match="step 1 could not be saved"),
+        Checkpoints(Path("a[1]")) as saved,
+    ):
+        saved.save(1, state_of(1), {})
 
 
 def test_a_damaged_best_checkpoint_is_not_exported():

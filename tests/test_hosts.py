@@ -186,3 +186,18 @@ def test_a_missing_or_read_only_bucket_gets_one_message(bucket, out, message):
     bucket.read_only = True
     done = run_script(*FLAGS, "--out", out, **bucket.env)
     assert done.returncode == 1 and message in done.stderr and "Traceback" not in done.stderr
+
+
+def test_a_damaged_checkpoint_in_a_bucket_is_set_aside_whole(bucket):
+    flags = *SMALL_GPT, "--steps", 2, "--save-every", 1, "--out", "gs://bucket/a"
+
+    def below(folder):
+        files = bucket.files.items()
+        return {name.removeprefix(folder): x for name, x in files if name.startswith(folder) and x}
+
+    assert run_script(*flags, devices=1, **bucket.env).returncode == 0
+    bucket.files["a/checkpoints/2/header/metadata"] = b"{"
+    damaged, done = below("a/checkpoints/2/"), run_script(*flags, devices=1, **bucket.env)
+    assert done.returncode == 0 and "now in gs://bucket/a/damaged/2-0" in done.stdout, done
+    assert below("a/damaged/2-0/") == damaged
+    assert json.loads(bucket.files["a/checkpoints/2/header/metadata"])["format"] == 1

@@ -10,7 +10,7 @@ import pytest
 import convert
 import generate
 import train
-from helpers import BYTES, assert_trees_close, metrics_of, run_gpt, run_small
+from helpers import BYTES, assert_trees_close, metrics_of, run_gpt, run_small, snapshot
 
 pytestmark = pytest.mark.usefixtures("corpus_file")
 EVERY_STEP = ("--eval-every", 1, "--save-every", 0, "--optim.schedule", "constant")
@@ -64,6 +64,17 @@ def test_the_last_weights_are_exported_on_request_or_when_the_best_are_gone(plan
     run_gpt(*flags)
     assert_trees_close(exported("run"), last, 0)
     assert "of step 2, is gone" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("steps", [0, 4])
+def test_an_export_outlives_its_checkpoint(planted, steps, capsys):
+    last, best = run_gpt(*EVERY_STEP, "--steps", 4, "--out", "run").params, snapshot("run/model")
+    shutil.rmtree("run/checkpoints/2")
+    run_gpt(*EVERY_STEP, "--steps", steps, "--out", "run")
+    assert snapshot("run/model") == best and "stays as it is" in capsys.readouterr().out
+    shutil.rmtree("run/model")
+    run_gpt(*EVERY_STEP, "--steps", 4, "--out", "run")
+    assert_trees_close(exported("run"), last, 0)
 
 
 def test_a_run_may_evaluate_and_save_after_each_epoch():

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from dataclasses import asdict, fields, is_dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_origin
@@ -55,6 +56,16 @@ def find(cfg: Config) -> Path:
         changed["steps"] = 0
     digest = hashlib.sha256(json.dumps(changed, sort_keys=True).encode()).hexdigest()
     return Path("runs") / f"{cfg.preset}-{digest[:8]}"
+
+
+def refuse_an_unfit_path(out: Path) -> None:
+    """Orbax takes a checkpoint's path for a pattern, and would save nothing that opens."""
+    path = str(out if storage.in_bucket(out) else out.resolve())
+    if found := re.search(r"\[[^/][^/]*?\]|\\", path):
+        raise UserError(
+            f"checkpoints cannot be saved in {path}, because of its {found[0]}. "
+            "Give an --out whose whole path has no square brackets and no backslash."
+        )
 
 
 def read_record(out: Path) -> dict[str, Any] | None:

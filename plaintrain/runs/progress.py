@@ -16,6 +16,7 @@ from config import Config, UserError
 from model import Params, param_table
 from plaintrain.nn import vision_codes
 from plaintrain.runs.setup import Run
+from plaintrain.system import hosts
 from plaintrain.system.console import say
 
 
@@ -126,9 +127,10 @@ def with_own_scale(cfg: Config, mesh: Mesh, state: Any) -> Any:
 
 
 def best_params(
-    cfg: Config, progress: Progress, checkpoints: Checkpoints, last: Params, step: int
-) -> Params:
-    """The weights to export from a run that has ended at `step`. It says which those are."""
+    run: Run, progress: Progress, checkpoints: Checkpoints, last: Params, step: int
+) -> Params | None:
+    """The weights to export from a run that has ended at `step`, if any. It says which."""
+    cfg = run.cfg
     best, loss, count = progress.kept_step(cfg), progress.best_loss, progress.evaluations_since_best
     if progress.out_of_patience(cfg):
         say(f"Stopped early at step {step:,}: {count} evaluations brought no lower held-out loss.")
@@ -137,7 +139,11 @@ def best_params(
     if best is None or best == step:
         return last
     if (params := checkpoints.restore_params(best, _saved(cfg, last))) is None:
-        say(f"The best checkpoint, of step {best:,}, is gone, so the last weights are exported.")
+        gone = f"The best checkpoint, of step {best:,}, is gone, so"
+        if hosts.exchange((run.out / "model/config.json").exists())[0]:  # It may be the only copy.
+            say(f"{gone} the model stays as it is. --no-keep-best exports the last weights.")
+            return None
+        say(f"{gone} the last weights are exported.")
         return last
     say(f"Exporting step {best:,}, which had the lowest held-out loss: {loss:.4f}")
     return optim._merged(last, params)

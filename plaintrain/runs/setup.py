@@ -217,6 +217,8 @@ def _settle(
     if rows or held_out:
         cfg = own_rows.named(cfg, rows, held_out)
     out, notes, book = folders.find(cfg), list[str](), None
+    if to_train:
+        folders.refuse_an_unfit_path(out)
     record = folders.read_record(out)
     origin = origins.find(cfg, out, record, notes)
     earlier = record or (origin.record if origin else None)

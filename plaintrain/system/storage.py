@@ -94,6 +94,19 @@ def copy(source: Path, target: Path) -> None:
         shutil.copyfileobj(content, file, 2**24)
 
 
+def move(source: Path, target: Path) -> None:
+    """A folder, within its disk or its bucket. In a bucket, nothing goes until all is copied."""
+    if not in_bucket(source):
+        target.parent.mkdir(exist_ok=True)
+        source.rename(target)
+        return
+    bucket = etils.epath.backend.fsspec_backend.fs(str(source))
+    for name in objects(f"{source}/"):
+        bucket.cp_file(name, f"{target}{name.removeprefix(str(source))}")
+    for name in bucket.find(f"{source}/"):
+        bucket.rm_file(name)
+
+
 def objects(name: str) -> dict[str, tuple[int, str]]:
     """The size and the generation of the bucket's file `name`, or of each file below that name."""
     locate(name)
