@@ -498,7 +498,7 @@ class _PerHost:
     # Hosts that share it, on a disk or as gs://BUCKET/PATH, divide the tokenising.
     cache_dir: str | None = None
     # Processes that build batches; with 0, a thread does. Without it, on an accelerator, one for
-    # each core but the first, up to 16.
+    # each core but the first, up to 32.
     data_workers: int | None = None
     # Also log to Weights & Biases. Only "online" can ask for a login.
     wandb: Literal["disabled", "offline", "online"] = "disabled"

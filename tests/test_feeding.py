@@ -86,7 +86,7 @@ def test_a_worker_gets_the_stores_path_and_not_its_tokens():
         ("cpu", 8, ["--data-workers", 3], 3),
         ("gpu", 1, [], 0),
         ("gpu", 8, [], 7),
-        ("tpu", 224, [], 16),
+        ("tpu", 224, [], 32),
         ("tpu", 224, ["--data-workers", 0], 0),
     ],
 )

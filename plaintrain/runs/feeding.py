@@ -13,7 +13,7 @@ from plaintrain.inputs import own_rows
 from plaintrain.runs.setup import Run
 from plaintrain.system import workers
 
-_MOST_WORKERS = 16  # Each has a copy of JAX and of the epoch's order in its memory.
+_MOST_WORKERS = 32  # Each has a copy of JAX and of the epoch's order in its memory.
 
 
 def worker_count(run: Run, mesh: Mesh) -> int:
