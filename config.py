@@ -401,8 +401,6 @@ class _Recipe:
     data_weights: tuple[float, ...] = ()
     # What a control token such as </s> or <|im_start|> becomes where the data spells it.
     control_tokens: Literal["text", "ids"] = "text"
-    # 1 is for runs that were begun before these rules had a number; a resume sets it by itself.
-    data_rules: Literal[1, 2] = 2
     # Text to evaluate on. Without it, the validation split of --data, or else some documents.
     eval_data: tuple[str, ...] = ()
     # Share held out when there is no --eval-data, up to a million tokens or 2,000 examples.
@@ -539,6 +537,15 @@ class Config(_PerHost, _Free, _Recipe):
             raise UserError("--optim.accum needs --gradient-release and adamw; else give --accum.")
         if self.gradient_release:
             self._check_release()
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether the run is to make no update."""
+        return 0 in (self.steps, self.epochs, self.tokens)
+
+    def only_evaluates(self, has_begun: bool) -> bool:
+        """Whether it is about the model of --init alone."""
+        return self.is_idle and bool(self.init) and not (self.data or self.branch or has_begun)
 
     @property
     def micro_batches(self) -> int:

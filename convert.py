@@ -27,7 +27,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from config import Config, ModelConfig, UserError
 from model import Params, ParamSpec, param_table
 from plaintrain.hf import configs, families, florence, hub
-from plaintrain.inputs import cache, codebook
+from plaintrain.inputs import cache, codebook, parsers
 from plaintrain.inputs.tokenizer import Tokenizer, save_tokenizer, with_image_token
 from plaintrain.nn import lora
 from plaintrain.system import hosts, storage
@@ -105,8 +105,9 @@ def find_model(name: str, *, weights: bool = True) -> Path:
 def _read_json(path: Path) -> dict[str, Any]:
     """A file that is missing counts as empty."""
     try:
-        return dict(json.loads(path.read_bytes())) if path.exists() else {}
-    except (ValueError, TypeError) as error:
+        parsers.check_depth(path, found := json.loads(path.read_bytes()) if path.exists() else {})
+        return dict(found)
+    except (ValueError, TypeError, RecursionError) as error:
         raise UserError(f"{path} is not a JSON object ({error}); mend or replace it.") from error
 
 
@@ -157,7 +158,7 @@ def _weight_files(folder: Path) -> list[Path]:
         if files != [folder / _WHOLE] and (folder / _INDEX).exists():
             names = json.loads((folder / _INDEX).read_bytes())["weight_map"].values()
             files = [folder / Path(name).name for name in sorted(set(names))]
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise UserError(f"{folder / _INDEX} is damaged ({error!r}); replace it.") from error
     return files + ([folder / _VISION] if (folder / _VISION).exists() else [])
 

@@ -43,16 +43,16 @@ class Corpus:
 
     _tokens: Any  # This and the next are arrays, or stand-ins that an array of places can index.
     _marks: Any
-    _stretches: np.ndarray  # (start, end) pairs
+    stretches: np.ndarray  # (start, end) pairs
     documents: int | None  # None: not counted
 
     @cached_property
     def _offsets(self) -> np.ndarray:
-        return np.append(0, np.diff(self._stretches).cumsum())
+        return np.append(0, np.diff(self.stretches).cumsum())
 
     @cached_property
     def _shifts(self) -> np.ndarray:
-        return self._stretches[:, 0] - self._offsets[:-1]
+        return self.stretches[:, 0] - self._offsets[:-1]
 
     def __len__(self) -> int:
         return int(self._offsets[-1])
@@ -111,7 +111,7 @@ def _cut(corpus: Corpus, seq_len: int, start: int, end: int, index: int, full: b
     return earliest + int(marks.argmax())
 
 
-def _document_starts(corpus: Corpus) -> list[int]:
+def document_starts(corpus: Corpus) -> list[int]:
     starts = []
     for block in range(0, len(corpus), 2**20):
         _, marks = corpus.read(block, block + 2**20)
@@ -121,7 +121,7 @@ def _document_starts(corpus: Corpus) -> list[int]:
 
 def _cuts_between_documents(corpus: Corpus, seq_len: int) -> list[int]:
     """The bounds of rows that split no document which fits one, at the price of more padding."""
-    starts = _document_starts(corpus)
+    starts = document_starts(corpus)
     cuts, room = [], 0
     for start, end in pairwise(sorted({0, *starts, len(corpus)})):
         # Only the end of a lone document is held out without its BOS.
@@ -280,7 +280,7 @@ def denoising_rows(
 def _starts_between_documents(corpus: Corpus, seq_len: int, eos: int) -> list[int]:
     """The first places of rows that split no document which fits one."""
     starts: list[int] = []
-    for start, end in pairwise(sorted({0, *_document_starts(corpus), len(corpus)})):
+    for start, end in pairwise(sorted({0, *document_starts(corpus), len(corpus)})):
         # A document's closing EOS is only a target, so it needs no place in the row.
         end -= end == len(corpus) or int(corpus.read(end - 1, end)[0][0]) == eos
         if not starts or end - starts[-1] > seq_len:
@@ -326,7 +326,7 @@ def next_token_rows(
     return Rows(count=len(starts), build=build)
 
 
-def _text_rows(cfg: Config, corpus: Corpus, tokenizer: Tokenizer, whole: bool) -> Rows:
+def text_rows(cfg: Config, corpus: Corpus, tokenizer: Tokenizer, whole: bool) -> Rows:
     """The objective on plain text: an encoder-decoder restores it, and a decoder continues it."""
     if cfg.model.encoder_layers:
         return denoising_rows(corpus, tokenizer, cfg.noise, cfg.seq_len, whole=whole, full=cfg.pack)

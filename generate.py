@@ -28,8 +28,7 @@ from model import Compute, Params, Source, _head, param_table
 from plaintrain.decode import kv_cache, search
 from plaintrain.decode.search import Decoding
 from plaintrain.hf import configs, florence
-from plaintrain.inputs import chat as chats
-from plaintrain.inputs import clips, codebook, footage, images
+from plaintrain.inputs import clips, codebook, footage, images, templates
 from plaintrain.inputs.codebook import _Book
 from plaintrain.inputs.tokenizer import (
     Tokenizer,
@@ -42,7 +41,7 @@ from plaintrain.nn import tensor_parallel
 from plaintrain.system import console, quiet
 from plaintrain.system.console import say
 
-_NEW_TOKENS, _NEW_FRAMES = 100, 16
+_NEW_TOKENS, _NEW_FRAMES, _MOST_NEW = 100, 16, 2**17
 _BUCKET = 16  # Prompts are padded to a multiple of this, so that similar ones share a compilation.
 
 # --- A model's own settings ---
@@ -114,6 +113,25 @@ def _limits(cfg: ModelConfig, decoding: Decoding, lengths: np.ndarray) -> list[n
     return [least, np.minimum(most, cfg.max_positions + 1 - lengths)]
 
 
+def _check_room(cfg: ModelConfig, rows: int, length: int, new: int) -> None:
+    """For so many `rows`, beams included, and at most so many `new` tokens."""
+    if new > _MOST_NEW:
+        raise UserError(
+            f"{new:,} new tokens are past the limit of {_MOST_NEW:,}; "
+            "lower --max-new-tokens or --frames."
+        )
+    each = 2 * cfg.decoder_layers * (cfg.kv_heads or cfg.heads) * cfg.head_size
+    needed = 4 * rows * (2 * length * each + 3 * cfg.vocab_size)  # A step holds two caches.
+    room = (jax.local_devices()[0].memory_stats() or {}).get(
+        "bytes_limit"
+    ) or utils.host_bytes() / 2
+    if needed > room * jax.device_count():
+        raise UserError(
+            f"{rows:,} rows of {length:,} tokens take about {needed / 2**30:,.1f} GiB, more than "
+            "there is; lower --beams, --max-new-tokens or --frames, or give fewer prompts."
+        )
+
+
 def generate_ids(
     params: Params,
     cfg: ModelConfig,
@@ -152,6 +170,7 @@ def generate_ids(
         prompts = [decoding.eos[:1]] * len(prompts)  # BART's decoder starts from an EOS.
     least, most = _limits(cfg, decoding, np.array(list(map(len, prompts))))
     tokens = _padded(prompts, left=True)
+    _check_room(cfg, len(tokens) * decoding.beams, tokens.shape[1] + int(most.max()), most.max())
     start, tokens = tokens.shape[1], np.pad(tokens, [(0, 0), (0, most.max())], constant_values=-1)
     rows: Any = tokens, least, most, seeds
     new = _loop(
@@ -258,7 +277,7 @@ def complete(
     words = with_control_ids(tokenizer)
     encoded = [encode(words, prompt) for prompt in prompts]
     if chat:
-        template = chats.template(model._plain or tokenizer)
+        template = templates.template(model._plain or tokenizer)
         encoded = [template.prompt([{"role": "user", "content": prompt}]) for prompt in prompts]
     elif cfg.encoder_layers:
         encoded = [[tokenizer.bos, *ids, tokenizer.eos] for ids in encoded]

@@ -28,20 +28,12 @@ import utils
 from checkpoint import Checkpoints
 from config import Config, UserError, parse_args
 from model import Batch, Params
-from plaintrain.hf import adapters
 from plaintrain.inputs import mixtures
 from plaintrain.nn import gradient_release, tuning
 from plaintrain.perf import advice, memory, plan
-from plaintrain.runs import branches, feeding, predictions, scores, starts, summary
+from plaintrain.runs import branches, feeding, predictions, result, scores, starts, summary
 from plaintrain.runs.interrupts import Interrupts
-from plaintrain.runs.progress import (
-    Progress,
-    best_params,
-    checked,
-    restorable,
-    stored,
-    with_own_scale,
-)
+from plaintrain.runs.progress import Progress, checked, restorable, stored, with_own_scale
 from plaintrain.runs.reporter import Reporter, profiled
 from plaintrain.runs.setup import Run, open_run
 from plaintrain.system import console, hosts, quiet
@@ -247,7 +239,7 @@ def _held_out_means(
     run: Run, mesh: Mesh, eval_step: Callable, interrupts: Interrupts, rows: Any = None
 ) -> Metrics | None:
     """Means over the target tokens of all held-out rows. None if a signal cuts that short."""
-    if run.text.held_out is None:
+    if not run.eval_rows.count:
         return {}
     if (rows := rows or run.eval_rows).mixed:
         of_source = partial(_held_out_means, run, mesh, eval_step, interrupts)
@@ -305,7 +297,8 @@ def _loop(
         own = data.host_rows(mesh, run.batch_size)
         first = data.train_batch(run.train_rows, run.batch_size, cfg.seed, 0, only=own)
         report.first_batch(eval_step(state.params, next(data.prefetch([first], mesh))))
-    if start == 0 or start >= run.steps or progress.out_of_patience(cfg) or progress.evaluation_due:
+    is_over = start >= run.steps or progress.out_of_patience(cfg)
+    if progress.is_fresh or progress.evaluation_due or is_over:
         evaluate(start)
         report.start_clock()
 
@@ -353,7 +346,7 @@ def _starting_point(run: Run, mesh: Mesh, checkpoints: Checkpoints) -> tuple[Sta
     if checkpoints.latest is None and cfg.branch:
         branches.copy_start(run, mesh, checkpoints, state_shapes(cfg, mesh))
     if checkpoints.latest is None:
-        return _fresh_state(run, mesh), Progress()
+        return _fresh_state(run, mesh), Progress(split=run.data.name)
     if 0 < run.steps < checkpoints.latest:
         raise UserError(
             f"{run.out} has done {checkpoints.latest:,} steps, more than the {run.steps:,} asked "
@@ -362,7 +355,7 @@ def _starting_point(run: Run, mesh: Mesh, checkpoints: Checkpoints) -> tuple[Sta
     state, counters = checkpoints.restore_latest(restorable(cfg, state_shapes(cfg, mesh)), mesh)
     if cfg.model.lora_rank:
         state = replace(state, params=optim._merged(_fresh_state(run, mesh).params, state.params))
-    return with_own_scale(cfg, mesh, state), Progress.from_json(counters)
+    return with_own_scale(cfg, mesh, state), Progress.from_json(counters).on_the_rows_of(run)
 
 
 def train(
@@ -392,23 +385,16 @@ def train(
 
         state, progress = _starting_point(run, mesh, checkpoints)
         summary.print_summary(run, mesh, start := int(state.step))
-        starts.add(run, start, command)
+        facts = {"from_step": start, "steps": run.steps, "afresh": start > 0 and progress.is_fresh}
+        starts.add(run.out, replace(cfg, batch_size=run.batch_size), command, **facts)
         with Interrupts(mesh) as interrupts, Reporter(run, start) as report:
             state = _loop(run, mesh, state, progress, checkpoints, report, interrupts)
             checkpoints.check(wait=True)
             if interrupts.agreed:
                 say(f"Stopped at step {int(state.step):,}. The same command goes on from there.")
 
-        if run.only_evaluates:
-            return state
-        folder = run.out / "model"
-        params = best_params(run, progress, checkpoints, state.params, int(state.step))
-        if params is None:
-            return state
-        convert.export(folder, params, cfg.model, run.text.tokenizer, run.generation, run.codebook)
-        if cfg.model.lora_rank:
-            adapters.export(run.out / "adapter", params, cfg.model, cfg.init)
-    say(f"The model is in {folder}")
+        if run.steps or not (start or run.only_evaluates):  # To evaluate writes no weights.
+            result.export(run, progress, checkpoints, state.params, start, int(state.step))
     return state
 
 
@@ -418,17 +404,13 @@ def train(
 def main(args: Sequence[str] | None = None) -> None:
     """Train as the command line says. What a user can mend ends in one message."""
     quiet.libraries()
-    try:
-        with console.command():
-            cfg = parse_args(args)
-            if cfg.plan is not None:
-                return plan.show(cfg, make_train_step, state_shapes)
-            hosts.connect(cfg.hosts)
-            with hosts.leaving_if_one_dies(), hosts.only_first_prints():
-                train(cfg, command=args and [sys.argv[0], *args])
-    except KeyboardInterrupt:
-        say("Interrupted. The same command resumes from the latest checkpoint.", aside=True)
-        sys.exit(130)
+    with console.command():
+        cfg = parse_args(args)
+        if cfg.plan is not None:
+            return plan.show(cfg, make_train_step, state_shapes)
+        hosts.connect(cfg.hosts)
+        with hosts.leaving_if_one_dies(), hosts.only_first_prints():
+            train(cfg, command=args and [sys.argv[0], *args])
 
 
 if __name__ == "__main__":

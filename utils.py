@@ -8,6 +8,7 @@ Each place along the first two takes rows of its own.
 import atexit
 import math
 import os
+import resource
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -183,6 +184,13 @@ def _can_check(cfg: Config, mesh: Mesh) -> bool:
 
 
 # --- Around a run ---
+
+
+def host_bytes() -> float:
+    """The memory that this process may have."""
+    limits = [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_DATA, resource.RLIMIT_AS)]
+    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min([installed, *(limit for limit in limits if limit > 0)])
 
 
 def _cache_name(cfg: Config) -> str:

@@ -19,7 +19,7 @@ import tyro
 
 import data
 from config import PRESETS
-from plaintrain.inputs import readers, token_store
+from plaintrain.inputs import held_out, joined, readers, token_store
 from plaintrain.inputs.tokenizer import load_tokenizer
 
 CFG, ROOT = PRESETS["bart_base"], Path(__file__).parent.parent
@@ -54,7 +54,10 @@ def first_batch(folder: Path, tokens: int = 10**12, documents: int = 10**7) -> f
             file.truncate(size * tokens)
     header = {"format": 1, "dtype": "<u2", "tokens": tokens, "documents": documents}
     (folder / "store.json").write_text(json.dumps(header))
-    start, (train, _) = time.monotonic(), token_store.split_store(folder, CFG.eval_fraction)
+    np.random.default_rng(0).integers(2**63, size=documents).tofile(folder / "keys.bin")
+    (folder / "keys.crc").write_bytes(joined.sums_of(folder / "keys.bin"))
+    start, pool = time.monotonic(), token_store.pool(token_store.join([folder]))
+    train = held_out.draw(pool, CFG.eval_fraction, held_out.Past())[0].content
     rows = data.denoising_rows(train, load_tokenizer("bytes"), CFG.noise, CFG.seq_len)
     data.train_batch(rows, 640, CFG.seed, 0)
     return time.monotonic() - start

@@ -21,7 +21,7 @@ import forks
 import model
 import train
 from config import PRESETS, ModelConfig, UserError, parse_args
-from plaintrain.inputs import token_store
+from plaintrain.inputs import held_out, token_store
 from plaintrain.inputs.tokenizer import load_tokenizer
 
 ROOT = Path(__file__).parent.parent
@@ -100,6 +100,11 @@ def store_of(documents, tokenizer=BYTES):
 
 def corpus_of(documents, tokenizer=BYTES):
     return token_store.open_store(store_of(documents, tokenizer))
+
+
+def split_store(folder, fraction):
+    pool = token_store.pool(token_store.join([folder]))
+    return [part.content for part in held_out.draw(pool, fraction, held_out.Past())]
 
 
 def texts_of(corpus, tokenizer=BYTES):

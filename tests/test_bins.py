@@ -18,7 +18,7 @@ from helpers import (
     run_small,
     write_jsonl,
 )
-from plaintrain.inputs import token_files
+from plaintrain.inputs import ids as ids_files
 from plaintrain.inputs.tokenizer import load_tokenizer, numbers_tokenizer, save_tokenizer
 from prepare import prepare
 
@@ -85,7 +85,7 @@ def test_a_large_file_is_neither_loaded_nor_copied_nor_checked_twice(monkeypatch
     tracemalloc.stop()
     assert peak < 2**25 and sum(path.stat().st_size for path in Path("cache").rglob("*")) < 2**16
 
-    monkeypatch.setattr(token_files, "survey", lambda _: pytest.fail("it is read again"))
+    monkeypatch.setattr(ids_files, "survey", lambda _: pytest.fail("it is read again"))
     assert prepared("--data", "train.bin").fingerprints == text.fingerprints
 
 
@@ -134,8 +134,8 @@ def test_a_run_on_ids_alone_learns_resumes_and_notices_other_ids():
 
 def test_bart_finds_words_and_sentences_in_ids_and_trains_on_them():
     Path("short.bin").write_bytes(bare(BYTES.backend.encode("Go on. Yes").ids))
-    marks = token_files.open_corpus(
-        [token_files.open_file(Path("short.bin"))], BYTES, separated=False
+    marks = ids_files.open_corpus(
+        [ids_files.open_file(Path("short.bin"))], BYTES, separated=False
     ).read(0, 9)
     assert marks[1].tolist() == [0, 0, WORD, 0, 0, 0, SENTENCE, 0, 0]
 

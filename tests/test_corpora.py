@@ -11,11 +11,9 @@ import pytest
 from PIL import Image
 
 import data
-import utils
-from config import Config, ModelConfig, UserError, parse_args
-from helpers import BYTES, SMALL_GPT, prose, texts_of, write_jsonl
+from config import Config, ModelConfig, UserError
+from helpers import BYTES, prose, texts_of, write_jsonl
 from plaintrain.inputs import images, sources, tokenizer
-from plaintrain.runs.setup import open_run
 from prepare import prepare
 
 DECODER = Config(tokenizer="bytes", model=ModelConfig(encoder_layers=0))
@@ -74,6 +72,9 @@ def test_a_short_note_under_any_name_does_not_displace_tables():
         ("00.jsonl.zst", "val.jsonl.zst", "Test.jsonl.zst"),
         ("wiki.train.raw", "wiki.valid.raw", "wiki.test.raw"),
         ("train/data-0.arrow", "dev/data-0.arrow", "test/data-0.arrow"),
+        ("trainset.jsonl", "devset.jsonl", "TestSet.jsonl"),
+        ("training/a.jsonl", "evaluation/a.jsonl", "testing/a.jsonl"),
+        ("train.jsonl", "dev.jsonl", "evaluation.jsonl"),
         ("web_train_1.bin", "web_val_0.bin", "web_test_0.bin"),
     ],
 )
@@ -94,19 +95,6 @@ def test_the_validation_split_is_what_is_held_out():
         assert (texts_of(text.train), texts_of(text.held_out)) == (["train"], ["valid"])
 
 
-def test_a_run_that_began_under_the_first_rules_keeps_its_data(capsys):
-    for name in "train", "valid", "test":
-        write_jsonl(Path(f"d/{name}.jsonl"), prose(20, seed=len(name)))
-    flags = [*SMALL_GPT, "--data", "d", "--out", "run"]
-    began = open_run(parse_args([*flags, "--data-rules", "1"]), utils.make_mesh())
-    record = json.loads(Path("run/run.json").read_text())
-    del record["config"]["data_rules"]
-    Path("run/run.json").write_text(json.dumps(record))
-    again = open_run(parse_args(flags), utils.make_mesh())
-    assert texts_of(again.text.train) == texts_of(began.text.train)
-    assert again.text.train.documents + again.text.held_out.documents == 60
-
-
 def test_an_entry_given_twice_is_remarked_on(corpus_file, capsys):
     assert len(documents("data.jsonl", "./data.jsonl")) == 60
     assert "given twice" in capsys.readouterr().out
@@ -122,7 +110,7 @@ def test_a_line_of_only_the_eos_parts_documents(end, capsys):
 
 
 def test_spelled_control_tokens_stay_text_aloud_or_become_ids(capsys):
-    write_jsonl(Path("a.jsonl"), ["a</s>b"] * 3)
+    write_jsonl(Path("a.jsonl"), ["a</s>b", "c</s>d", "e</s>f"])
     for _ in range(2):  # From the cache too.
         assert len(prepared("a.jsonl").held_out) == 8
         assert capsys.readouterr().out.count("--control-tokens ids") == 1
@@ -140,7 +128,6 @@ def test_one_blank_line_among_many_lines_is_remarked_on(capsys):
 def test_the_held_out_set_is_never_just_a_scrap():
     write_jsonl(Path("a.jsonl"), [*prose(12, (40, 50)), "Two words."])
     assert len(prepared("a.jsonl").held_out) > 1000
-    assert texts_of(prepared("a.jsonl", data_rules=1).held_out) == ["Two words."]
 
 
 def test_alpacas_input_is_part_of_the_source():
@@ -165,7 +152,7 @@ def test_megatrons_index_gives_the_type_of_the_ids():
 @pytest.mark.parametrize(("opening", "starts"), [([], [0, 4, 8]), ([BYTES.bos], [0, 5, 10])])
 def test_ids_are_parted_by_their_bos_or_else_by_their_eos(opening, starts):
     tokenizer.save_tokenizer(BYTES, Path("words"))
-    np.array([*opening, 7, 8, 9, BYTES.eos] * 30, "<u2").tofile("a.bin")
+    np.array([[*opening, 7, 8, 9 + n, BYTES.eos] for n in range(30)], "<u2").tofile("a.bin")
     marks = prepared("a.bin", tokenizer="words").train.read(0, 12)[1]
     assert np.flatnonzero(marks == data.DOCUMENT).tolist() == starts
 

@@ -11,8 +11,7 @@ from numpy.random import default_rng
 import data
 import utils
 from config import NoiseConfig
-from helpers import BYTES, corpus_of, prose, store_of
-from plaintrain.inputs import token_store
+from helpers import BYTES, corpus_of, prose, split_store, store_of
 from plaintrain.inputs.readers import sample_documents
 from plaintrain.inputs.tokenizer import train_bpe
 
@@ -141,7 +140,7 @@ def test_packing_loses_and_repeats_no_token(seq_len, kind):
 
 def test_a_lone_document_is_split_without_loss_or_overlap():
     (text,) = prose(1, (40, 40))
-    parts = zip(token_store.split_store(store_of([text]), 0.1), (False, True), strict=True)
+    parts = zip(split_store(store_of([text]), 0.1), (False, True), strict=True)
     rows = [data.denoising_rows(corpus, BYTES, CLEAN, 64, whole=whole) for corpus, whole in parts]
     head, tail = (np.concatenate([row.targets for row in all_rows(part)]) for part in rows)
     assert BYTES.backend.decode([*head, *tail]) == text

@@ -48,12 +48,12 @@ def test_a_fast_preset_has_the_size_the_batch_and_the_data_of_its_plain_one(name
 @pytest.mark.parametrize("preset", ["bart_fast", "bart_fast_tiny"])
 def test_rows_are_99_percent_full_and_held_out_rows_are_as_before(preset):
     cfg, corpus = PRESETS[preset], corpus_of(documents := prose(300))
-    rows = data._text_rows(cfg, corpus, BYTES, whole=False)
+    rows = data.text_rows(cfg, corpus, BYTES, whole=False)
     batch = data.stack_rows([data.eval_row(rows, n) for n in range(rows.count)])
     assert batch.weights[:-1].mean() >= 0.99
     assert BYTES.backend.decode(batch.targets.ravel().tolist()) == "".join(documents)
 
-    both = (data._text_rows(c, corpus, BYTES, whole=True) for c in (cfg, PRESETS[PLAIN[preset]]))
+    both = (data.text_rows(c, corpus, BYTES, whole=True) for c in (cfg, PRESETS[PLAIN[preset]]))
     assert_trees_close(*(list(data.eval_batches(rows, 64)) for rows in both), 0)
 
 
@@ -93,7 +93,7 @@ def test_gradients_are_the_same_on_a_mesh_with_fused_attention(cfg, mesh):
 
 
 def test_a_full_rows_end_does_not_follow_from_its_length():
-    rows = data._text_rows(
+    rows = data.text_rows(
         PRESETS["bart_fast_tiny"], corpus_of([" ".join(prose(200))]), BYTES, False
     )
     batch = data.stack_rows([data.eval_row(rows, n) for n in range(rows.count)])

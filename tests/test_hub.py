@@ -10,6 +10,7 @@ from types import SimpleNamespace
 from unittest import mock
 from urllib.parse import unquote, urlsplit
 
+import huggingface_hub
 import numpy as np
 import pytest
 from huggingface_hub import constants
@@ -24,6 +25,7 @@ from plaintrain.runs.setup import open_run
 from prepare import prepare
 from test_readers import parquet
 
+WAITS = client._WAITS
 MODEL = {
     path.name: path.read_bytes() for path in (ROOT / "tests/stored/format-1/run/model").iterdir()
 }
@@ -41,12 +43,22 @@ REPOS = {  # by name and revision
         f"data/{name}-0.parquet": parquet(text=prose(count))
         for name, count in (("train", 9), ("validation", 2), ("test", 3))
     },
+    ("a/sampled", "main"): {
+        "data/0.parquet": parquet(text=prose(9)),
+        "sample/small/0.parquet": parquet(text=prose(3)),
+        "sample/large/0.parquet": parquet(text=prose(6)),
+    },
     ("a/bart", "main"): MODEL,
     ("a/gated", "main"): MODEL,
     ("a/t5", "main"): MODEL | {"config.json": b'{"model_type": "t5"}'},
     ("a/pickled", "main"): {"config.json": MODEL["config.json"], "pytorch_model.bin": b"?"},
     ("a/pickled", "refs/pr/7"): MODEL,
 }
+CONFIGS = [
+    {"config_name": "default", "data_files": [{"split": "train", "path": "data/*"}]},
+    {"config_name": "small", "data_files": "sample/small/*"},
+    {"config_name": "large", "data_dir": "sample/large"},
+]
 REQUEST = {
     "title": "",
     "status": "open",
@@ -79,6 +91,7 @@ class Hub(BaseHTTPRequestHandler):
             return 401, b"", {"X-Error-Code": "GatedRepo"}
         if verb == "resolve":
             self.server.fetched.add(path)
+            self.server.downloads += [path] * (self.command == "GET")
             return 200, files[path], {"X-Repo-Commit": commit}
         listed = {
             "tree": [
@@ -87,10 +100,14 @@ class Hub(BaseHTTPRequestHandler):
             ],
             "discussions": {"count": 1, "start": 0, "discussions": [REQUEST]},
         }.get(verb, {"id": name, "sha": commit, "siblings": [{"rfilename": p} for p in files]})
+        if name == "a/sampled" and verb != "tree":
+            listed["cardData"] = {"configs": CONFIGS}
         return 200, json.dumps(listed).encode(), {}
 
     def do_GET(self):
         status, body, headers = self.answer()
+        if not status:  # The connection drops.
+            return
         self.send_response(status)
         for name, value in (
             headers | {"Content-Length": len(body), "ETag": f'"{digest(body)}"'}
@@ -111,6 +128,7 @@ def hub(tmp_path, monkeypatch):
     """The server, which this process's client asks."""
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.fetched, server.busy, address = set(), [], f"http://127.0.0.1:{server.server_port}"
+        server.downloads = []
         files = address + "/{repo_id}/resolve/{revision}/{filename}"
         settings = {
             "ENDPOINT": address,
@@ -167,10 +185,49 @@ def test_shards_are_not_kept_nor_fetched_again_and_the_hub_may_then_be_away(hub,
     assert prepare(cfg).fingerprints == text.fingerprints and not hub.fetched
 
 
+def test_a_shard_is_fetched_once_into_the_cache_whatever_reads_it(hub, monkeypatch):
+    fetch, folders = huggingface_hub.hf_hub_download, []
+
+    def spy(*args, local_dir, **options):
+        folders.append(Path(local_dir))
+        return fetch(*args, local_dir=local_dir, **options)
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", spy)
+    prepare(parse_args([*SMALL, "--data", "wikipedia", "--tokenizer", "bpe:300"]))
+    assert len(hub.downloads) == len(set(hub.downloads)) == 2
+    assert all(folder.is_relative_to(Path("cache").resolve()) for folder in folders)
+    assert not list(Path("cache").glob("unfinished-*"))
+
+
+def test_a_dropped_listing_is_tried_again_and_never_becomes_a_whole_download(hub):
+    assert sum(WAITS) > 300
+    hub.busy += [0] * 50
+    with pytest.raises(UserError, match="Check the connection"):
+        prepare(parse_args([*SMALL, "--data", "wikipedia"]))
+    assert not hub.fetched
+    hub.busy[:] = [0, 429]
+    assert prepare(parse_args([*SMALL, "--data", "wikipedia"])).train.documents > 50
+    assert not list(Path().rglob("*.parquet"))
+
+
+def test_the_configs_of_a_data_set_do_not_become_one_corpus_unasked(hub, capsys):
+    def names(path):
+        files = sources.find(parse_args(SMALL), [f"hf://datasets/{path}"], held_out=False).train
+        return [str(file).split("/", 5)[-1] for file in files]
+
+    assert names("a/sampled") == ["data/0.parquet"] and "default" in capsys.readouterr().out
+    assert names("a/sampled/sample/small") == ["sample/small/0.parquet"]
+    assert len(names("a/sampled/**")) == 3
+    for path, configs in ("a/sampled/sample", "small, large"), ("wikimedia/wikipedia", "en, 2023"):
+        with pytest.raises(UserError, match=f"has the configs .*{configs}"):
+            names(path)
+
+
 @pytest.mark.parametrize(("reachable", "mend"), [(True, "Check the name"), (False, "connection")])
 def test_a_hub_that_refuses_or_does_not_answer_gets_one_message(hub, reachable, mend, monkeypatch):
     if not reachable:
         monkeypatch.setattr(constants, "ENDPOINT", f"http://{free_address()}")
+        monkeypatch.setattr("huggingface_hub.hf_api.api.endpoint", constants.ENDPOINT)
     message = f"no/such is no local path, and the Hugging Face hub did not give it.*{mend}"
     with pytest.raises(SystemExit, match=message):
         train.main([*SMALL, "--data", "hf://datasets/no/such"])

@@ -1,16 +1,20 @@
 """A run after its first start: resuming without flags, --init, branches, and comparing."""
 
+import html
 import json
+import math
 import re
 import shutil
 from dataclasses import replace
 from pathlib import Path
 
 import jax
+import markdown_it
 import pytest
 from PIL import Image
 
 import convert
+import data
 import train
 import utils
 from config import UserError, parse_args
@@ -193,10 +197,42 @@ def test_a_branch_takes_another_rate_precision_and_data_and_runs_are_compared(ca
     table = capsys.readouterr().out
     loss = metrics_of(odd, "eval_loss")[-1]["eval_loss"]
     assert re.search(r"\| --optim.lr +\| 0.003 +\| 0.0 +\|", table) and "--seed" not in table
-    assert f"| best held-out loss | {loss:.4f}" in table and r"_a\|$\b$\x1b[2J" in table
+    assert f"| best held-out loss | {loss:.4f}" in table and r"\_a\|\$\b\$\x1b\[2J" in table
     with Image.open("both.png") as picture:  # matplotlib's first two colours
         colours = {colour[:3] for _, colour in picture.getcolors(2**20)}
     assert {(31, 119, 180), (255, 127, 14)} <= colours
+
+
+def test_a_branch_needs_steps_and_counts_the_epochs_of_new_data_from_its_start(capsys):
+    run_gpt("--steps", 3, "--optim.lr", 0.03, "--optim.warmup-steps", 0, "--out", "run")
+    with pytest.raises(UserError, match="starts at step 3, and the run would end at 3"):
+        go("--branch run --out idle")
+    assert not Path("idle").exists()
+
+    write_jsonl(Path("other.jsonl"), [text.upper() for text in prose(30, seed=1)])
+    flags = "--branch run --data other.jsonl --epochs 1 --eval-every 2 --out branch"
+    steps, run = int(go(flags).step), open_run(parse_args(flags.split()), utils.make_mesh())
+    assert steps == 3 + math.ceil(run.train_rows.count / 8)
+    assert [(row["step"], row["epoch"]) for row in metrics_of("branch", "epoch")] == [(steps, 1)]
+    first = data.train_batch(run.train_rows, 8, 0, 0).weights.sum()
+    tokens = {row["step"]: row["tokens"] for row in metrics_of("branch", "loss")}
+    assert tokens[4] - tokens[3] == first
+
+    capsys.readouterr()
+    Path("branch/metrics.jsonl").write_text(
+        '{"step": 0, "eval_loss": 0.5}\n' + Path("branch/metrics.jsonl").read_text()
+    )
+    compare.main(["branch"])
+    best = min(row["eval_loss"] for row in metrics_of("branch", "eval_loss") if row["step"] > 3)
+    assert f"| best held-out loss | {best:.4f}" in capsys.readouterr().out
+
+
+def test_a_name_stays_text_in_the_table():
+    name = "<img src=x> *a* _b_ `c` [d](http://e) &lt; f_g \\*"
+    page = markdown_it.MarkdownIt("gfm-like", {"linkify": False}).render(
+        compare._table({name: {"steps done": 1}})
+    )
+    assert f"<th>{html.escape(name)}</th>" in page
 
 
 def test_wandb_gets_the_project_that_is_named(monkeypatch):

@@ -24,6 +24,7 @@ from helpers import (
     assert_trees_close,
     metrics_of,
     random_params,
+    run_gpt,
     snapshot,
     uneven_batch,
     untimed,
@@ -150,3 +151,21 @@ def test_wrong_flags_are_named():
         parse_args(["--preset", "gpt_tiny", "--lora.rank", "-1"])
     with pytest.raises(UserError, match=r"none of the matrices of --lora\.targets"):
         model.param_table(replace(FAMILIES["gpt"], lora_rank=1, lora_targets=("gate",)))
+
+
+def test_adapters_need_a_base_which_they_name_and_which_may_move(corpus_file, monkeypatch):
+    with pytest.raises(UserError, match="give it as --init"):
+        run_gpt("--lora.rank", 2)
+    run_gpt("--steps", 1, "--out", "base")
+    run_gpt("--init", "base", "--lora.rank", 2, "--steps", 1, "--out", "run")
+    with monkeypatch.context() as patch:
+        patch.chdir("cache")
+        assert peft.AutoPeftModelForCausalLM.from_pretrained("../run/adapter").config.n_embd == 16
+
+    Path("base").rename("moved")
+    flags = ["--branch", "run", "--steps", "2", "--out", "branch"]
+    with pytest.raises(UserError, match="Give the model that run adapts as --init"):
+        train.train(parse_args([*flags, "--init", "run"]))
+    branch = train.train(parse_args([*flags, "--init", "moved"]))
+    straight = run_gpt("--init", "moved", "--lora.rank", 2, "--steps", 2, "--out", "run")
+    assert_trees_close(branch, straight, 0)

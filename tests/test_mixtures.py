@@ -70,3 +70,12 @@ def test_text_and_pairs_mix_and_each_has_the_loss_that_it_has_alone(capsys):
     assert last["eval_loss"] == pytest.approx(
         0.75 * last["eval_loss_web"] + 0.25 * last["eval_loss_qa"]
     )
+
+
+def test_a_source_of_weight_0_is_evaluated_on_and_makes_no_epoch_longer():
+    write_jsonl(Path("a.jsonl"), prose(20))
+    write_jsonl(Path("b.jsonl"), prose(400, seed=1))
+    alone = run_gpt("--data", "a.jsonl", "--epochs", 1)
+    flags = "--data a.jsonl b.jsonl --data-weights 1 0 --epochs 1 --out both"
+    assert run_gpt(*flags.split()).step == alone.step
+    assert metrics_of("both", "eval_loss_b")

@@ -9,8 +9,7 @@ import tokenizers
 
 import data
 from config import UserError
-from helpers import corpus_of, metrics_of, prose, run_gpt, run_small, store_of
-from plaintrain.inputs import token_store
+from helpers import corpus_of, metrics_of, prose, run_gpt, run_small, split_store, store_of
 from plaintrain.inputs.tokenizer import load_tokenizer, numbers_tokenizer
 from plaintrain.runs.setup import targets_per_row
 
@@ -62,7 +61,7 @@ def test_id_zero_is_read_and_predicted():
 
 def test_a_lone_document_is_split_with_no_target_lost_or_shared():
     texts = number_texts([100])
-    parts = token_store.split_store(store_of(texts, NUMBERS), 0.2)
+    parts = split_store(store_of(texts, NUMBERS), 0.2)
     head, tail = (
         [id for _, ids in pieces(data.next_token_rows(part, NUMBERS, 8, whole=whole)) for id in ids]
         for part, whole in zip(parts, (False, True), strict=True)

@@ -1,6 +1,5 @@
 """Tokenising quickly, in pieces, and once: the same tokens as in one go by tokenizers alone."""
 
-import json
 import os
 import sys
 from collections import Counter
@@ -21,7 +20,7 @@ import prepare as command
 from bucket import serve_bucket
 from config import Config, UserError
 from helpers import BYTES, ROOT, SMALL, prose, published, run_script, texts_of, write_jsonl
-from plaintrain.inputs import cache, marks, pairs, pieces, spans, token_store
+from plaintrain.inputs import cache, marks, pieces, spans, token_store
 from plaintrain.inputs.encoder import Encoder
 from plaintrain.inputs.tokenizer import _wrap, load_tokenizer, train_bpe, with_control_ids
 from prepare import prepare
@@ -154,13 +153,13 @@ def test_processes_that_share_a_cache_divide_the_pieces_and_outlive_a_kill():
     Path("slow.py").write_text(
         "import os, sys, time, prepare\n"
         "from plaintrain.inputs import pieces\n"
-        "write = pieces.write\n"
-        "def slowly(folder, job, spans, *rest):\n"
+        "write = pieces._write\n"
+        "def slowly(folder, job, encoder, spans):\n"
         "    if sys.argv[1] == 'dies' and spans[0].file.name == '2.jsonl': os._exit(9)\n"
         "    print(spans[0].file, file=open(sys.argv[1], 'a'), flush=True)\n"
         "    while sys.argv[1] != 'dies' and not all(map(os.path.exists, 'ab')): time.sleep(0.05)\n"
-        "    write(folder, job, spans, *rest)\n"
-        "pieces.write = slowly\n"
+        "    write(folder, job, encoder, spans)\n"
+        "pieces._write = slowly\n"
         "prepare.main(sys.argv[2:])\n"
     )
 
@@ -207,20 +206,11 @@ def test_a_failed_write_names_its_path(corpus_file, monkeypatch):
         prepare(CFG)
 
 
-def test_pairs_are_scanned_only_once(monkeypatch):
-    Path("data.jsonl").write_text(
-        "".join(json.dumps({"source": text, "target": "t"}) + "\n" for text in prose(30))
-    )
-    first = prepare(CFG).held_out.lengths
-    monkeypatch.delattr(pairs, "_hash")
-    assert (prepare(CFG).held_out.lengths == first).all()
-
-
 def test_training_finds_what_was_prepared_ahead(corpus_file, monkeypatch, capsys):
     command.main([*SMALL, "--tokenizer", "bpe:300"])
     assert "Tokenised, in" in capsys.readouterr().out
     monkeypatch.setattr(cache.tempfile, "TemporaryDirectory", None)
-    assert prepare(replace(CFG, tokenizer="bpe:300")).train.documents > 50
+    assert prepare(replace(CFG, tokenizer="bpe:300", eval_fraction=0.05)).train.documents > 50
 
 
 def test_data_a_model_and_the_cache_may_lie_in_a_bucket(corpus_file):
@@ -234,8 +224,14 @@ def test_data_a_model_and_the_cache_may_lie_in_a_bucket(corpus_file):
         flags = "--preset bart_tiny --seq-len 16 --steps 0 --predictions 0 --no-jax-smi --init gs://bucket/run"
         flags += " --data gs://bucket/d --cache-dir gs://bucket/cache"
 
+        Path("tensorflow.py").write_text("raise SystemExit('TensorFlow was imported')")
+
         def run(script, machine):
-            home = {"XDG_CACHE_HOME": machine, "HF_HUB_CACHE": f"{machine}/hub"}
+            home = {
+                "PYTHONPATH": os.getcwd(),
+                "XDG_CACHE_HOME": machine,
+                "HF_HUB_CACHE": f"{machine}/hub",
+            }
             script = sys.executable, ROOT / script
             return run_script(*flags.split(), command=script, devices=1, **bucket.env, **home)
 

@@ -11,7 +11,7 @@ import tokenizers
 
 import data
 from config import Config, UserError
-from helpers import BYTES, corpus_of, prose, store_of, texts_of, write_jsonl
+from helpers import BYTES, corpus_of, prose, split_store, store_of, texts_of, write_jsonl
 from plaintrain.inputs import encoder, token_store
 from plaintrain.inputs.tokenizer import load_tokenizer, save_tokenizer, train_bpe
 from prepare import prepare
@@ -210,7 +210,7 @@ def test_memory_does_not_grow_with_the_corpus(monkeypatch):
     def peak(documents):
         tracemalloc.start()
         folder = store_of(f"{n} {text}" for n in range(documents))
-        train, _ = token_store.split_store(folder, 0.02)
+        train, _ = split_store(folder, 0.02)
         assert len(train) > 0.9 * documents * len(text) and len(train.read(5, 300)[0]) == 295
         _, most = tracemalloc.get_traced_memory()
         tracemalloc.stop()

@@ -11,6 +11,7 @@ import pytest
 import train
 from config import PRESETS, parse_args
 from helpers import SMALL, SMALL_GPT, metrics_of
+from plaintrain.inputs import token_store
 from plaintrain.runs import folders
 
 RELEASED = json.loads((Path(__file__).parent / "stored/94b7b8e.json").read_text())
@@ -64,7 +65,8 @@ def losses_of(family):
 
 
 @pytest.mark.parametrize("family", RUNS)
-def test_a_family_has_its_released_losses(family, corpus_file):
+def test_a_family_has_its_released_losses(family, corpus_file, monkeypatch):
+    monkeypatch.setattr(token_store, "CODE", 0)  # The release parted a clip's two records.
     # Another CPU or JAX rounds 16 bits differently.
     tolerance = {"bf16": 1e-2, "fp16": 1e-3}.get(family[-4:], 1e-5)
     assert losses_of(family) == pytest.approx(RELEASED["losses"][family], rel=tolerance)

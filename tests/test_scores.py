@@ -134,3 +134,14 @@ def test_evaluating_a_model_gives_perplexity_and_bits_per_byte_and_trains_on_not
     assert row["eval_perplexity"] == pytest.approx(math.exp(row["eval_loss"]))
     assert row["eval_bits_per_byte"] == pytest.approx(row["eval_loss"] * 13 / 11 / math.log(2))
     assert "bits per byte" in said and "train" not in said and not Path("run/model").exists()
+
+
+def test_a_corrected_file_replaces_its_score(corpus_file):
+    scores = []
+    for answer in 0, 1:
+        question = {"context": "The", "choices": ["a", "b"], "answer": answer}
+        Path("quiz.jsonl").write_text(json.dumps(question))
+        run_gpt("--steps", 1, "--benchmarks", "quiz.jsonl", "--out", "run")
+        (row,) = (row for row in metrics_of("run", "eval_loss") if row["step"] == 1)
+        scores.append(row["quiz_accuracy"])
+    assert sorted(scores) == [0, 1]

@@ -49,7 +49,9 @@ def test_patience_and_the_best_survive_resumes_and_the_best_is_exported(planted,
     assert [row["step"] for row in metrics_of("run", "eval_loss")] == [0, 1, 2, 3, 4, 5]
     said = capsys.readouterr().out
     assert "Stopped early at step 5" in said and "Exporting step 2" in said
-    assert "starting weights had a lower one" in said
+    assert "is worse than the starting weights" in said.splitlines()[-1]
+    result = json.loads(Path("run/run.json").read_text())["result"]
+    assert (result["step"], result["eval_loss"], result["worse_than_start"]) == (2, 1.0, True)
 
     assert run_gpt(*flags, "--steps", 11, "--patience", 4).step == 10
     assert saved("run") == [6, 10]
@@ -71,10 +73,22 @@ def test_an_export_outlives_its_checkpoint(planted, steps, capsys):
     last, best = run_gpt(*EVERY_STEP, "--steps", 4, "--out", "run").params, snapshot("run/model")
     shutil.rmtree("run/checkpoints/2")
     run_gpt(*EVERY_STEP, "--steps", steps, "--out", "run")
-    assert snapshot("run/model") == best and "stays as it is" in capsys.readouterr().out
+    assert snapshot("run/model") == best
+    assert ("stays as it is" in capsys.readouterr().out) == (steps > 0)
     shutil.rmtree("run/model")
     run_gpt(*EVERY_STEP, "--steps", 4, "--out", "run")
     assert_trees_close(exported("run"), last, 0)
+
+
+def test_evaluating_writes_no_weights_and_a_shorter_run_keeps_a_better_export(planted, capsys):
+    run_gpt(*EVERY_STEP, "--save-every", 1, "--steps", 2, "--out", "run")
+    best = snapshot("run/model")
+    shutil.rmtree("run/checkpoints/2")
+    run_gpt(*EVERY_STEP, "--steps", 1, "--out", "run")
+    assert snapshot("run/model") == best and "Step 2 had a lower" in capsys.readouterr().out
+    shutil.rmtree("run/model")
+    run_gpt(*EVERY_STEP, "--steps", 0, "--out", "run")
+    assert not Path("run/model").exists()
 
 
 def test_a_run_may_evaluate_and_save_after_each_epoch():

@@ -11,10 +11,12 @@ import checkpoint
 import convert
 import generate
 import train
+import utils
 from config import PRESETS, UserError, parse_args
-from helpers import assert_trees_close, metrics_of, texts_of
+from helpers import assert_trees_close, metrics_of, snapshot, store_of, texts_of, write_jsonl
 from plaintrain.inputs import codebook, images, token_store
 from plaintrain.runs import folders
+from plaintrain.runs.setup import open_run
 
 STORED = Path(__file__).parent / "stored"
 # The command that made format-1/run and format-1/checked-run, with --steps 2.
@@ -56,7 +58,9 @@ def second_release():
 
 
 @pytest.mark.parametrize("name", SECOND["runs"])
-def test_a_run_of_the_second_release_opens_whole_and_goes_on_as_it_would_have(second_release, name):
+def test_a_run_of_the_second_release_opens_whole_and_goes_on_as_it_would_have(
+    second_release, name, capsys
+):
     stored, folder = SECOND["runs"][name], Path(name, "model")
     weights = convert.load_params(folder, convert.load_config(folder))
     train.main(["--out", name])  # It is finished, so this exports its checkpoint again.
@@ -64,6 +68,55 @@ def test_a_run_of_the_second_release_opens_whole_and_goes_on_as_it_would_have(se
     assert go_on(5, f"{stored['flags']} --out {name}").step == 5
     losses = [row[key] for row in metrics_of(name) for key in ("loss", "eval_loss") if key in row]
     assert losses == pytest.approx(stored["losses"], rel=1e-5)
+    assert "not as they were" not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("name", "trained", "held_out"),
+    [
+        ("repeats-run", [0, 1, 5, 7, 8, 9, 11, 12, 13, 0, 1, 2, 4, 5], [3, 6, 10, 3]),
+        ("testing-run", range(10), [10, 11, 12, 13]),
+        ("splits-run", [1, 2, 5, 6, 7, 8, 9], [16, 17, 18, 0, 3, 4]),
+    ],
+)
+def test_a_run_that_leaked_goes_on_mended_and_says_so_once(name, trained, held_out, capsys):
+    """runs.json has the commit that made each, and the documents that it had on either side."""
+    shutil.copytree(STORED / "mended", ".", dirs_exist_ok=True)
+    before, model = json.loads(Path("runs.json").read_text())[name], snapshot(f"{name}/model")
+    text = open_run(parse_args(["--out", name]), utils.make_mesh()).text
+    assert texts_of(text.train) == [f"Note {number} of many." for number in trained]
+    assert texts_of(text.held_out) == [f"Note {number} of many." for number in held_out]
+    assert texts_of(text.held_out) == [t for t in before["held_out"] if t not in before["trained"]]
+
+    train.main(["--out", name])
+    assert snapshot(f"{name}/model") == model
+    capsys.readouterr()
+    for steps, said in (4, 1), (5, 0):
+        assert go_on(steps, f"--out {name} --optim.lr 0.003").step == steps
+        assert capsys.readouterr().out.count("best loss starts afresh") == said
+    assert json.loads(Path(name, "run.json").read_text())["result"]["step"] >= 4
+
+    write_jsonl(Path("more.jsonl"), [f"Note {number} of many." for number in range(40)])
+    flags = f"--branch {name} --data more.jsonl --steps 6 --eval-fraction 0.5"
+    branch = open_run(parse_args(flags.split()), utils.make_mesh()).text
+    assert not set(texts_of(branch.held_out)) & set(before["trained"])
+    for path in "repeats.jsonl", "splits/train.jsonl":
+        write_jsonl(Path(path), ["Other.", "Text."])
+    with pytest.raises(UserError, match="what --data holds has changed"):
+        go_on(6, f"--out {name}")
+
+
+def test_a_run_with_nothing_left_to_hold_out_goes_on_and_exports_its_last_step(capsys):
+    state = go_on(3, LWM_FLAGS)
+    assert "nothing is left to hold out" in capsys.readouterr().out
+    folder = Path("lwm-run/model")
+    assert_trees_close(convert.load_params(folder, convert.load_config(folder)), state.params, 0)
+
+
+def test_a_store_without_keys_gets_those_of_a_new_one(second_release):
+    old = token_store.join([Path("store")])
+    new = token_store.join([store_of(texts_of(token_store.whole(old)))])
+    assert next(old.keys().blocks()).tolist() == next(new.keys().blocks()).tolist()
 
 
 def test_a_token_store_with_checksums_opens_and_is_checked(second_release):

@@ -150,7 +150,7 @@ def test_the_default_folder_follows_the_settings_that_define_the_run():
 def test_a_run_goes_on_with_its_own_bpe_when_the_cache_is_gone(monkeypatch):
     first = opened("--tokenizer", "bpe:300")
     shutil.rmtree("cache")
-    monkeypatch.delattr("prepare.train_bpe")
+    monkeypatch.delattr("plaintrain.inputs.bpe.train_bpe")
     assert opened("--tokenizer", "bpe:300").text.fingerprints == first.text.fingerprints
 
 

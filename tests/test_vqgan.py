@@ -172,6 +172,18 @@ def test_a_mistake_gets_one_message_and_nothing_is_written(damage, flags, messag
     assert snapshot(".") == before
 
 
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("quant_conv.bias", np.nan), ("quant_conv.weight", 3e38), ("decoder.conv_in.weight", 3e38)],
+)
+def test_one_that_is_not_finite_is_refused(name, value, theirs):
+    weights = safetensors.numpy.load_file(path := "vq/diffusion_pytorch_model.safetensors")
+    safetensors.numpy.save_file(weights | {name: np.full_like(weights[name], value)}, path)
+    with pytest.raises(SystemExit, match="not finite"):
+        prepare.main(["film", "--out", "clips", "--grid", "2", "--vqgan", "vq"])
+    assert not list(Path().glob("clips/*"))
+
+
 def test_weights_in_16_bits_are_read_and_pickles_are_not(theirs):
     path = Path("vq", vqgan.WEIGHTS)
     halved = {k: w.astype("bfloat16") for k, w in safetensors.numpy.load_file(path).items()}

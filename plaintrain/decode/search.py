@@ -42,10 +42,10 @@ class Decoding:
 
     def __post_init__(self) -> None:
         check = partial(_check_range, self, "")
-        check(1, math.inf, "beams", "max_new_tokens", "max_length")
-        check(
-            0, math.inf, "temperature", "top_k", "no_repeat_ngram", "min_new_tokens", "min_length"
-        )
+        check(1, 1000, "beams")
+        check(0, 100, "no_repeat_ngram")
+        check(1, math.inf, "max_new_tokens", "max_length")
+        check(0, math.inf, "temperature", "top_k", "min_new_tokens", "min_length")
         check(0, 1, "top_p")
         check(0.01, 100, "repetition_penalty")
         check(-10, 10, "length_penalty")

@@ -13,7 +13,9 @@ from plaintrain.hf import families
 from plaintrain.system import hosts, storage
 
 
-def export(folder: Path, params: Params, cfg: ModelConfig, base: str | None) -> None:
+def export(
+    folder: Path, params: Params, cfg: ModelConfig, base: str | None, revision: str | None = None
+) -> None:
     """Those in `params`, for the model named `base`. All hosts call this, and the first writes."""
     params, tensors, modules = convert._by_path(params), {}, []
     for name, parts in convert._parts(cfg).items():
@@ -33,6 +35,7 @@ def export(folder: Path, params: Params, cfg: ModelConfig, base: str | None) -> 
         "peft_type": "LORA",
         "task_type": "SEQ_2_SEQ_LM" if cfg.encoder_layers else "CAUSAL_LM",
         "base_model_name_or_path": base,
+        "revision": revision,
         "r": cfg.lora_rank,
         "lora_alpha": cfg.lora_alpha or cfg.lora_rank,
         "target_modules": sorted(set(names)),

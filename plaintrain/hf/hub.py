@@ -1,6 +1,8 @@
 """Downloads from the Hugging Face hub, and from buckets."""
 
+import itertools
 import os
+import re
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -15,7 +17,8 @@ from config import UserError
 from plaintrain.system import storage
 from plaintrain.system.console import say
 
-_WAITS = (1, 4, 15, 60)  # seconds before each further try, when the hub is busy
+_WAITS = (1, 4, 15, 60, 120, 120)  # seconds before each further try; it counts requests over 300
+_TRIES_UNREACHED = 3  # where it takes no connection at all
 
 
 def _answer(error: BaseException | None) -> tuple[int, BaseException | None]:
@@ -41,17 +44,30 @@ def _refusal(repo: str, error: Exception) -> UserError:
     )
 
 
-def _patiently(repo: str, ask: Callable[[], Any]) -> Any:
-    """What the hub answers. While it is busy, it is asked again."""
-    waits = iter(_WAITS)
-    while True:
+def _tries(error: BaseException | None) -> int:
+    """How many are worth making. Its HTTP library depends on the client's version."""
+    if status := _answer(error)[0]:
+        return len(_WAITS) + 1 if status in (408, 429) or status >= 500 else 1
+    kinds = ""
+    while error:
+        kinds += " ".join(f"{kind.__name__} " for kind in type(error).__mro__)
+        error = error.__cause__ or error.__context__
+    if "OfflineMode" in kinds or not re.search("TransportError|RequestException", kinds):
+        return 1
+    is_unreached = re.search("ConnectError|ConnectTimeout|NewConnection|ProxyError", kinds)
+    return _TRIES_UNREACHED if is_unreached else len(_WAITS) + 1
+
+
+def patiently(repo: str, ask: Callable[[], Any], *, retry: bool = True) -> Any:
+    """What the hub answers. While it is busy or drops the connection, it is asked again."""
+    for tries in itertools.count(1):
         try:
             return ask()
         except Exception as error:  # The client's errors and its HTTP library's share no base.
-            status, _ = _answer(error)
-            if not (status in (408, 429) or status >= 500) or (wait := next(waits, None)) is None:
+            if not retry or tries >= min(_tries(error), len(_WAITS) + 1):
                 raise _refusal(repo, error) from error
-        say(f"The hub answered {status} for {repo}; trying again in {wait} s.", aside=True)
+            answer, wait = _answer(error)[0] or "nothing", _WAITS[tries - 1]
+        say(f"The hub answered {answer} for {repo}; trying again in {wait} s.", aside=True)
         time.sleep(wait)
 
 
@@ -60,7 +76,7 @@ def download(repo: str, patterns: Sequence[str], *, dataset: bool = False) -> Pa
     name, _, revision = repo.partition("@")
     options: Any = {"revision": revision or None, "allow_patterns": list(patterns)}
     options["repo_type"] = "dataset" if dataset else "model"
-    return Path(_patiently(repo, lambda: huggingface_hub.snapshot_download(name, **options)))
+    return Path(patiently(repo, lambda: huggingface_hub.snapshot_download(name, **options)))
 
 
 def _assets(name: str) -> Path:

@@ -1,21 +1,39 @@
 """Pictures with captions: finding them, checking them, and a sample that is drawn on the spot."""
 
-import hashlib
 import json
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import cache, partial
+from hashlib import sha256
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 from numpy.random import default_rng
 from PIL import Image, ImageDraw
+from xxhash import xxh3_64_intdigest
 
 from config import Config, UserError
 from plaintrain.hf import florence
-from plaintrain.inputs import images, readers, sources
+from plaintrain.inputs import images, pairs, readers, sources
+from plaintrain.inputs.cache import cached, digest, noted
+from plaintrain.inputs.encoder import Documents, Encoder
+from plaintrain.inputs.held_out import Pool
+from plaintrain.inputs.pieces import Found
+from plaintrain.inputs.readers import some
+from plaintrain.inputs.tokenizer import Tokenizer
+from plaintrain.system import workers
 from plaintrain.system.console import say
 from utils import progress_bar
+
+PAIRED = True
+SAMPLE = (
+    "drawn shapes.\nFor real data, pass --data FOLDER, where each picture has its caption in a "
+    ".txt of the same name"
+)
+rows, notes = pairs.rows, pairs.notes
 
 
 class Caption(NamedTuple):
@@ -24,11 +42,8 @@ class Caption(NamedTuple):
     picture: Path
     prompt: str
     text: str
-
-
-def _some(names: Sequence[object]) -> str:
-    more = f" and {len(names) - 5:,} more" if len(names) > 5 else ""
-    return "; ".join(map(str, names[:5])) + more
+    file_key: int = 0  # a hash of the picture's file,
+    key: int = 0  # and one of what it shows
 
 
 def find_files(names: Sequence[str]) -> list[Path]:
@@ -43,7 +58,7 @@ def find_files(names: Sequence[str]) -> list[Path]:
             if not kept:
                 raise UserError(f"{name} has no PNG, JPEG or WebP picture, and no .jsonl of them.")
             if lone := [file for file in found if not stems & {file, file.with_suffix("")}]:
-                say(f"Warning: left out, for want of a PNG, JPEG or WebP picture: {_some(lone)}")
+                say(f"Warning: left out, for want of a PNG, JPEG or WebP picture: {some(lone)}")
         files |= {file.absolute(): file for file in kept}
     return list(files.values())
 
@@ -64,20 +79,18 @@ def _beside(pictures: Sequence[Path], prompt: str) -> Iterator[Caption]:
             missing.append(file or picture.with_suffix(".txt"))
     if missing:
         raise UserError(
-            f"a caption is missing or empty: {_some(missing)}. Write it, or move its picture away."
+            f"a caption is missing or empty: {some(missing)}. Write it, or move its picture away."
         )
 
 
-def read(
-    files: Sequence[Path], field: str, prompt: str, *, rules: int = Config.data_rules
-) -> list[Caption]:
+def read(files: Sequence[Path], field: str, prompt: str) -> list[Caption]:
     """The captions in the tables among `files`, and those beside the pictures among them."""
     tables = [file for file in files if readers.file_format(file) in readers.TABLES]
     pictures = [file for file in files if readers.file_format(file) not in readers.TABLES]
     captions = list(_beside(pictures, florence.spell_out(prompt)))
     fields = {field: "--text-field", "image": ""}
     for table, place, (text, name, own) in readers.read_records(
-        tables, fields, optional=["prompt"], rules=rules
+        tables, fields, optional=["prompt"]
     ):
         picture = table.parent / name
         if not picture.exists():  # A table from Windows has backslashes.
@@ -87,7 +100,7 @@ def read(
         except UserError as error:
             raise UserError(f"{place}: {error}") from error
     if not captions:
-        raise UserError(f"there is no caption in {_some(files)}; give other data.")
+        raise UserError(f"there is no caption in {some(files)}; give other data.")
     return captions
 
 
@@ -105,27 +118,45 @@ def _for_each(
             faults.append(f"the picture {picture} is missing" if missing else str(error))
             return None
 
-    with ThreadPoolExecutor() as threads:
+    with workers.threads() as threads:
         bar = progress_bar(
             label, len(pictures), iterable=threads.map(attempt, pictures), leave=False, delay=2
         )
         results = dict(zip(pictures, bar, strict=True))
     if faults:
-        raise UserError(f"{_some(sorted(faults))}. Replace such files or leave them out.")
+        raise UserError(f"{some(sorted(faults), '; ')}. Replace such files or leave them out.")
     return results
 
 
-def digests(captions: list[Caption]) -> list[str]:
-    """A hash of each caption's picture."""
+def _pixel_keys(captions: list[Caption]) -> list[int]:
+    """Every picture is decoded, so none fails in the middle of a run."""
+
+    def key(path: Path) -> int:
+        picture = images.open_image(path, 1)
+        return xxh3_64_intdigest(picture.tobytes(), picture.width)
+
+    keys = _for_each("checking pictures", key, captions)
+    return [keys[caption.picture] for caption in captions]
+
+
+def recognise(cfg: Config, files: list[Path]) -> Found:
+    """The captions of `files`, or without any of the sample."""
+    files = files or [cached(cfg, "shapes-1", draw_sample) / "captions.jsonl"]
+    captions = read(files, cfg.text_field, cfg.prompt)
     hashes = _for_each(
-        "checking files", lambda path: hashlib.sha256(path.read_bytes()).hexdigest(), captions
+        "checking files", lambda path: sha256(path.read_bytes()).hexdigest(), captions
     )
-    return [hashes[caption.picture] for caption in captions]
+    pictures = [hashes[caption.picture] for caption in captions]
+    keys = noted(cfg, f"pixels-{digest(pictures)}", partial(_pixel_keys, captions), share=False)
+    content = digest(pictures, [(caption.prompt, caption.text) for caption in captions])
+    known = [
+        caption._replace(file_key=int(picture[:16], 16), key=key)
+        for caption, picture, key in zip(captions, pictures, keys, strict=True)
+    ]
+    return Found(sys.modules[__name__], [], content, records=known)
 
 
-def check(captions: list[Caption]) -> None:
-    """Decode every picture, so that none fails in the middle of a run."""
-    _for_each("checking pictures", lambda path: images.load_image(path, 1), captions)
+# --- The built-in sample ---
 
 
 def draw_shape(picture: Image.Image, shape: str, colour: str, box: tuple[int, ...]) -> None:
@@ -159,3 +190,32 @@ def draw_sample(folder: Path) -> None:
         picture.save(folder / f"{number}.png")
         lines.append(json.dumps({"image": f"{number}.png", "text": f"{colour} {shape}"}) + "\n")
     (folder / "captions.jsonl").write_text("".join(lines))
+
+
+# --- From captions to examples ---
+
+
+def contents(caption: Caption) -> tuple[list[str], str, str]:
+    """A record's texts, what its copies have too, and what its group has."""
+    return [caption.prompt, caption.text], str(caption.key), str(caption.key)
+
+
+def documents(
+    cfg: Config, captions: Iterable[Caption], encoder: Encoder, remarks: Counter[str]
+) -> Iterator[Documents]:
+    """A prompt is a source, and a caption its target."""
+    return pairs.documents(cfg, ((one.prompt, one.text) for one in captions), encoder, remarks)
+
+
+def describe(examples: pairs.Examples, rows: int) -> str:
+    """For the summary."""
+    return f"{len(examples):,} captioned pictures, {examples.lengths[:, 1].sum():,} target tokens"
+
+
+def open(cfg: Config, found: Found, tokenizer: Tokenizer) -> Pool:
+    """All of them, each known by its picture alone."""
+    examples = pairs.open(cfg, found, tokenizer).content
+    keys = np.array([caption.key for caption in found.records], np.uint64)
+    return Pool(
+        replace(examples, pictures=[one.picture for one in found.records]), keys, groups=keys
+    )

@@ -7,16 +7,29 @@ are ordinary text, so a pretrained tokenizer needs no new id for them.
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+import data
 from config import Config, ModelConfig, UserError
-from data import CODE, DOCUMENT, UNSCORED
-from plaintrain.inputs import readers
+from data import CODE, DOCUMENT, UNSCORED, Corpus
+from plaintrain.inputs import pieces, readers, spans, text, token_store
+from plaintrain.inputs.encoder import Documents, Encoder
+from plaintrain.inputs.held_out import Pool
+from plaintrain.inputs.readers import Reading
 from plaintrain.inputs.tokenizer import Tokenizer, encode
+
+PAIRED = False
+SAMPLE = (
+    "drawn clips of moving shapes.\nFor real data, run prepare.py on pictures or folders of "
+    "frames, and pass its --out as --data"
+)
+describe = text.describe
 
 OPENING, CLOSING = "<vision>", "</vision>"
 
@@ -31,9 +44,8 @@ class _Field(NamedTuple):
 
 def holds_records(path: Path) -> bool:
     """Whether `path` is JSON whose first record names its "fields"."""
-    return readers.file_format(path) in (".jsonl", ".json") and "fields" in readers.first_fields(
-        path
-    )
+    is_json = readers.file_format(path) in (".jsonl", ".json")
+    return is_json and "fields" in (readers.first_fields(path) or [])
 
 
 def with_ends(cfg: ModelConfig, frames: np.ndarray, max_frames: int = 0) -> np.ndarray:
@@ -83,38 +95,50 @@ def _fields(cfg: Config, record: dict[str, Any]) -> Iterator[_Field]:
             kind = type(record[wrong[0]]).__name__
             raise UserError(f"{wrong[0]!r} holds {kind}, not text or a list of codes")
         else:
-            text = " ".join(record[part] for part in parts)
-            if len(text) > readers.LONGEST_EXAMPLE:
+            joined = " ".join(record[part] for part in parts)
+            if len(joined) > readers.LONGEST_EXAMPLE:
                 raise UserError(
                     f"{name!r} is past the limit of {readers.LONGEST_EXAMPLE:,} characters"
                 )
-            yield _Field(readers.encodable(text), scored)
+            yield _Field(readers.encodable(joined), scored)
 
 
-def _records(cfg: Config, files: Sequence[Path], label: str) -> Iterator[list[_Field]]:
+def reading(cfg: Config, eos: str = "") -> Reading:
+    """Without fields, so a file is read whole."""
+    return Reading(fields={})
+
+
+def records(cfg: Config, _: Reading, parts: Sequence[spans.Span]) -> Iterator[list[_Field]]:
     """Files of plain text may lie among the others."""
+    files = [span.file for span in parts]
     of_records = list(filter(holds_records, files))
-    for place, record in readers.read_objects(of_records, label=label):
+    for place, record in readers.read_objects(of_records, label="reading"):
         try:
             yield list(_fields(cfg, record))
         except UserError as error:
             raise UserError(f"{place}: {error}.") from error
     plain = [file for file in files if file not in of_records]
-    options = {"field": cfg.text_field, "txt_document": cfg.txt_document, "label": label}
-    yield from ([_Field(text)] for text in readers.read_documents(plain, **options))
+    options = {"field": cfg.text_field, "txt_document": cfg.txt_document}
+    yield from ([_Field(document)] for document in readers.read_documents(plain, **options))
 
 
-def texts(cfg: Config, files: Sequence[Path], label: str) -> Iterator[str]:
-    """All that a tokenizer will have to encode."""
-    fields = (field for record in _records(cfg, files, label) for field in record)
-    return (field.value for field in fields if isinstance(field.value, str) and not field.control)
+def contents(record: list[_Field]) -> tuple[list[str], str, str]:
+    """A record's texts, what its copies have too, and what its group has."""
+    texts = [value for value, _, control in record if isinstance(value, str) and not control]
+    codes = [
+        value.astype("<u2").tobytes().decode("latin-1")
+        for value, *_ in record
+        if not isinstance(value, str)
+    ]
+    return texts, (known := "".join(codes or texts)), known
 
 
 def documents(
-    cfg: Config, files: Sequence[Path], tokenizer: Tokenizer
-) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Each record's tokens and marks, for a store. Its EOS is a target in any case."""
-    for record in _records(cfg, files, "tokenising"):
+    cfg: Config, records: Iterable[list[_Field]], encoder: Encoder, remarks: Counter[str]
+) -> Iterator[Documents]:
+    """The records, for a store. An EOS is a target in any case."""
+    tokenizer = encoder.tokenizer
+    for record in records:
         parts: list[tuple[Any, int]] = [([tokenizer.bos], DOCUMENT)]
         for value, scored, control in record:
             mark = 0 if scored else UNSCORED
@@ -125,10 +149,34 @@ def documents(
             else:
                 parts.append((encode(tokenizer, value, "the field"), mark))
         ids, marks = zip(*parts, ([tokenizer.eos], 0), strict=True)
-        yield np.concatenate(ids), np.repeat(marks, list(map(len, ids)))
+        lengths = list(map(len, ids))
+        yield Documents(np.concatenate(ids), np.repeat(marks, lengths), np.array([sum(lengths)]))
 
 
 def prompt_ids(cfg: ModelConfig, tokenizer: Tokenizer, frames: np.ndarray) -> list[int]:
     """The codes of `frames` as a batch has them, between their tags."""
     ids = cfg.vocab_size + with_ends(cfg, frames)
     return [*encode(tokenizer, OPENING), *ids.tolist(), *encode(tokenizer, CLOSING)]
+
+
+def rows(cfg: Config, corpus: Corpus, tokenizer: Tokenizer, whole: bool) -> data.Rows:
+    """Training rows too keep a record whole."""
+    return data.text_rows(cfg, corpus, tokenizer, whole=True)
+
+
+def notes(cfg: Config, train: Corpus, held_out: Corpus) -> list[str]:
+    """How many records are longer than a row."""
+    lengths = np.diff(sorted({0, *data.document_starts(train), len(train)})) - 1
+    note = (
+        f"{(lengths > cfg.seq_len).sum():,} of {len(lengths):,} documents, of up to "
+        f"{lengths.max():,} tokens, are cut over rows that do not see each other. "
+        "A greater --seq-len or a lower --max-frames keeps a clip with its caption."
+    )
+    return [note] if lengths.max() > cfg.seq_len else []
+
+
+def open(cfg: Config, found: pieces.Found, tokenizer: Tokenizer) -> Pool:
+    """All of it, tokenised. No clip is cut in two for the split."""
+    return replace(
+        token_store.pool(pieces.store(cfg, found, tokenizer, reading(cfg))), by_end=False
+    )

@@ -150,7 +150,14 @@ def load(path: Path) -> _Book:
         square = patches.shape == (len(book), patches.shape[1], patches.shape[1], 3)
         if not (square and patches.size and patches.dtype == np.uint8):
             raise ValueError(f"its patches are {patches.dtype} {patches.shape}")
-    except (OSError, safetensors.SafetensorError, LookupError, TypeError, ValueError) as error:
+    except (
+        OSError,
+        safetensors.SafetensorError,
+        LookupError,
+        TypeError,
+        ValueError,
+        RecursionError,
+    ) as error:
         raise UserError(
             f"{path} does not open as a codebook ({error}); copy it again from prepare.py's --out."
         ) from error

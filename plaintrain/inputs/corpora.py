@@ -39,7 +39,7 @@ def with_default(cfg: Config, platform: str, record: dict[str, Any] | None) -> C
     """`cfg` with its preset's corpus, if it is to have that. A run keeps what its `record` had."""
     if cfg.data or not (corpus := _BY_PRESET.get(cfg.preset)):
         return cfg
-    trains = platform != "cpu" and 0 not in (cfg.steps, cfg.epochs, cfg.tokens)
+    trains = platform != "cpu" and not cfg.is_idle
     if not (record["config"].get("data") == [corpus.path] if record else trains):
         return cfg
     cache = cache_folder(cfg)

@@ -214,8 +214,8 @@ def write_data(flags: Flags) -> None:
                 part = codes[start : start + (flags.frames or len(codes))]
                 file.write(records(part, clip.caption).encode())
                 lengths.append(len(part))
-        codebook.save(book, out)
         decoded = codebook.decode(book, np.stack(first))
+        codebook.save(book, out)
         codebook._save_frames(book, decoded, out / _PREVIEW)
 
     shown = np.array(list(islice(_frames(book, clips[0]), _AT_ONCE)), np.float32)

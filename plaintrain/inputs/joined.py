@@ -1,7 +1,7 @@
 """Flat files of numbers, read in place as one array and checked a block at a time."""
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
@@ -11,6 +11,7 @@ import numpy as np
 from config import UserError
 
 BLOCK = 2**14  # bytes that have one checksum
+_AT_ONCE = 2**16  # numbers, which make whole blocks
 
 
 class Flat(NamedTuple):
@@ -52,11 +53,18 @@ class Joined:
     def __len__(self) -> int:
         return int(self.starts[-1])
 
-    def _read(self, file: Flat, index: np.ndarray) -> np.ndarray:
-        content, size = _map(file.path, file.offset, self), np.dtype(file.dtype).itemsize
+    def blocks(self) -> Iterator[np.ndarray]:
+        """All of them in order, a few at a time."""
+        for file in self.files:
+            for start in range(0, file.length, _AT_ONCE):
+                yield self._read(file, slice(start, min(start + _AT_ONCE, file.length)))
+
+    def _read(self, file: Flat, index: np.ndarray | slice) -> np.ndarray:
+        content, each = _map(file.path, file.offset, self), BLOCK // np.dtype(file.dtype).itemsize
         if file.sums:
             sums = _map(file.sums, 0, self).view("<u4")
-            for block in set((index // (BLOCK // size)).tolist()):
+            places = np.arange(index.start, index.stop, each) if isinstance(index, slice) else index
+            for block in set((places // each).tolist()):
                 if zlib.crc32(content[block * BLOCK : (block + 1) * BLOCK].data) != sums[block]:
                     raise damaged(file.path.parent, f"{file.path.name} fails its checksum")
         return np.add(

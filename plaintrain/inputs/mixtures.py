@@ -15,7 +15,7 @@ from numpy.random import Generator
 from config import Config
 from data import Rows, eval_row
 from model import Batch
-from plaintrain.inputs import kinds
+from plaintrain.inputs.held_out import Split
 from plaintrain.inputs.tokenizer import Tokenizer
 
 PREFIX = "loss_"  # of a source's own held-out loss
@@ -26,11 +26,11 @@ class Source(NamedTuple):
 
     name: str
     weight: int
-    kind: kinds.Kind
+    kind: Any
     content: Any
 
 
-def names(entries: Sequence[str]) -> list[str]:
+def _names(entries: Sequence[str]) -> list[str]:
     """A short one for each, such as "web" for corpora/web/*.jsonl, and no two alike."""
     stems = [Path(re.split(r"[*?\[]", entry)[0]).name.partition(".")[0] for entry in entries]
     stems = [re.sub(r"[\W_]+", "_", stem).strip("_") or "data" for stem in stems]
@@ -46,6 +46,19 @@ def whole_numbers(weights: Sequence[float]) -> list[int]:
     return [number // math.gcd(*numbers) for number in numbers]
 
 
+def sources(cfg: Config, split: Split) -> tuple[list[Source], list[Source]]:
+    """Those to train on, and those that have something held out."""
+    names, weights = [*_names(cfg.data), ""], [*whole_numbers(cfg.data_weights), 0]
+    trained, held_out = (
+        [
+            Source(name, weight, part.pool.kind, part.content)
+            for name, weight, part in zip(names, weights, parts, strict=False)
+        ]
+        for parts in (split.trained, split.held_out)
+    )
+    return trained, [source for source in held_out if source.content]
+
+
 def _padded(rows: Rows, lengths: Batch) -> Rows:
     """Pairs have rows only as long as they need."""
 
@@ -55,40 +68,39 @@ def _padded(rows: Rows, lengths: Batch) -> Rows:
     return replace(rows, build=lambda *args: jax.tree.map(pad, rows.build(*args), lengths))
 
 
-def _rows(cfg: Config, sources: Sequence[Source], tokenizer: Tokenizer, whole: bool) -> Rows:
-    each = [
-        s.kind.rows(cfg, s.content, tokenizer, whole or s.kind is kinds.RECORDS) for s in sources
-    ]
+def rows(cfg: Config, sources: Sequence[Source], tokenizer: Tokenizer, whole: bool) -> Rows:
+    """Of all sources, in one shape. To train on, those of weight 0 do not count."""
+    each = [source.kind.rows(cfg, source.content, tokenizer, whole) for source in sources]
     lengths = jax.tree.map(lambda *arrays: max(map(len, arrays)), *(eval_row(r, 0) for r in each))
     each = [_padded(rows, lengths) for rows in each]
-    starts = np.cumsum([0, *(rows.count for rows in each)])
+    mixed = tuple((source.weight, rows) for source, rows in zip(sources, each, strict=True))
+    starts = np.cumsum([0, *(rows.count * bool(weight or whole) for weight, rows in mixed)])
 
     def build(index: int, rng: Generator) -> Batch:
         number = starts.searchsorted(index, "right") - 1
         return each[number].build(int(index - starts[number]), rng)
 
-    mixed = tuple((source.weight, rows) for source, rows in zip(sources, each, strict=True))
     in_threads = any(rows.in_threads for rows in each)
     return Rows(count=int(starts[-1]), build=build, in_threads=in_threads, mixed=mixed)
 
 
-def _notes(cfg: Config, train: Sequence[Source], held_out: Sequence[Source]) -> list[str]:
+def notes(cfg: Config, train: Sequence[Source], held_out: Sequence[Source]) -> list[str]:
+    """Those of each source."""
     return [
         f"{own.name}: {note}"
-        for own, apart in zip(train, held_out, strict=False)
+        for own in train
+        for apart in held_out
+        if apart.name == own.name
         for note in own.kind.notes(cfg, own.content, apart.content)
     ]
 
 
-KIND = replace(
-    kinds.TEXT,
-    rows=_rows,
-    describe=lambda sources, rows: f"{len(sources)} sources, {rows:,} rows",
-    notes=_notes,
-)
+def describe(sources: Sequence[Source], rows: int) -> str:
+    """For the summary."""
+    return f"{len(sources)} sources, {rows:,} rows"
 
 
-def describe(sources: Sequence[Source], rows: Rows, drawn: int | None = None) -> list[str]:
+def describe_each(sources: Sequence[Source], rows: Rows, drawn: int | None = None) -> list[str]:
     """A line for each source; with its share and its epochs, if so many rows are to be `drawn`."""
     lines, block = [], sum(source.weight for source in sources)
     for source, (weight, own) in zip(sources, rows.mixed, strict=True):

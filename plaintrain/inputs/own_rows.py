@@ -1,5 +1,6 @@
 """Rows that a program brings itself, in place of --data and --eval-data."""
 
+import sys
 from dataclasses import replace
 from typing import Any
 
@@ -7,11 +8,12 @@ import jax
 
 from config import Config, UserError
 from data import Rows, eval_row
-from plaintrain.inputs import kinds
+from plaintrain.inputs import bpe, text
 from plaintrain.inputs.cache import digest
-from plaintrain.inputs.tokenizer import load_tokenizer, numbers_tokenizer
-from prepare import Prepared, _bpe_size, _fingerprint
+from plaintrain.inputs.tokenizer import Tokenizer, load_tokenizer, numbers_tokenizer
+from prepare import Prepared, fingerprint
 
+PAIRED, notes = False, text.notes
 _SAMPLED = 64  # rows that tell one data set from another
 
 
@@ -42,11 +44,14 @@ def _checked(cfg: Config, row: Any) -> Any:
     return row
 
 
-KIND = replace(
-    kinds.TEXT,
-    rows=lambda cfg, rows, *_: replace(rows, build=lambda *args: _checked(cfg, rows.build(*args))),
-    describe=lambda _, count: f"{count:,} rows of the caller's",
-)
+def rows(cfg: Config, given: Rows, tokenizer: Tokenizer, whole: bool) -> Rows:
+    """The same, each checked as it is built."""
+    return replace(given, build=lambda *args: _checked(cfg, given.build(*args)))
+
+
+def describe(given: Rows, count: int) -> str:
+    """For the summary."""
+    return f"{count:,} rows of the caller's"
 
 
 def prepare(cfg: Config, rows: Rows, held_out: Rows | None) -> Prepared:
@@ -56,7 +61,7 @@ def prepare(cfg: Config, rows: Rows, held_out: Rows | None) -> Prepared:
         rows = replace(rows, count=rows.count - count)
         held_out = replace(rows, count=count, build=lambda n, rng: build(rows.count + n, rng))
     for_decoder = cfg.model.encoder_layers == 0
-    if size := _bpe_size(cfg):  # There is no text to train one on. The last ids are the controls.
+    if size := bpe.size(cfg):  # There is no text to train one on. The last ids are the controls.
         ids = (cfg.model.vocab_size or size) - (1 if for_decoder else 4)
         words = numbers_tokenizer(ids, for_decoder=for_decoder)
     else:
@@ -64,6 +69,12 @@ def prepare(cfg: Config, rows: Rows, held_out: Rows | None) -> Prepared:
     hashes = {
         "data": cfg.data[0],
         "eval_data": "".join(cfg.eval_data),
-        "tokenizer": _fingerprint(words),
+        "tokenizer": fingerprint(words),
     }
-    return Prepared(tokenizer=words, train=rows, held_out=held_out, fingerprints=hashes, kind=KIND)
+    return Prepared(
+        tokenizer=words,
+        train=rows,
+        held_out=held_out,
+        fingerprints=hashes,
+        kind=sys.modules[__name__],
+    )

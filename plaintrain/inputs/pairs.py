@@ -1,22 +1,24 @@
-"""Pairs of a source and a target, with a picture or without: their split, and one to a row."""
+"""Pairs of a source and a target, with a picture or without."""
 
-import hashlib
 from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
-from numpy.random import Generator, default_rng
+from numpy.random import Generator
 
 import data
-from config import ModelConfig, UserError
+from config import Config, ModelConfig, UserError
 from model import Batch
-from plaintrain.inputs import images, token_store
+from plaintrain.inputs import images, packing, pieces, readers, spans, token_store
 from plaintrain.inputs.encoder import Documents, Encoder, batches, framed
-from plaintrain.inputs.tokenizer import Tokenizer
+from plaintrain.inputs.held_out import Pool
+from plaintrain.inputs.readers import Reading
+from plaintrain.inputs.tokenizer import Tokenizer, with_markup
 
-_MOST_HELD_OUT = 2000
+PAIRED = True
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,7 +28,6 @@ class Examples:
     _corpus: data.Corpus
     _bounds: np.ndarray  # for each example, where its source starts, its target starts and ends
     pictures: list[Path]  # one for each example, or none
-    _name: str = ""  # of the store
     _is_chat: bool = False  # Then the two make one text, which has all its own control tokens.
 
     def __len__(self) -> int:
@@ -45,25 +46,52 @@ class Examples:
     def _ids(self, start: int, end: int) -> list[int]:
         return self._corpus.read(start, end)[0].tolist()
 
-    def only(self, chosen: np.ndarray) -> "Examples":
-        """Those for which `chosen` is true."""
-        pictures = [path for path, kept in zip(self.pictures, chosen, strict=False) if kept]
-        return replace(self, _bounds=self._bounds[chosen], pictures=pictures)
+    def only(self, numbers: np.ndarray) -> "Examples":
+        """Those of these `numbers`."""
+        pictures = [self.pictures[number] for number in numbers] if self.pictures else []
+        return replace(self, _bounds=self._bounds[numbers], pictures=pictures)
+
+
+# --- From files to a store ---
+
+
+def fields(cfg: Config) -> dict[str, str | None]:
+    """Each with the flag that names it."""
+    if cfg.source_field == cfg.target_field:
+        raise UserError("--source-field and --target-field are the same; change one of them.")
+    return {cfg.source_field: "--source-field", cfg.target_field: "--target-field"}
+
+
+def reading(cfg: Config, eos: str = "") -> Reading:
+    """Alpaca's source has a second part."""
+    more = cfg.source_field == "instruction" and cfg.target_field != "input"
+    return Reading(fields=fields(cfg) | ({"input": None} if more else {}))
+
+
+def records(cfg: Config, reading: Reading, parts: Sequence[spans.Span]) -> Iterator[list[str]]:
+    """Each source with its target."""
+    for _, (source, target, *more) in spans.records(readers.texts, reading, parts):
+        yield ["\n\n".join([source, *filter(str.strip, more)]), target]
+
+
+def contents(pair: list[str]) -> tuple[list[str], str, str]:
+    """A record's texts, what its copies have too, and what its group has."""
+    return pair, "\0".join(pair), pair[0]
 
 
 def documents(
-    texts: Iterable[str], encoder: Encoder, remarks: Counter[str], *, as_one: bool
+    cfg: Config, pairs: Iterable[Sequence[str]], encoder: Encoder, remarks: Counter[str]
 ) -> Iterator[Documents]:
-    """Of sources and targets in turn. A decoder reads each pair `as_one` text.
+    """Of sources and targets in turn. A decoder reads each pair as one text.
 
     Then the target starts at the first id that the source alone does not have.
     """
-    for batch in batches(texts):
+    for batch in batches(chain.from_iterable(pairs)):
         encoder.remark_on(batch, remarks)
-        if as_one:
+        if not cfg.model.encoder_layers:
             batch[1::2] = map(str.__add__, batch[::2], batch[1::2])
         ids, counts = encoder.ids(batch)
-        if as_one:
+        if not cfg.model.encoder_layers:
             each, parts = np.split(ids, counts.cumsum()[:-1]), []
             for alone, both in zip(each[::2], each[1::2], strict=True):
                 same = alone[: len(both)] == both[: len(alone)]
@@ -72,54 +100,16 @@ def documents(
         yield framed(encoder.tokenizer, ids, counts)
 
 
-def of_store(store: token_store.Store, pictures: Sequence[Path] = ()) -> Examples:
-    """All its examples."""
-    ends = np.append(0, store.ends[np.arange(len(store.ends))])
+def pool(store: token_store.Store) -> Pool:
+    """All its examples. Those of one source are a group."""
+    ends = np.concatenate([[0], *store.ends.blocks()])
     bounds = np.stack([ends[:-1:2], ends[1::2], ends[2::2]], axis=1)
-    return Examples(token_store.whole(store), bounds, list(pictures), store.name)
+    sources, targets = np.concatenate(list(store.keys().blocks())).reshape(-1, 2).T
+    examples = Examples(token_store.whole(store), bounds, [])
+    return Pool(examples, keys=3 * sources + 5 * targets, groups=sources)
 
 
-def open_examples(folder: Path, pictures: Sequence[Path] = ()) -> Examples:
-    """All examples of the store in `folder`."""
-    return of_store(token_store.join([folder]), pictures)
-
-
-def _hash(corpus: data.Corpus, start: int, end: int) -> bytes:
-    digest = hashlib.sha256()
-    for block in range(start, end, 2**20):
-        digest.update(corpus.read(block, min(block + 2**20, end))[0].data)
-    return digest.digest()
-
-
-def held_out(examples: Examples, fraction: float, groups: Sequence[Hashable] = ()) -> list[int]:
-    """The numbers of about `fraction` of them.
-
-    Those of one group, by default of one source, stay together. The choice is random but always
-    has the same seed, so that runs on the same data can be compared.
-    """
-    groups = groups or [_hash(examples._corpus, a, b) for a, b, _ in examples._bounds.tolist()]
-    if examples._is_chat and len(set(groups)) == 1:  # All open alike, so only copies stay together.
-        groups = [_hash(examples._corpus, a, b) for a, _, b in examples._bounds.tolist()]
-    numbers = {group: number for number, group in enumerate(dict.fromkeys(groups))}
-    if len(numbers) < 2:
-        kind = "picture" if examples.pictures else "source"
-        raise UserError(f"--data has only one {kind}, so none can be held out; give --eval-data.")
-    count = np.clip(round(fraction * len(numbers)), 1, _MOST_HELD_OUT)
-    drawn = default_rng(0).choice(len(numbers), count, replace=False)
-    return np.flatnonzero(np.isin([numbers[group] for group in groups], drawn)).tolist()
-
-
-def without(examples: Examples, numbers: Sequence[int]) -> tuple[Examples, Examples]:
-    """The other examples, and those of these `numbers`."""
-    chosen = np.isin(np.arange(len(examples)), numbers)
-    return examples.only(~chosen), examples.only(chosen)
-
-
-def split(
-    examples: Examples, fraction: float, groups: Sequence[Hashable] = ()
-) -> tuple[Examples, Examples]:
-    """Examples to train on, and those that are `held_out`."""
-    return without(examples, held_out(examples, fraction, groups))
+# --- Rows ---
 
 
 def kept_lengths(examples: Examples, cfg: ModelConfig, seq_len: int) -> np.ndarray:
@@ -179,3 +169,37 @@ def example_rows(
         return replace(row, source=packed)
 
     return data.Rows(count=len(examples), build=build, in_threads=bool(examples.pictures))
+
+
+def rows(cfg: Config, examples: Examples, tokenizer: Tokenizer, whole: bool) -> data.Rows:
+    """One example in each, or under --pack several."""
+    singly = example_rows(examples, tokenizer, cfg.model, cfg.seq_len)
+    if not cfg.pack:
+        return singly
+    return packing.packed(singly, places(examples, cfg.model, cfg.seq_len), cfg.seq_len)
+
+
+def describe(examples: Examples, rows: int) -> str:
+    """For the summary."""
+    sources, targets = examples.lengths.sum(0)
+    return f"{len(examples):,} pairs, {sources:,} source tokens, {targets:,} target tokens"
+
+
+def notes(cfg: Config, train: Examples, held_out: Examples) -> list[str]:
+    """How full rows are, and how many examples are cut."""
+
+    def cut(part: Examples) -> str:
+        shortened = kept_lengths(part, cfg.model, cfg.seq_len) < part.lengths
+        return f"{shortened.any(1).sum():,} of {len(part):,}"
+
+    counts = f"{cut(train)} training and {cut(held_out)} held-out examples"
+    notes, taken = [], places(train, cfg.model, cfg.seq_len)
+    full = taken.mean(0).sum() / taken.max(0).sum()
+    if full < 0.5 and not (cfg.pack or train.pictures):
+        notes.append(f"Rows are only {full:.0%} full. --pack puts several examples in each.")
+    return [*notes, f"Truncated to --seq-len {cfg.seq_len}: {counts}."]
+
+
+def open(cfg: Config, found: pieces.Found, tokenizer: Tokenizer) -> Pool:
+    """All of it, tokenised."""
+    return pool(pieces.store(cfg, found, with_markup(tokenizer), reading(cfg)))

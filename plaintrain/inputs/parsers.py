@@ -8,6 +8,7 @@ import io
 import itertools
 import json
 import re
+from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -20,6 +21,7 @@ LONGEST_RECORD = 100_000_000  # characters
 # A tokenizer needs hundreds of bytes for each character that it holds, so a document past this
 # many characters is cut into several.
 _LONGEST_DOCUMENT = 1_000_000
+_DEEPEST, _MOST_COLUMNS, _MOST_LINES = 64, 1_000_000, 1_000_000  # of a record
 _BLOCK = 1_000_000  # characters read at a time
 BLANK_LINE = r"\n[^\S\n]*\n"
 _SEPARATORS = {"paragraph": BLANK_LINE, "line": r"\n", "file": r"(?!)"}
@@ -62,6 +64,17 @@ def check_size(place: str, characters: int, limit: int | None = None) -> None:
             f"{place}: the record has more than {limit:,} characters, which is the limit. "
             "Split it. Plain text in a .txt file may have any length."
         )
+
+
+def check_depth(place: object, value: Any) -> None:
+    """Refuse lists and objects that are nested past the limit."""
+    level = [value]
+    for _ in range(_DEEPEST + 1):
+        nested = [each for each in level if isinstance(each, dict | list)]
+        level = [x for each in nested for x in (each.values() if isinstance(each, dict) else each)]
+        if not level:
+            return
+    raise UserError(f"{place}: it is nested more than {_DEEPEST} deep, which is the limit.")
 
 
 def _lines(path: Path, file: IO[str]) -> Iterator[str]:
@@ -207,7 +220,13 @@ def _rows(
     written: list[str] = []
 
     def lines() -> Iterator[str]:
+        size = marks = 0
         for line in itertools.islice(_lines(path, file), titles, None):
+            size, marks = (size, marks) if written else (0, 0)
+            check_size(f"{path}, line {number}", size := size + len(line))
+            marks += line.count(dialect["delimiter"]) if len(line) > _MOST_COLUMNS else 0
+            if len(written) == _MOST_LINES or marks > _MOST_COLUMNS:
+                raise csv.Error(f"it has over {_MOST_LINES:,} lines or separators, the limit")
             written.append(line)
             yield line
 
@@ -230,19 +249,18 @@ def _rows(
         ) from error
 
 
-def _has_quoting(path: Path, file: IO[str], titles: int, guess: bool) -> bool:
+def _has_quoting(path: Path, file: IO[str], titles: int) -> bool:
     """Whether the quotes in a TSV file wrap its cells, as a spreadsheet's do, or are plain text."""
 
-    def wraps(cell: str, text: str) -> bool:
-        return '\t"' + cell.replace('"', '""') + '"\t' in "\t" + text.removesuffix("\n") + "\t"
-
-    doubtful, certain = "", guess
+    doubtful, certain = "", False
     try:
         for number, (place, cells, text) in enumerate(_rows(path, file, titles, delimiter="\t")):
             if number == 0 and '"' in text:
                 return True
+            at = 0
             for cell in cells if '"' in text else ():
-                wrapped, needs_it = wraps(cell, text), re.search('[",\t\n]', cell)
+                wrapped, needs_it = text.startswith('"', at), re.search('[",\t\n]', cell)
+                at += len(cell) + 1 + wrapped * (2 + cell.count('"'))
                 if ('"' in cell and not wrapped) or (cell and wrapped and not needs_it):
                     return False
             tabs = [line.count("\t") for line in text.strip("\n").split("\n")]
@@ -265,6 +283,7 @@ def _folded(cells: Collection[str]) -> list[str]:
 def _find_header(lines: Iterator[str], headers: _Headers, marks: str) -> tuple[int, str] | None:
     """The number of lines above the first that is one of `headers`, and its separator."""
     for number, line in enumerate(itertools.islice(lines, _TITLE_LINES)):
+        line = line[: 10 * _MOST_COLUMNS]
         for mark in sorted(marks, key=re.sub('"[^"]*"', "", line).count, reverse=True):
             if any(set(_folded(names)) <= set(_folded(line.split(mark))) for names in headers):
                 return number, mark if mark in line or marks[0] == "\t" else "\0"  # one column
@@ -274,11 +293,11 @@ def _find_header(lines: Iterator[str], headers: _Headers, marks: str) -> tuple[i
 def from_csv(path: Path, raw: IO[bytes], *, tabs: bool, headers: _Headers = ()) -> Records:
     """The rows under the first line that is one of `headers`, else under the first of all."""
     file = _decoded(path, raw)
-    first = re.sub('"[^"]*"', "", next(filter(str.strip, _lines(path, file)), ""))
+    first = re.sub('"[^"]*"', "", next(filter(str.strip, _lines(path, file)), "")[:_BLOCK])
     found = _find_header(_lines(path, file), headers, "\t,;|" if tabs else ",;\t|")
     titles, mark = found or (0, "\t" if tabs else max(",;\t", key=first.count))
     if tabs and mark == "\t":
-        quoting = _has_quoting(path, file, titles, guess=not headers)
+        quoting = _has_quoting(path, file, titles)
         dialect = {"quoting": csv.QUOTE_MINIMAL if quoting else csv.QUOTE_NONE}
     else:
         first = next(itertools.islice(_lines(path, file), titles, None)) if titles else first
@@ -286,7 +305,7 @@ def from_csv(path: Path, raw: IO[bytes], *, tabs: bool, headers: _Headers = ()) 
     rows = _rows(path, file, titles, delimiter=mark, **dialect)
     for place, names, _ in itertools.islice(rows, 1):
         names, header = [name.strip() for name in names], headers and _folded(names)
-        if twice := [name for name in names if name and names.count(name) > 1]:
+        if twice := [name for name, count in Counter(names).items() if name and count > 1]:
             raise UserError(f"{place}: two columns are called {twice[0]!r}; rename one.")
         for place, cells, text in rows:
             if len(text) > 10_000 or _folded(cells) != header:  # Joined files repeat it.
@@ -294,13 +313,6 @@ def from_csv(path: Path, raw: IO[bytes], *, tabs: bool, headers: _Headers = ()) 
 
 
 # --- Parquet and Arrow ---
-
-
-def parquet_columns(raw: IO[bytes]) -> list[str]:
-    """The names of the columns."""
-    import pyarrow.parquet
-
-    return pyarrow.parquet.read_schema(unpacked(raw)).names
 
 
 def _needed(names: list[str], wanted: Collection[str]) -> list[str]:

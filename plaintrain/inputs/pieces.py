@@ -4,14 +4,12 @@ A piece is a file, a range of a large one or a few small ones. It is a token sto
 by its content, so it survives a kill, and serves any corpus that has the same file.
 """
 
-import shutil
 import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
@@ -24,15 +22,29 @@ from config import Config, UserError
 from plaintrain.inputs import cache, readers, remote, token_store
 from plaintrain.inputs.encoder import Documents, Encoder
 from plaintrain.inputs.readers import Reading
-from plaintrain.inputs.spans import PART_BYTES, Span, of_file
-from plaintrain.inputs.tokenizer import Tokenizer
+from plaintrain.inputs.spans import PART_BYTES, Span, naming_lines, of_file
+from plaintrain.inputs.tokenizer import Tokenizer, with_control_ids
 from plaintrain.system import workers
-from utils import cache_folder, progress_bar
+from utils import progress_bar
 
+_READING = 2  # It is in every store's name: raise it when the same file gives other tokens.
 _LEAST_FOR_WORKERS = 2**24  # bytes; for less, starting them takes longer than it saves
 _MOST_SMALL_FILES = 256  # that are a piece each
 _FETCHED_BYTES = 2**33  # of remote files on the disk at once, unless two are larger
 _POLL_SECONDS = 0.5
+
+
+@dataclass(frozen=True)
+class Found:
+    """What some files of --data or --eval-data hold."""
+
+    kind: Any  # the module that reads them
+    files: list[Any]
+    digest: str  # of all that decides their tokens, but the tokenizer
+    hashes: dict[Any, str] = field(default_factory=dict)  # of the files
+    layout: Any = None  # what else decides the tokens of a file
+    largest_ids: dict[Path, int] = field(default_factory=dict)  # of token files
+    records: Sequence[Any] = ()  # in place of files: captions, or the built-in sample
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,8 +52,8 @@ class Job:
     """What becomes of every piece."""
 
     cfg: Config
-    how: Reading
-    documents: Callable[[Config, Reading, Sequence[Span], Encoder], Iterator[Documents]]
+    kind: Any
+    reading: Reading
     tokenizer: Tokenizer
     name: str  # a hash of all but the files that decides the tokens
 
@@ -49,11 +61,19 @@ class Job:
 # --- One piece ---
 
 
-def write(folder: Path, job: Job, spans: Sequence[Span], encoder: Encoder | None = None) -> None:
-    """Fill `folder` with the store of `spans`."""
-    how, encoder = replace(job.how, remarks=Counter()), encoder or Encoder(job.tokenizer)
-    ids = max(job.tokenizer.vocab_size, job.cfg.model.vision_vocab_size)
-    token_store.write(folder, job.documents(job.cfg, how, spans, encoder), ids, how.remarks)
+def _write(
+    folder: Path, job: Job, encoder: Encoder, spans: Sequence[Span], records: Any = ()
+) -> None:
+    """Fill `folder` with the store of `spans`, or of `records`."""
+
+    def documents(cfg: Config, reading: Reading, spans: Sequence[Span]) -> Iterator[Documents]:
+        found = records or job.kind.records(cfg, reading, spans)
+        return job.kind.documents(cfg, found, encoder, reading.remarks)
+
+    cfg, reading = job.cfg, replace(job.reading, remarks=Counter())
+    ids = max(job.tokenizer.vocab_size, cfg.model.vision_vocab_size)
+    with naming_lines(documents, cfg, reading, spans[0]) if spans else nullcontext():
+        token_store.write(folder, documents(cfg, reading, spans), ids, reading.remarks)
 
 
 @lru_cache(maxsize=1)
@@ -65,7 +85,7 @@ def _encoder(tokenizer: Tokenizer, layout: str, controls_are_text: bool) -> Enco
 
 def _in_a_worker(folder: Path, job: Job, spans: Sequence[Span], *backend: Any) -> None:
     encoder = _encoder(job.tokenizer, *backend)
-    write(folder, replace(job, tokenizer=encoder.tokenizer), spans, encoder)
+    _write(folder, replace(job, tokenizer=encoder.tokenizer), encoder, spans)
 
 
 class _Workers:
@@ -81,7 +101,7 @@ class _Workers:
         job, backend = self._job, self._job.tokenizer.backend
         if not self._are_others:
             encoder = Encoder(job.tokenizer)
-            return lambda folder, spans: write(folder, job, spans, encoder)
+            return lambda folder, spans: _write(folder, job, encoder, spans)
         threads = str(max(loky.cpu_count() // self.count, 1))
         env = dict.fromkeys(["RAYON_NUM_THREADS", "FASTOKENS_BPE_THREADS"], threads)
         pool = workers.pool(self.count, env)
@@ -124,26 +144,21 @@ def _divide(cfg: Config, makers: Mapping[str, Callable], slots: Any, threads: in
     first = len(names) * jax.process_index() // jax.process_count() if are_hosts else 0
     names = names[first:] + names[:first]  # So that hosts seldom reach for the same one.
     while names:
-        pool = ThreadPoolExecutor(threads)
-        try:
+        with workers.threads(threads) as pool:
             tries = [pool.submit(make, name) for name in names]
             names = [name for name, done in zip(names, tries, strict=True) if not done.result()]
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
         time.sleep(_POLL_SECONDS if names else 0)
 
 
 @contextmanager
-def _fetched(cfg: Config, file: remote.File, content: str) -> Iterator[remote.File]:
-    """After a kill, the next start replaces what is left of it."""
-    folder = cache_folder(cfg) / f"unfinished-download-{content[:24]}"
+def _fetched(file: remote.File, content: str) -> Iterator[remote.File]:
     try:
-        copy = replace(file, copy=file.fetch(folder).absolute())
+        copy = replace(file, copy=file.fetch().absolute())
         if cache._sha256(copy) != content:
             raise cache.changed(file)
         yield copy
     finally:
-        shutil.rmtree(folder, ignore_errors=True)
+        remote.forget([file])
 
 
 class _Corpus:
@@ -177,13 +192,13 @@ class _Corpus:
         """Of a remote file, one host makes all the pieces. The others then learn which they are."""
 
         def fetch_and_make() -> list[Any]:
-            with _fetched(self._job.cfg, file, self._hashes[str(file)]) as copy:
-                spans = of_file(self._job.how, copy)
+            with _fetched(file, self._hashes[str(file)]) as copy:
+                spans = of_file(self._job.reading, copy)
                 self.make([[span] for span in spans])
             return [[part and (part.start, part.stop), *rest] for _, part, *rest in spans]
 
         if not isinstance(file, remote.File):
-            return of_file(self._job.how, file)
+            return of_file(self._job.reading, file)
         parts = cache.noted(self._job.cfg, self.parts_name(file), fetch_and_make)
         return [Span(file, part and range(*part), *rest) for part, *rest in parts]
 
@@ -192,7 +207,7 @@ def _is_small(file: Any) -> bool:
     return isinstance(file, Path) and file.stat().st_size < 2**20
 
 
-def tokenise(job: Job, hashes: dict[Any, str]) -> list[Path]:
+def _tokenise(job: Job, hashes: dict[Any, str]) -> list[Path]:
     """The stores of the files that have these `hashes`, in order."""
     sizes = [file.stat().st_size for file in hashes]
     many_are_small = sum(map(_is_small, hashes)) > _MOST_SMALL_FILES
@@ -216,5 +231,32 @@ def tokenise(job: Job, hashes: dict[Any, str]) -> list[Path]:
                 pieces.append([Span(file)])
             is_open = is_small and int(content[:2], 16) > 1  # So a new file moves no other bound.
         corpus.make(pieces)
-        with ThreadPoolExecutor(8) as threads:  # From a bucket, this copies them.
+        with workers.threads(8) as threads:  # From a bucket, this copies them.
             return list(threads.map(corpus.store, pieces))
+
+
+def store(
+    cfg: Config, found: Found, tokenizer: Tokenizer, reading: Reading, template: str | None = None
+) -> token_store.Store:
+    """From the cache, where the pieces that are missing are made first."""
+    words = cache.digest(tokenizer.backend.to_str(), *tokenizer.decoder_controls)
+    if cfg.control_tokens == "ids":
+        tokenizer = with_control_ids(tokenizer)
+    settings = _READING, cfg.control_tokens, cfg.model.encoder_layers > 0
+    name = cache.digest(token_store.FORMAT, words, found.layout, settings, template)
+    job = Job(cfg=cfg, kind=found.kind, reading=reading, tokenizer=tokenizer, name=name)
+    if found.files:
+        folders = _tokenise(job, found.hashes)
+    else:
+        name = f"tokens-{cache.digest(name, found.digest)}"
+        write = partial(_write, job=job, spans=[], records=found.records)
+        folders = [cache.cached(cfg, name, lambda to: write(to, encoder=Encoder(tokenizer)))]
+    whole = token_store.join(folders)
+    if found.files or found.kind.PAIRED:  # The sample is not the user's to mend.
+        readers.say_remarks(whole.remarks)
+    if not len(whole.ends):
+        raise UserError(f"there is no text in {readers.some(found.files)}; give other data.")
+    if 0 < cfg.model.vocab_size <= (whole.largest or 0) < tokenizer.vocab_size and cfg.init:
+        token = tokenizer.backend.id_to_token(whole.largest or 0)
+        raise UserError(f"the data has the token {token}, for which {cfg.init} has no embedding.")
+    return whole

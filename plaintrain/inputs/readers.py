@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
-from config import Config, UserError
+from config import UserError
 from plaintrain.inputs import parsers, streams
 from plaintrain.system.console import say
 from utils import progress_bar
@@ -33,7 +33,6 @@ class Reading:
     fields: dict[str, str | None]
     txt_document: str = "auto"
     eos: str = ""  # In plain text, a line of just this ends a document.
-    rules: int = Config.data_rules
     # What the user should hear of, and how often it was met. A {} stands for that number.
     remarks: Counter[str] = field(default_factory=Counter)
 
@@ -43,7 +42,7 @@ class Reading:
 
     @property
     def headers(self) -> list[list[str]]:
-        return [self.needed] if self.rules > 1 else []
+        return [self.needed]
 
 
 def file_format(path: Path) -> str:
@@ -51,6 +50,11 @@ def file_format(path: Path) -> str:
     name = Path(path.name.lower())
     suffix = Path(name.stem).suffix or ".txt" if name.suffix in streams.PACKED else name.suffix
     return _ALSO_CALLED.get(suffix, suffix)
+
+
+def some(names: Sequence[object], mark: str = ", ") -> str:
+    """The first few, for a message."""
+    return mark.join(map(str, names[:5])) + f" and {len(names) - 5:,} more" * (len(names) > 5)
 
 
 def say_remarks(remarks: Counter[str]) -> None:
@@ -82,14 +86,13 @@ def read_records(
     optional: Sequence[str] = (),
     txt_document: str = "auto",
     label: str = "reading",
-    rules: int = Config.data_rules,
 ) -> Iterator[tuple[Path, str, list[str]]]:
     """The file, the place and the texts of every record in which none of `fields` is empty.
 
     `fields` has for each the flag that names it, if there is one. The `optional` ones follow them.
     """
     wanted = {**fields, **dict.fromkeys(optional)}
-    how = Reading(fields=wanted, txt_document=txt_document, rules=rules)
+    how = Reading(fields=wanted, txt_document=txt_document)
     for file, (place, found) in _read_files(files, partial(texts, how), label):
         yield file, place, found
     say_remarks(how.remarks)
@@ -138,13 +141,15 @@ def read_text(path: Path) -> str:
     return text
 
 
-def first_fields(path: Path, headers: Sequence[Collection[str]] = ()) -> list[str]:
-    """The fields of the first record. A fault gives none here, and its message when it is read."""
-    with path.open("rb") as raw, suppress(Exception):
-        if file_format(path) == ".parquet":
-            return parsers.parquet_columns(raw)
-        return list(next(objects(path, raw, ["text"], headers))[1])
-    return []
+def first_fields(path: Path, headers: Sequence[Collection[str]] = ()) -> list[str] | None:
+    """Those of the first record, if it has one. A fault gives no fields, and its message later."""
+    with path.open("rb") as raw:
+        try:
+            if is_plain(path, raw, headers):
+                return [] if parsers._opening(path, raw).strip() else None
+            return next((list(record) for _, record in objects(path, raw, ["text"], headers)), None)
+        except Exception:
+            return []
 
 
 def is_plain(path: Path, raw: IO[bytes], headers: Sequence[Collection[str]]) -> bool:

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 from config import Config, UserError
 from plaintrain.inputs import images, remote, streams
-from plaintrain.inputs.readers import file_format
+from plaintrain.inputs.readers import file_format, some
 from plaintrain.system.console import say
+from utils import cache_folder
 
 WIKIPEDIA = "hf://datasets/wikimedia/wikipedia/20231101.en"
 
@@ -20,8 +21,19 @@ _ABOUT_THE_DATA = re.compile(
     r"|(copying|notice|citation|changelog|authors|requirements|manifest|state|merges)\.\w+"
     r"|dataset_(infos?|dict)\.json|(tokenizer|vocab)\w*\.json|cache-[0-9a-f]+.*\.arrow"
 )
-_SPLITS = dict.fromkeys(["validation", "valid", "val", "dev", "eval"], "validation")
-_SPLITS |= {"test": "test", "train": "train", "training": "train"}
+# Those of `datasets`, and a few more. Its "evaluation" is a test split, unless none is to validate.
+_MEANINGS = {
+    "train": "train training",
+    "validation": "validation valid val dev heldout holdout",
+    "test": "test testing devtest",
+    "evaluation": "eval evaluation",
+}
+_SPLITS = {
+    word + ending: split
+    for split, words in _MEANINGS.items()
+    for word in words.split()
+    for ending in ("", "set", "data", "split")
+}
 
 
 class Listing(NamedTuple):
@@ -29,10 +41,6 @@ class Listing(NamedTuple):
 
     train: list[Any]
     validation: list[Any]
-
-
-def _some(files: Sequence[Any]) -> str:
-    return ", ".join(map(str, files[:3])) + (f" and {len(files) - 3:,} more" * (len(files) > 3))
 
 
 def _spelled_out(name: str) -> str:
@@ -66,7 +74,7 @@ def _nothing_at(name: str, endings: Sequence[str]) -> UserError:
     return UserError(f"no {', '.join(formats)} file was found at {name}; check the path.")
 
 
-# --- By endings alone: for pictures, and under --data-rules 1 ---
+# --- By endings alone: for pictures and benchmarks ---
 
 
 def find_files(names: Sequence[str], *, endings: Sequence[str] = _FORMATS) -> list[Path]:
@@ -97,7 +105,7 @@ def _matches(root: Path, pattern: str, endings: Sequence[str]) -> list[Path]:
     chosen = sorted(with_ending(files, *endings) + with_ending(named, ".json") + bare)
     chosen = chosen or with_ending(files, ".bin") or doubtful
     if left := sorted(set(doubtful) - set(chosen)):
-        say(f"Left out, as it may be metadata: {_some(left)}. Name a file to read it.")
+        say(f"Left out, as it may be metadata: {some(left)}. Name a file to read it.")
     return chosen
 
 
@@ -136,8 +144,8 @@ def _words(name: str) -> list[str]:
     return [word for word in re.findall("[a-z]+", name) if word not in ("of", "part", "set")]
 
 
-def _splits(places: dict[Any, tuple[str, ...]]) -> dict[Any, str]:
-    """For each file, "train", "validation", "test" or "", by the nearest name that has such a word.
+def _splits(places: dict[Any, tuple[str, ...]], known: dict[str, str]) -> dict[Any, str]:
+    """For each file, its split or "", by the nearest name that has a `known` word.
 
     A book may be called turing_test.txt. So for a .txt file or a folder the word must be the
     whole name, unless it has a neighbour with "train" in its name. A picture's name never counts.
@@ -149,12 +157,14 @@ def _splits(places: dict[Any, tuple[str, ...]]) -> dict[Any, str]:
         for n in reversed(range(len(parts) - is_picture)):
             words = _words(parts[n])
             is_shard = n == len(parts) - 1 and not file.name.lower().endswith(".txt")
-            found = [_SPLITS[word] for word in words if word in _SPLITS]
+            found = [known[word] for word in words if word in known]
             if found and (len(words) == 1 or parts[:n] in with_train or is_shard):
                 return "train" if "train" in found else found[-1]
         return ""
 
-    return {file: split(file, parts) for file, parts in places.items()}
+    splits = {file: split(file, parts) for file, parts in places.items()}
+    meant = "test" if "validation" in splits.values() else "validation"
+    return {file: meant if name == "evaluation" else name for file, name in splits.items()}
 
 
 def _place(file: Any, name: str) -> tuple[str, ...]:
@@ -164,10 +174,35 @@ def _place(file: Any, name: str) -> tuple[str, ...]:
     return parts[len(fixed.expanduser().parts) :] or parts[-1:]
 
 
-def _entry(name: str) -> dict[Any, tuple[str, ...]]:
+def _one_config(name: str, entry: dict[Any, tuple[str, ...]]) -> dict[Any, tuple[str, ...]]:
+    """A data set on the hub may have several, which often hold the same text."""
+    if not name.startswith("hf://") or re.search(r"[*?\[]", name):
+        return entry
+    patterns, default = remote.configs(name)
+    configs = {
+        config: [file for file in entry if any(remote.is_in(own, file) for own in paths)]
+        for config, paths in patterns.items()
+    }
+    for file, split in ({} if patterns else _splits(entry, _SPLITS)).items():
+        folders = [part for part in entry[file][:-1] if not _SPLITS.keys() & set(_words(part))]
+        if split:  # Without a card, each folder that has splits is one.
+            configs.setdefault("/".join(folders), []).append(file)
+    configs = {config: files for config, files in configs.items() if files}
+    if len(configs) < 2 or len(entry) in map(len, configs.values()):
+        return entry
+    if default not in configs:
+        raise UserError(
+            f"{name} has the configs {some([*configs])}, which may hold the same text. Give the "
+            f"folder of one, or {name.rstrip('/')}/** for all."
+        )
+    say(f"Of the configs of {name}, only its default is read: {default}.")
+    return {file: entry[file] for file in configs[str(default)]}
+
+
+def _entry(cfg: Config, name: str) -> dict[Any, tuple[str, ...]]:
     """The data files of one entry, each with its place."""
     found, named = list[Any](), list[Any]()
-    if remote.is_remote(name := _spelled_out(name)) and (found := remote.listing(name)):
+    if remote.is_remote(name) and (found := remote.listing(name, cache_folder(cfg))):
         named = [file for file in found if remote.matches(name, str(file))]
         if any(file_format(file) == ".bin" for file in _data_among(found, named)):
             found = []  # Ids are read in place.
@@ -179,24 +214,30 @@ def _entry(name: str) -> dict[Any, tuple[str, ...]]:
         return {found[0]: (found[0].name,)}
     chosen = sorted(set(_data_among(found, named)), key=lambda file: Path(str(file)))
     if left := sorted(str(f) for f in set(found) - set(chosen) if file_format(f) != ".idx"):
-        say(f"Left out, as no data or as it may be metadata: {_some(left)}. Name one to read it.")
+        say(f"Left out, as no data or as it may be metadata: {some(left)}. Name one to read it.")
     return {file: _place(file, name) for file in chosen}
 
 
 def find(
-    cfg: Config, names: Sequence[str], find_pictures: Any = None, *, held_out: bool
+    cfg: Config,
+    names: Sequence[str],
+    find_pictures: Any = None,
+    *,
+    held_out: bool,
+    words: dict[str, str] = _SPLITS,
+    all_configs: bool = False,
 ) -> Listing:
-    """The files of `names`. For `held_out` ones, all are in `train`."""
-    if cfg.data_rules == 1:
-        return Listing((find_pictures or find_files)(names), [])
+    """The files of `names`, in splits by these `words`. For `held_out` ones, all are in `train`."""
     files, places = dict[Any, Any](), dict[Any, tuple[str, ...]]()
-    for name in names:
+    for name in map(_spelled_out, names):
+        path = name
         if name and (find_pictures or cfg.model.vision_codes):  # These have files beside them.
-            name = str(Path(*_on_disk(name)))
+            path = str(Path(*_on_disk(name)))
         if find_pictures:
-            entry = {file: _place(file, name) for file in find_pictures([name])}
+            entry = {file: _place(file, path) for file in find_pictures([path])}
         else:
-            entry = _entry(name) if name else {}
+            entry = _entry(cfg, path) if name else {}
+        entry = entry if all_configs else _one_config(name, entry)
         if not entry:
             raise _nothing_at(name, _FORMATS)
         if all(file.resolve() in files for file in entry):
@@ -204,7 +245,7 @@ def find(
             say(f"Warning: {name} is given twice, and is read once.{mend}")
         for file, place in entry.items():
             places.setdefault(files.setdefault(file.resolve(), file), place)
-    splits = _splits(places)
+    splits = _splits(places, words)
     train, validation, test = (
         [file for file in places if splits[file] in kinds]
         for kinds in (("train", ""), ("validation",), ("test",))
@@ -213,14 +254,14 @@ def find(
         is_whole = "train" in splits.values() and len(places) > len(names)
         return Listing((validation or test or train) if is_whole else [*places], [])
     if places and not train:
-        if not all(_SPLITS.keys() & set(_words(name.rstrip("/").split("/")[-1])) for name in names):
+        if not all(words.keys() & set(_words(name.rstrip("/").split("/")[-1])) for name in names):
             raise UserError(
-                f"--data holds only a validation or test split: {_some([*places])}. "
+                f"--data holds only a validation or test split: {some([*places])}. "
                 "To train on such a file, name it."
             )
         return Listing([*places], [])
     if unused := test + (validation if cfg.eval_data else []):
-        say(f"Not trained on, as a validation or test split: {_some(unused)}")
+        say(f"Not trained on, as a validation or test split: {some(unused)}")
     if validation and not cfg.eval_data:
-        say(f"Held out, as the validation split: {_some(validation)}")
+        say(f"Held out, as the validation split: {some(validation)}")
     return Listing(train, validation)

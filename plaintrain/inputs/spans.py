@@ -1,12 +1,14 @@
 """Large files in parts that can be read apart, and give the same records as the whole."""
 
 import re
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from config import UserError
+from config import Config, UserError
 from plaintrain.inputs import parsers, readers, streams
 from plaintrain.inputs.readers import Reading
 
@@ -45,7 +47,7 @@ def _bounds(how: Reading, file: Any, raw: Any) -> tuple[list[int], str | None]:
         return [*range(0, groups, max(groups * step // size, 1)), groups], None
     if kind in (".json", ".jsonl") and not parsers._opening(file, raw).lstrip().startswith("["):
         document, pattern = None, _BOUNDS["json"]
-    elif how.rules > 1 and readers.is_plain(file, raw, how.headers):
+    elif readers.is_plain(file, raw, how.headers):
         document = readers.txt_document(how, file, raw)
         eos_line = rb"\n" + re.escape(how.eos.encode() or b"\0") + rb"\r?\n(?=[^\xef])"
         pattern = _BOUNDS.get(document, eos_line)
@@ -74,13 +76,18 @@ def of_file(how: Reading, file: Any) -> list[Span]:
 def records(read: Callable, how: Reading, spans: Sequence[Span]) -> Iterator[Any]:
     """All that `read(how, file, raw, part)` gives for `spans`."""
     for file, part, document, _ in spans:
-        try:
-            with readers.opened(file) as raw:
-                yield from read(
-                    replace(how, txt_document=document or how.txt_document), file, raw, part
-                )
-        except UserError:
-            if part and part.start:  # Only from the file's start is a fault's line known.
-                for _ in records(read, how, [Span(file, range(part.stop), document)]):
-                    pass
-            raise
+        with readers.opened(file) as raw:
+            yield from read(
+                replace(how, txt_document=document or how.txt_document), file, raw, part
+            )
+
+
+@contextmanager
+def naming_lines(read: Callable, cfg: Config, how: Reading, span: Span) -> Iterator[None]:
+    """Only from a file's start is a fault's line known. So then `read` goes again from there."""
+    try:
+        yield
+    except UserError:
+        if span.part and span.part.start:
+            deque(read(cfg, how, [span._replace(part=range(span.part.stop))]), maxlen=0)
+        raise

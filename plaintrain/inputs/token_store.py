@@ -2,27 +2,71 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import filelock
 import numpy as np
+from xxhash import xxh3_64_intdigest
 
-import data
-from config import Config
-from data import Corpus
+from data import CODE, Corpus
 from plaintrain.inputs import joined
 from plaintrain.inputs.encoder import Documents, Encoder
+from plaintrain.inputs.held_out import Pool
 from plaintrain.inputs.tokenizer import Tokenizer
 from plaintrain.system import storage
 
 FORMAT = 1
 
 _ARRAYS = "tokens", "marks", "ends"
-_MOST_HELD_OUT_TOKENS = 1_000_000
 _MOST_CHECKED_AT_ONCE = 2**26  # tokens; a larger corpus is checked as it is read
+
+# --- Keys ---
+
+
+def hashes(ids: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
+    """64 bits for each of these stretches, whatever the type of the `ids`."""
+    words, bounds = ids.astype("<u4", copy=False).data, map(slice, starts.tolist(), ends.tolist())
+    return np.fromiter(map(xxh3_64_intdigest, map(words.__getitem__, bounds)), "<u8")
+
+
+def _keys(documents: Documents) -> np.ndarray:
+    """Of their text. A clip is known by its codes alone, whichever way its record runs."""
+    tokens, marks, lengths = documents
+    ends = lengths.cumsum()
+    keys = hashes(tokens, ends - lengths + 1, ends - 1)
+    if len(codes := np.flatnonzero(marks & CODE)):
+        first, last = codes.searchsorted([ends - lengths, ends])
+        keys = np.where(first < last, ~hashes(tokens[codes], first, last), keys)
+    return keys
+
+
+def _stored(files: Sequence[joined.Flat]) -> Iterator[Documents]:
+    tokens, marks, ends = (np.memmap(file.path, file.dtype, "r") for file in files)
+    first = start = 0
+    while first < len(ends):
+        own = ends[first : (first := max(int(ends.searchsorted(start + 2**22)), first + 1))]
+        yield Documents(
+            tokens[start : own[-1]], marks[start : own[-1]], np.diff(own, prepend=start)
+        )
+        start = own[-1]
+
+
+def _key_file(files: Sequence[joined.Flat]) -> joined.Flat:
+    """A store that was written without keys gets them now."""
+    count, folder = files[-1].length, files[-1].path.parent
+    path, sums = folder / "keys.bin", folder / "keys.crc"
+    if count and not sums.exists():
+        with filelock.FileLock(folder / "keys.lock"):
+            with storage.writing(path) as file:
+                file.writelines(_keys(documents).data for documents in _stored(files))
+            storage.write(sums, joined.sums_of(path))
+    if count and not (path.exists() and path.stat().st_size == 8 * count):
+        raise joined.damaged(folder, "keys.bin has the wrong size")
+    return joined.Flat(path, "<u8", count, 0, sums)
+
 
 # --- Writing ---
 
@@ -31,29 +75,23 @@ def write(folder: Path, batches: Iterable[Documents], ids: int, remarks: Counter
     """Fill the empty `folder` with tokens that are below `ids`, and the `remarks` on them."""
     dtype = "<u2" if ids <= 2**16 else "<u4"
     length = count = largest = 0
+    names = *_ARRAYS, "keys"
     with storage._naming(folder), ExitStack() as stack:
-        files = [stack.enter_context(open(folder / f"{name}.bin", "wb")) for name in _ARRAYS]
-        for tokens, marks, lengths in batches:
+        files = [stack.enter_context(open(folder / f"{name}.bin", "wb")) for name in names]
+        for documents in batches:
+            tokens, marks, lengths = documents
             arrays = tokens.astype(dtype), marks.astype("u1"), length + lengths.cumsum(dtype="<i8")
-            for file, array in zip(files, arrays, strict=True):
+            for file, array in zip(files, [*arrays, _keys(documents)], strict=True):
                 file.write(array.data)
             length, count = length + len(tokens), count + len(lengths)
             largest = max(largest, int(tokens.max(initial=0)))
         for file in files:
             storage.sync(file)
-    for name in _ARRAYS:
+    for name in names:
         storage.write(folder / f"{name}.crc", joined.sums_of(folder / f"{name}.bin"))
     header = {"format": FORMAT, "dtype": dtype, "tokens": length, "documents": count}
     header |= {"largest": largest, "remarks": remarks}
     storage.write(folder / "store.json", json.dumps(header))
-
-
-def write_tokens(
-    folder: Path, documents: Iterable[tuple[np.ndarray, np.ndarray]], ids: int
-) -> None:
-    """Fill the empty `folder` with documents' tokens, which are below `ids`, and their marks."""
-    singly = (Documents(tokens, marks, np.array([len(tokens)])) for tokens, marks in documents)
-    write(folder, singly, ids, Counter())
 
 
 def write_store(
@@ -75,7 +113,11 @@ class Store(NamedTuple):
     ends: Any  # for each document, the place after its EOS
     remarks: Counter[str]
     largest: int | None  # id, if that is known
-    name: str  # It differs with the content.
+    files: list[list[joined.Flat]]
+
+    def keys(self) -> joined.Joined:
+        """For each document, a hash of its content."""
+        return joined.Joined(list(map(_key_file, self.files)), np.uint64)
 
 
 def _files(folder: Path, before: int) -> tuple[list[joined.Flat], dict[str, Any]]:
@@ -122,7 +164,7 @@ def join(folders: Sequence[Path]) -> Store:
     tokens, marks, ends = map(_array, zip(*files, strict=True), dtypes, [at_once] * 3)
     largest = [header.get("largest") for header in headers]
     most = None if None in largest else max(map(int, filter(None, largest)), default=0)
-    return Store(tokens, marks, ends, remarks, most, " ".join(folder.name for folder in folders))
+    return Store(tokens, marks, ends, remarks, most, files)
 
 
 def whole(store: Store) -> Corpus:
@@ -135,73 +177,6 @@ def open_store(folder: Path) -> Corpus:
     return whole(join([folder]))
 
 
-def document_ends(folder: Path) -> np.ndarray:
-    """For each document of a store, the place after its EOS."""
-    ends = join([folder]).ends
-    return ends[np.arange(len(ends))]
-
-
-# --- Holding out ---
-
-
-def _held_out_tokens(length: int, fraction: float) -> int:
-    return min(int(fraction * length), _MOST_HELD_OUT_TOKENS)
-
-
-def start_of(corpus: Corpus) -> Corpus:
-    """A corpus of one stretch, or as many of its first documents as are ever held out."""
-    if len(corpus) <= _MOST_HELD_OUT_TOKENS:
-        return corpus
-    start = replace(corpus, _stretches=np.array([[0, _MOST_HELD_OUT_TOKENS]]))
-    starts = data._document_starts(start)
-    if not starts or starts[-1] < _MOST_HELD_OUT_TOKENS // 2:
-        return replace(start, documents=corpus.documents and len(starts))
-    documents = corpus.documents and len(starts) - 1
-    return replace(start, _stretches=np.array([[0, starts[-1]]]), documents=documents)
-
-
-def split_off_end(corpus: Corpus, fraction: float) -> tuple[Corpus, Corpus]:
-    """A corpus of one stretch as a training corpus, and about `fraction` of it from its end."""
-    cut = len(corpus) - max(_held_out_tokens(len(corpus), fraction), 2)
-    # The head takes one token more: its last one is read as an EOS, or only as a target.
-    head = replace(corpus, _stretches=np.array([[0, cut + 1]]))
-    tail = replace(corpus, _stretches=np.array([[cut, len(corpus)]]))
-    return head, replace(tail, documents=corpus.documents and 0)
-
-
-def split(store: Store, fraction: float, rules: int = Config.data_rules) -> tuple[Corpus, Corpus]:
-    """A training corpus, and about `fraction` of the store held out in whole documents.
-
-    The choice is random but takes no seed, so that runs on the same data can be compared.
-    """
-    tokens, marks, ends = store[:3]
-    if len(ends) == 1:  # There is no other document to hold out, so its end has to do.
-        return split_off_end(whole(store), fraction)
-
-    budget = wanted = _held_out_tokens(len(tokens), fraction)
-    drawn = np.random.default_rng(0).choice(len(ends), min(len(ends), 100_000), replace=False)
-    starts = np.where(drawn > 0, ends[np.maximum(drawn - 1, 0)], 0)
-    chosen, too_long = [], []
-    for start, end in zip(starts.tolist(), ends[drawn].tolist(), strict=True):
-        if end - start <= budget:
-            chosen.append([start, end])
-            budget -= end - start
-        else:
-            too_long.append([start, end])
-    # Where only scraps fit, their loss would say nothing. The next shortest document joins them.
-    if too_long and (not chosen or (rules > 1 and budget > 0.75 * wanted)):
-        start, end = min(too_long, key=lambda bounds: bounds[1] - bounds[0])
-        if chosen and end - start > len(tokens) / 2:
-            return split_off_end(whole(store), fraction)
-        chosen.append([start, end])
-    held_out = np.array(sorted(chosen))
-    between = np.concatenate([[0], held_out.ravel(), [len(tokens)]]).reshape(-1, 2)
-    return (
-        Corpus(tokens, marks, between, len(ends) - len(held_out)),
-        Corpus(tokens, marks, held_out, len(held_out)),
-    )
-
-
-def split_store(folder: Path, fraction: float) -> tuple[Corpus, Corpus]:
-    """`split` of the store in `folder`."""
-    return split(join([folder]), fraction)
+def pool(store: Store) -> Pool:
+    """The same, to choose from."""
+    return Pool(whole(store), store.keys(), store.ends)

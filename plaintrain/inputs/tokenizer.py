@@ -14,6 +14,7 @@ from tokenizers import AddedToken, decoders, models, pre_tokenizers, processors,
 
 from config import UserError
 from plaintrain.hf import florence, hub
+from plaintrain.inputs import parsers
 from plaintrain.system import storage
 
 _FILES = ("tokenizer.json", "vocab.json", "merges.txt")
@@ -55,6 +56,11 @@ class Tokenizer:
     @property
     def vocab_size(self) -> int:
         return max(self.backend.get_vocab().values()) + 1
+
+    @property
+    def decoder_controls(self) -> list[int]:
+        """A decoder's BOS and EOS can differ between tokenizers that are otherwise the same."""
+        return [self.bos, self.eos] if self.for_decoder else []
 
 
 def _control(spelling: str) -> AddedToken:
@@ -180,6 +186,7 @@ def load_tokenizer(name: str, *, for_decoder: bool = False) -> Tokenizer:
             backend = _byte_level(models.BPE.from_file(*files))
         settings = path.with_name(_SETTINGS)
         declared = json.loads(settings.read_bytes()) if for_decoder and settings.exists() else {}
+        parsers.check_depth(settings, declared)
         added, size = backend.encode("").ids, backend.get_vocab_size()
         original = (backend.to_str(), json.dumps(declared)) if for_decoder else None
         tokenizer = _wrap(backend, for_decoder, declared)

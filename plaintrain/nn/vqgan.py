@@ -78,7 +78,7 @@ def _blocks(w: Weights, shape: Shape, name: str, x: Array, outputs: int, count: 
 
 
 def to_codes(w: Weights, shape: Shape, pixels_NYX3: Array) -> Array:
-    """The codes, (N, G, G), of pixels in the range that the VQGAN was trained on."""
+    """The codes, (N, G, G), of pixels in the range that the VQGAN was trained on; -1 for NaN."""
     levels = shape.block_out_channels
     x = _conv(w, "encoder.conv_in", pixels_NYX3, levels[0])
     for level, C in enumerate(levels):
@@ -91,7 +91,8 @@ def to_codes(w: Weights, shape: Shape, pixels_NYX3: Array) -> Array:
     x_NGGE = _conv(w, "quant_conv", x, shape.vq_embed_dim, 1)
     table_VE = _weight(w, _TABLE, shape.num_vq_embeddings, shape.vq_embed_dim)
     products_NGGV = jnp.matmul(x_NGGE, table_VE.T, precision="highest")
-    return (jnp.square(table_VE).sum(-1) - 2 * products_NGGV).argmin(-1)
+    distances_NGGV = jnp.square(table_VE).sum(-1) - 2 * products_NGGV
+    return jnp.where(jnp.isfinite(distances_NGGV).all(-1), distances_NGGV.argmin(-1), -1)
 
 
 def to_pixels(w: Weights, shape: Shape, codes_NGG: Array) -> Array:
@@ -130,6 +131,8 @@ class VQGAN:
         for name, value in zip(sorted(self.weights), program.invars, strict=False):
             if id(value) not in used:
                 raise UserError(f"has the weight {name}, which its settings have no use for")
+            if not np.isfinite(self.weights[name]).all():
+                raise UserError(f"has a number that is not finite in its weight {name}")
 
     def __len__(self) -> int:
         return self.shape.num_vq_embeddings
@@ -159,7 +162,10 @@ class VQGAN:
         batches = np.resize(inputs, (-(-len(inputs) // size), size, *inputs.shape[1:]))
         compiled = jax.jit(function, static_argnames="shape")
         outputs = [compiled(weights, self.shape, jax.device_put(x, split)) for x in batches]
-        return np.concatenate(outputs)[: len(inputs)]
+        whole = np.concatenate(outputs)[: len(inputs)]
+        if not np.isfinite(whole).all() or (function is to_codes and whole.min() < 0):
+            raise UserError("the VQGAN computes numbers that are not finite; choose another.")
+        return whole
 
     def encode(self, frames: np.ndarray) -> np.ndarray:
         """The codes, (N, G * G), of frames that are (N, side, side, 3) uint8."""
@@ -195,7 +201,7 @@ def read_shape(folder: Path) -> Shape:
     path = folder / CONFIG
     try:
         theirs = dict(json.loads(path.read_bytes()))
-    except (ValueError, TypeError) as error:
+    except (ValueError, TypeError, RecursionError) as error:
         raise UserError(f"{path} is not a JSON object ({error}); mend or replace it.") from error
     try:
         shape = shape_of(theirs)

@@ -108,7 +108,7 @@ def on_memory(cfg: Config, mesh: Mesh, rows: int, state: Any) -> Iterator[None]:
 
 def refuse_the_hopeless(cfg: Config, mesh: Mesh, rows: int, length: int) -> None:
     """Raise if even a lower bound on the memory is too much, for a batch of `rows` by `length`."""
-    if 20 * rows * length / jax.process_count() > memory.host_bytes():
+    if 20 * rows * length / jax.process_count() > utils.host_bytes():
         raise OutOfMemory("one batch is larger than the memory; lower --batch-size or --seq-len.")
     net, held, room = cfg.model, memory.state_bytes(cfg, mesh), memory.capacity(mesh) or math.inf
     stores_products = net.remat in ("none", "light") and not cfg.gradient_release

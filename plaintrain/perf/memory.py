@@ -5,7 +5,6 @@ The sizes are arithmetic, so that choosing compiles nothing. They err on the lar
 
 import math
 import os
-import resource
 from dataclasses import replace
 from typing import Any
 
@@ -28,13 +27,6 @@ _IF_UNKNOWN = 2**34  # bytes of a device
 # --- What there is ---
 
 
-def host_bytes() -> float:
-    """The memory that this process may have."""
-    limits = [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_DATA, resource.RLIMIT_AS)]
-    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return min([installed, *(limit for limit in limits if limit > 0)])
-
-
 def card_share() -> float:
     """How much of a GPU's memory JAX takes."""
     return float(os.environ.get("XLA_PYTHON_CLIENT_MEM_FRACTION") or 0.75)
@@ -44,7 +36,7 @@ def capacity(mesh: Mesh) -> float | None:
     """The bytes that a step may have on each device, if that is known."""
     device = mesh.devices.flat[0]
     if device.platform == "cpu":
-        return host_bytes() * jax.process_count() / mesh.size
+        return utils.host_bytes() * jax.process_count() / mesh.size
     if device.platform == jax.default_backend():  # and not a stand-in of --plan
         return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
     chip, share = flops.chip(device), card_share() if device.platform == "gpu" else 1

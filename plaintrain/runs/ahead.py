@@ -14,6 +14,6 @@ def tokenise(cfg: Config) -> None:
     origin = origin or (origins.of_parent(cfg) if cfg.branch else None)
     cfg = corpora.with_default(origins.applied(cfg, origin, []) if origin else cfg, "any", None)
     text = prepare(setup.with_codebook(cfg, origin)[0] if cfg.model.vision_codes else cfg)
-    rows = text.kind.rows(cfg, text.train, text.tokenizer, text.records)
+    rows, _ = text.rows(cfg)
     where = _cache_name(cfg) or cache_folder(cfg)
     say(f"Tokenised, in {where}: {text.kind.describe(text.train, rows.count)}")

@@ -6,18 +6,18 @@ from typing import Any
 from jax.sharding import Mesh
 
 import checkpoint
+from config import UserError
 from plaintrain.runs import folders
-from plaintrain.runs.progress import restorable
+from plaintrain.runs.progress import Progress, restorable
 from plaintrain.runs.setup import Run
 from plaintrain.system import hosts, storage
 
-_COUNTS = ("tokens", "epoch_loss_sum", "epoch_tokens")
-
 
 def _is_unchanged(run: Run, record: dict[str, Any]) -> bool:
-    cfg = replace(run.cfg, batch_size=run.batch_size, branch=record["config"].get("branch"))
-    has_other_settings = folders.differences(cfg, record["config"])
-    return not has_other_settings and run.fingerprints == record["fingerprints"]
+    names = {name: record["config"].get(name) for name in ("branch", "init")}
+    cfg = replace(run.cfg, batch_size=run.batch_size, **names)
+    has_other_rows = run.fingerprints != record["fingerprints"] or run.data.is_mended
+    return not (has_other_rows or folders.differences(cfg, record["config"]))
 
 
 def copy_start(run: Run, mesh: Mesh, into: checkpoint.Checkpoints, shapes: Any) -> None:
@@ -32,7 +32,13 @@ def copy_start(run: Run, mesh: Mesh, into: checkpoint.Checkpoints, shapes: Any) 
     like = restorable(cfg, shapes)
     state, progress = checkpoint._restore(folder / "checkpoints" / str(step), like, mesh)
     if not _is_unchanged(run, record):
-        progress = {name: value for name, value in progress.items() if name in _COUNTS}
+        kept = ["tokens"] + ["epoch_loss_sum", "epoch_tokens"] * (run.data_start != step)
+        progress = {name: progress[name] for name in kept if name in progress}
+        progress["split"] = run.data.name
+    if run.steps and Progress.from_json(progress).out_of_patience(cfg):
+        raise UserError(
+            f"{folder} stopped early at step {step:,}; give its branch more --patience."
+        )
     best = progress.get("best_step")
     if best != step and best in checkpoint._steps(folder / "checkpoints"):
         into.save(best, *checkpoint._restore(folder / "checkpoints" / str(best), like, mesh))

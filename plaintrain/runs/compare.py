@@ -4,6 +4,7 @@ python -m plaintrain.runs.compare runs/a runs/b --picture compare.png
 """
 
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -16,10 +17,16 @@ from plaintrain.runs import folders, starts
 from plaintrain.runs.reporter import plot
 from plaintrain.system import console, storage
 
+# What Markdown would obey. An underscore inside a word is plain.
+_MARKUP = re.compile(
+    r"\\(?![^\W_])|[`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])|:(?=//|\w+:)|(?<=\bwww)\."
+)
+
 
 def _cell(value: Any) -> str:
     text = " ".join(map(str, value)) if isinstance(value, list) else str(value)
-    return " ".join(console.printable("" if value is None else text).split()).replace("|", "\\|")
+    text = " ".join(("" if value is None else text).split())
+    return console.printable(_MARKUP.sub(r"\\\g<0>", text))
 
 
 def _table(columns: dict[str, dict[str, Any]]) -> str:
@@ -34,15 +41,10 @@ def _table(columns: dict[str, dict[str, Any]]) -> str:
     return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in cells)
 
 
-def _results(rows: list[dict[str, Any]]) -> dict[str, Any]:
-    best = min(
-        (
-            (row["eval_loss"], row["step"])
-            for row in rows
-            if isinstance(row.get("eval_loss"), float)
-        ),
-        default=None,
-    )
+def _results(rows: list[dict[str, Any]], after: int) -> dict[str, Any]:
+    """Only the losses `after` that step are the run's own."""
+    own = [row for row in rows if row["step"] > after and isinstance(row.get("eval_loss"), float)]
+    best = min(((row["eval_loss"], row["step"]) for row in own), default=None)
     return {
         "steps done": max((row["step"] for row in rows), default=0),
         "best held-out loss": best and f"{best[0]:.4f}",
@@ -72,7 +74,7 @@ def compare(
     differing = [key for key in first if len({json.dumps(s[key]) for s in settings.values()}) > 1]
     columns = {
         name: {folders.flag(key): settings[name][key] for key in differing}
-        | _results(metrics[name])
+        | _results(metrics[name], starts.own_steps_after(storage.locate(name)))
         for name in settings
     }
     console.say(_table(columns))

@@ -21,7 +21,7 @@ def worker_count(run: Run, mesh: Mesh) -> int:
     if run.cfg.data_workers is not None:
         return run.cfg.data_workers
     # A CPU's step needs all cores itself, and a program's own rows may not survive being copied.
-    if mesh.devices.flat[0].platform == "cpu" or run.text.kind is own_rows.KIND:
+    if mesh.devices.flat[0].platform == "cpu" or run.text.kind is own_rows:
         return 0
     return min(loky.cpu_count() - 1, _MOST_WORKERS)
 
@@ -30,6 +30,7 @@ def batches(run: Run, mesh: Mesh, steps: range) -> Iterator[Batch]:
     """This host's rows of the batches that follow so many updates."""
     own, count = data.host_rows(mesh, run.batch_size), min(worker_count(run, mesh), len(steps))
     load = partial(data.train_batch, run.train_rows, run.batch_size, run.cfg.seed, only=own)
+    steps = range(steps.start - run.data_start, steps.stop - run.data_start)
     try:
         yield from workers.in_order(load, steps, count) if count else map(load, steps)
     except loky.BrokenProcessPool as error:

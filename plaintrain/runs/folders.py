@@ -12,7 +12,7 @@ from config import Config, UserError
 from plaintrain.inputs.tokenizer import Tokenizer, has_tokenizer, save_tokenizer
 from plaintrain.system import storage
 
-FORMAT = 1
+FORMAT = 2
 
 
 def _flat(cfg: dict[str, Any]) -> dict[str, Any]:
@@ -52,7 +52,7 @@ def find(cfg: Config) -> Path:
     # Only what differs from the defaults counts, so a new setting renames no run.
     defaults = settings(asdict(Config()))
     changed = {k: v for k, v in settings(asdict(cfg)).items() if v != defaults[k]}
-    if 0 in (cfg.steps, cfg.epochs, cfg.tokens):  # To evaluate --init, not what grew from it.
+    if cfg.is_idle:  # To evaluate --init, not what grew from it.
         changed["steps"] = 0
     digest = hashlib.sha256(json.dumps(changed, sort_keys=True).encode()).hexdigest()
     return Path("runs") / f"{cfg.preset}-{digest[:8]}"
@@ -79,7 +79,7 @@ def read_record(out: Path) -> dict[str, Any] | None:
         return None
     try:
         record = json.loads(path.read_bytes())
-        if record["format"] != FORMAT:
+        if record["format"] not in (1, FORMAT):
             raise UserError(f"{path} has format {record['format']}; upgrade plaintrain for it.")
         values, hashes = _typed(Config, record["config"]), record["fingerprints"]
         if None in (values["batch_size"], values["tokenizer"], values["model"]["vocab_size"]):
@@ -88,11 +88,20 @@ def read_record(out: Path) -> dict[str, Any] | None:
             isinstance(text, str) for text in (record["id"], hashes["data"], *hashes.values())
         ):
             raise TypeError("its id or a fingerprint is no text")
-        record["config"].setdefault("data_rules", 1)
-        kept = {key: record[key] for key in ("id", "config", "fingerprints")}
-        return kept | {"generation": dict(record.get("generation", {}))}
+        kept = {key: record[key] for key in ("format", "id", "config", "fingerprints")}
+        kept |= {key: dict(record.get(key, {})) for key in ("generation", "result")}
+        return kept | {key: int(record.get(key, 0)) for key in ("rows", "data_start")}
     except _DAMAGE as error:
         raise _damaged(path, error) from error
+
+
+def parent(branch: str) -> tuple[Path, dict[str, Any], int | None]:
+    """The folder and the record of the run in RUN[@STEP], and the step."""
+    name, at, step = branch.rpartition("@")
+    name, step = (name, step) if at and re.fullmatch(r"\d{1,18}", step) else (branch, "")
+    if not (record := read_record(folder := storage.locate(name))):
+        raise UserError(f"--branch {branch}: {folder} holds no run; give RUN or RUN@STEP.")
+    return folder, record, int(step) if step else None
 
 
 def _damaged(path: Path, error: Exception) -> UserError:
@@ -138,23 +147,20 @@ def as_config(recorded: dict[str, Any], path: Path) -> Config:
         raise _damaged(path, error) from error
 
 
-def claim(
-    out: Path,
-    id: str,
-    cfg: Config,
-    fingerprints: dict[str, str],
-    tokenizer: Tokenizer,
-    generation: dict[str, Any] | None = None,
-) -> None:
-    """Give the folder the settings and the tokenizer that the run starts with."""
+def claim(out: Path, record: dict[str, Any], tokenizer: Tokenizer) -> None:
+    """Give the folder the `record` and the tokenizer that the run starts with."""
     if not (present := read_record(out)):
-        record = {"format": FORMAT, "id": id, "config": asdict(cfg), "fingerprints": fingerprints}
-        record["generation"] = generation or {}
-        storage.write(out / "run.json", json.dumps(record, indent=2))
-    elif present["id"] != id:
+        storage.write(out / "run.json", json.dumps({"format": FORMAT} | record, indent=2))
+    elif present["id"] != record["id"]:
         raise UserError(f"another run has started in {out} meanwhile; repeat the command.")
     if not has_tokenizer(out / "tokenizer"):
         save_tokenizer(tokenizer, out / "tokenizer")
+
+
+def note(out: Path, result: dict[str, Any]) -> None:
+    """Record what the exported model is."""
+    record = json.loads((out / "run.json").read_bytes())
+    storage.write(out / "run.json", json.dumps(record | {"result": result}, indent=2))
 
 
 def protect_result(out: Path) -> None:
@@ -176,6 +182,12 @@ def refuse(out: Path, differences: list[str]) -> None:
             f"{out} holds a different run: {'; '.join(differences)}. "
             "Repeat its settings to resume it, or give another --out."
         )
+
+
+def refuse_other_content(out: Path, record: dict[str, Any], fingerprints: dict[str, str]) -> None:
+    """Fail if any of these is not that of the run in `out`."""
+    changed = [k for k, v in fingerprints.items() if record["fingerprints"].get(k, v) != v]
+    refuse(out, [f"what {flag(name)} holds has changed" for name in changed])
 
 
 def as_recorded(cfg: Config, out: Path, recorded: dict[str, Any]) -> Config:

@@ -1,6 +1,5 @@
 """What a run takes over: from the model of --init, the run of --branch, or its own past."""
 
-import re
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -10,8 +9,7 @@ import convert
 from config import PRESETS, Config, ModelConfig, UserError
 from plaintrain.hf import families
 from plaintrain.inputs.tokenizer import has_tokenizer
-from plaintrain.runs import folders
-from plaintrain.system import storage
+from plaintrain.runs import folders, starts
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +25,7 @@ class Origin:
     fingerprints: dict[str, str]  # "init" is a hash of those weights.
     record: dict[str, Any] | None = None  # the run.json in `folder`, unless that is a model's
     step: int | None = None  # the checkpoint there that a new branch starts from
+    settings: Config | None = None  # and that run's
     weights: Path | None = None  # the model's folder, if the run takes weights from one
 
 
@@ -47,7 +46,8 @@ def of_init(cfg: Config, *, weights: bool = True) -> Origin:
 
 def _of_run(cfg: Config, flag: str, folder: Path, record: dict[str, Any]) -> Origin:
     theirs = folders.as_config(record["config"], folder / "run.json")
-    if cfg.init not in (None, theirs.init, PRESETS.get(cfg.preset, Config()).init):
+    is_other = cfg.init not in (None, theirs.init, PRESETS.get(cfg.preset, Config()).init)
+    if is_other and not (theirs.model.lora_rank and theirs.init):  # An adapter's base may move.
         raise UserError("--branch brings the weights; leave --init out.")
     architecture = {name: getattr(theirs.model, name) for name in families.ARCHITECTURE}
     return Origin(
@@ -56,24 +56,15 @@ def _of_run(cfg: Config, flag: str, folder: Path, record: dict[str, Any]) -> Ori
         model=replace(cfg.model, **architecture),
         tokenizer="bytes" if theirs.tokenizer == "bytes" else str(folder / "tokenizer"),
         generation=record.get("generation") or convert.load_generation(folder / "model"),
-        init=theirs.init,
+        init=cfg.init if is_other else theirs.init,
         fingerprints={k: v for k, v in record["fingerprints"].items() if k == "init"},
         record=record,
     )
 
 
-def parent(branch: str) -> tuple[Path, dict[str, Any], int | None]:
-    """The folder and the record of the run in RUN[@STEP], and the step."""
-    name, at, step = branch.rpartition("@")
-    name, step = (name, step) if at and re.fullmatch(r"\d{1,18}", step) else (branch, "")
-    if not (record := folders.read_record(folder := storage.locate(name))):
-        raise UserError(f"--branch {branch}: {folder} holds no run; give RUN or RUN@STEP.")
-    return folder, record, int(step) if step else None
-
-
 def of_parent(cfg: Config) -> Origin:
     """The run of --branch."""
-    folder, record, step = parent(str(cfg.branch))
+    folder, record, step = folders.parent(str(cfg.branch))
     saved, theirs = checkpoint._steps(folder / "checkpoints"), folders.settings(record["config"])
     if not saved or step not in (None, *saved):
         has = f"only those of the steps {', '.join(map(str, saved))}" if saved else "none"
@@ -87,16 +78,24 @@ def of_parent(cfg: Config) -> Origin:
                 f"--branch keeps the optimizer's state, so {folders.flag(name)} must stay "
                 f"{theirs.get(name)}. To take only the weights, give --init {folder} instead."
             )
-    return replace(_of_run(cfg, "--branch", folder, record), step=step or saved[-1])
+    return replace(
+        _of_run(cfg, "--branch", folder, record),
+        step=step or saved[-1],
+        settings=starts.settings(folder),
+    )
 
 
 def _with_base(cfg: Config, origin: Origin) -> Origin:
     """Adapters' checkpoints lack the frozen weights, so a branch needs its parent's --init."""
     if not (cfg.model.lora_rank and origin.init):
         return origin
-    base = of_init(replace(cfg, init=origin.init))
+    mend = f"Give the model that {origin.folder} adapts as --init."
+    try:
+        base = of_init(replace(cfg, init=origin.init))
+    except UserError as error:
+        raise UserError(f"{error} {mend}") from error
     if base.fingerprints != origin.fingerprints:
-        raise UserError(f"{origin.init} no longer has the weights that {origin.folder} adapts.")
+        raise UserError(f"{origin.init} no longer has the weights that it had, or others. {mend}")
     return replace(origin, weights=base.folder)
 
 

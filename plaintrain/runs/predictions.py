@@ -31,7 +31,7 @@ def _prompt_and_truth(row: Batch, run: Run) -> tuple[list[int], list[int]] | Non
             start = max(start, codes[-1] + 1 + len(encode(run.text.tokenizer, clips.CLOSING)))
             if start + 1 >= len(targets):  # It has no caption.
                 continue
-        elif not start and not run.text.kind.paired:
+        elif not start and not run.text.paired:
             start = min(len(targets) // 2, _MOST_TOKENS)  # Plain text is its own prompt.
         if start < min(len(targets), _LONGEST_PROMPT):
             return row.tokens[inside][: start + 1].tolist(), targets[start:].tolist()

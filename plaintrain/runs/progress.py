@@ -1,6 +1,5 @@
-"""What the loop keeps count of, and what follows: when to stop, and which weights to export."""
+"""What the loop keeps count of, and when it stops."""
 
-import math
 import shlex
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
@@ -11,12 +10,10 @@ from jax.sharding import Mesh
 
 import optim
 import utils
-from checkpoint import Checkpoints
 from config import Config, UserError
 from model import Params, param_table
 from plaintrain.nn import vision_codes
 from plaintrain.runs.setup import Run
-from plaintrain.system import hosts
 from plaintrain.system.console import say
 
 
@@ -28,15 +25,32 @@ class Progress:
     epoch_loss_sum: float = 0.0
     epoch_tokens: int = 0
     starting_loss: float | None = None  # The starting weights are no result, and do not compete.
+    latest_loss: float | None = None
     best_loss: float | None = None
     best_step: int | None = None
     evaluations_since_best: int | None = None
     evaluation_due: bool | None = None
+    split: str | None = None  # a hash of the one that the losses are of
 
     @classmethod
     def from_json(cls, counters: dict[str, Any]) -> Self:
         """A program may have saved counters of its own beside these."""
         return cls(**{name: counters[name] for name in asdict(cls()) if name in counters})
+
+    def on_the_rows_of(self, run: Run) -> Self:
+        """Losses on other rows do not compare with those to come."""
+        if not (self.split != run.data.name if self.split is not None else run.data.is_mended):
+            return replace(self, split=run.data.name)
+        outcome = "its best loss starts afresh"
+        if not run.eval_rows.count:
+            outcome = "nothing is left to hold out, so it will export its last weights"
+        say(f"This run's rows are not as they were (see CHANGELOG.md). It goes on, and {outcome}.")
+        return type(self)(tokens=self.tokens, split=run.data.name)
+
+    @property
+    def is_fresh(self) -> bool:
+        """Whether no loss is known on the held-out rows."""
+        return self.starting_loss is None and self.best_loss is None
 
     def to_json(self) -> dict[str, Any]:
         """The fields that have a value."""
@@ -56,7 +70,8 @@ class Progress:
 
     def count_evaluation(self, step: int, loss: float) -> None:
         """A finished run is evaluated again though none is due, and that does not count twice."""
-        if step == 0:
+        self.latest_loss = loss
+        if step == 0 or (self.is_fresh and not self.evaluation_due):
             self.starting_loss = loss
         elif self.evaluation_due and (self.best_loss is None or loss < self.best_loss):
             self.best_loss, self.best_step, self.evaluations_since_best = loss, step, 0
@@ -104,13 +119,14 @@ def checked(
     return metrics
 
 
-def _saved(cfg: Config, params: Params) -> Params:
+def saved(cfg: Config, params: Params) -> Params:
+    """Those that a checkpoint holds."""
     return optim._trained(param_table(cfg.model), params) if cfg.model.lora_rank else params
 
 
 def stored(cfg: Config, state: Any) -> Any:
     """What a checkpoint holds of `state`: all but the weights that LoRA freezes."""
-    return replace(state, params=_saved(cfg, state.params))
+    return replace(state, params=saved(cfg, state.params))
 
 
 def restorable(cfg: Config, shapes: Any) -> Any:
@@ -124,26 +140,3 @@ def with_own_scale(cfg: Config, mesh: Mesh, state: Any) -> Any:
         return replace(state, loss_scale=None)
     fresh = jax.device_put(optim.init_loss_scale(cfg.optim), state.step.sharding)
     return replace(state, loss_scale=state.loss_scale or fresh)
-
-
-def best_params(
-    run: Run, progress: Progress, checkpoints: Checkpoints, last: Params, step: int
-) -> Params | None:
-    """The weights to export from a run that has ended at `step`, if any. It says which."""
-    cfg = run.cfg
-    best, loss, count = progress.kept_step(cfg), progress.best_loss, progress.evaluations_since_best
-    if progress.out_of_patience(cfg):
-        say(f"Stopped early at step {step:,}: {count} evaluations brought no lower held-out loss.")
-    if (progress.starting_loss or math.inf) < (loss or 0):
-        say("Warning: no step improved the held-out loss; the starting weights had a lower one.")
-    if best is None or best == step:
-        return last
-    if (params := checkpoints.restore_params(best, _saved(cfg, last))) is None:
-        gone = f"The best checkpoint, of step {best:,}, is gone, so"
-        if hosts.exchange((run.out / "model/config.json").exists())[0]:  # It may be the only copy.
-            say(f"{gone} the model stays as it is. --no-keep-best exports the last weights.")
-            return None
-        say(f"{gone} the last weights are exported.")
-        return last
-    say(f"Exporting step {best:,}, which had the lowest held-out loss: {loss:.4f}")
-    return optim._merged(last, params)

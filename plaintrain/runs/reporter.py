@@ -174,12 +174,6 @@ class Reporter:
             self._tracker.log(row)
             self._rows.append(row)
 
-    def _was_filed(self, journal: str, step: int, key: str) -> bool:
-        """By an earlier start, or on other hosts by the first."""
-        if not hosts.is_first():
-            return True
-        return any(row["step"] == step and key in row for row in self._journals[journal].earlier)
-
     def flush(self) -> None:
         """Call before a save, so that a step which has a checkpoint has all its metrics stored."""
         for journal in self._journals.values():
@@ -268,9 +262,8 @@ class Reporter:
         if metrics and not self._run.steps and "tokens" in metrics:
             metrics = metrics | scores.perplexities(self._run, metrics)
         row = {f"eval_{k}": v for k, v in metrics.items() if k != "tokens"} | (accuracies or {})
-        news = ["eval_loss"] * bool(metrics) + list(accuracies or {})
-        if not all(self._was_filed("metrics", step, key) for key in news):
-            self._log({"step": step} | row)
+        if row and hosts.is_first():
+            self._file_scores({"step": step} | row, tuple(accuracies or {}))
         said = []
         if metrics:
             losses = {name: f"{name}_loss" for name in vision_codes.NAMES}
@@ -282,7 +275,24 @@ class Reporter:
             said = [f"{name} {metrics[key]:.4f}" for name, key in losses.items() if key in metrics]
             said.append(f"accuracy {metrics['accuracy']:.1%}")
         said += [f"{name} {value:.1%}" for name, value in (accuracies or {}).items()]
-        say(f"step {step:,}: {', '.join(said)}")
+        if said:
+            say(f"step {step:,}: {', '.join(said)}")
+
+    def _file_scores(self, row: dict[str, Any], benchmarks: tuple[str, ...]) -> None:
+        """A step that is evaluated again keeps one row, with the latest of each score."""
+
+        def is_its(old: dict[str, Any]) -> bool:
+            return old["step"] == row["step"] and "loss" not in old and "epoch" not in old
+
+        filed = {name: old[name] for old in filter(is_its, self._rows) for name in old}
+        # Other devices add up in another order.
+        is_same = math.isclose(filed.get("eval_loss", 0), row.get("eval_loss", 0), rel_tol=1e-5)
+        if filed and is_same and all(filed.get(name) == row[name] for name in benchmarks):
+            return
+        if filed:
+            self._rows = [old for old in self._rows if not is_its(old)]
+            self._journals["metrics"].drop(is_its)
+        self._log({k: v for k, v in filed.items() if not k.startswith(benchmarks)} | row)
 
     def predictions(self, step: int, records: list[dict[str, str]]) -> None:
         """Show and file what the model generates after `step` updates."""
@@ -291,7 +301,9 @@ class Reporter:
         for record in records:
             lines = (f"  {k:<11}{_one_line(text, end=k in ends)}\n" for k, text in record.items())
             say("".join(lines))
-        if records and not self._was_filed("predictions", step, "step"):
+        if not (records and hosts.is_first()):
+            return
+        if all(row["step"] != step for row in self._journals["predictions"].earlier):
             for record in records:
                 self._journals["predictions"].add({"step": step} | record)
             self._tracker.log_predictions(step, records)

@@ -19,7 +19,7 @@ import model
 import utils
 from config import Config
 from model import Batch, Params
-from plaintrain.inputs import kinds, pairs
+from plaintrain.inputs import pairs, text
 from plaintrain.inputs.questions import Question
 from plaintrain.nn import long_rows
 from plaintrain.runs.setup import Run
@@ -77,11 +77,11 @@ def likelihoods(
 ) -> np.ndarray | None:
     """`_step`'s two numbers for each context and continuation. None if `stop` cuts that short."""
     cfg, by_length, results = run.cfg, defaultdict(list), np.zeros((len(requests), 2))
-    for number, (context, text) in enumerate(requests):
+    for number, (context, ending) in enumerate(requests):
         both = (
-            max(len(context), len(text) + 1)
+            max(len(context), len(ending) + 1)
             if cfg.model.encoder_layers
-            else len(context + text) - 1
+            else len(context + ending) - 1
         )
         by_length[_length(both)].append(number)
     with utils.progress_bar("scoring", len(requests), unit="row", leave=False) as bar:
@@ -130,9 +130,9 @@ def of_benchmarks(run: Run, mesh: Mesh, params: Params, stop: Callable[[], bool]
 def perplexities(run: Run, metrics: dict[str, Any]) -> dict[str, float]:
     """From the held-out loss; and on a decoder's plain text, the bits per byte."""
     found = {"perplexity": math.exp(min(metrics["loss"], 700))}
-    if run.text.kind is kinds.TEXT and not run.cfg.model.encoder_layers:
+    if run.text.kind is text and not run.cfg.model.encoder_layers:
         corpus, decode = run.text.held_out, run.text.tokenizer.backend.decode
-        bounds = pairwise(sorted({0, *data._document_starts(corpus), len(corpus)}))
+        bounds = pairwise(sorted({0, *data.document_starts(corpus), len(corpus)}))
         size = sum(len(decode(corpus.read(*pair)[0].tolist()).encode()) for pair in bounds)
         found["bits_per_byte"] = metrics["loss"] * metrics["tokens"] / math.log(2) / max(size, 1)
     return found

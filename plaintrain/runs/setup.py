@@ -16,19 +16,19 @@ from jax.sharding import Mesh
 
 import checkpoint
 import convert
-import data
 import utils
 from config import Config, ModelConfig, UserError
+from data import Rows, train_batch
+from model import Batch
 from plaintrain.hf import configs, families
 from plaintrain.inputs import codebook, corpora, own_rows, questions
 from plaintrain.inputs.codebook import _Book
-from plaintrain.inputs.tokenizer import has_tokenizer
 from plaintrain.nn import tensor_parallel
 from plaintrain.perf import advice, memory
-from plaintrain.runs import folders, lock, origins
+from plaintrain.runs import folders, lock, origins, splits
 from plaintrain.runs.origins import Origin
 from plaintrain.system import hosts, storage
-from prepare import Prepared, find_data, prepare, tokenizer_size
+from prepare import Prepared, find_data, tokenizer_size
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,9 +40,9 @@ class Run:
     id: str  # the same after a resume
     steps: int
     batch_size: int
-    text: Prepared
-    train_rows: data.Rows
-    eval_rows: data.Rows
+    data: splits.Data
+    train_rows: Rows
+    eval_rows: Rows
     init_folder: Path | None
     notes: list[str]  # choices that the user should hear about
     generation: dict[str, Any] = field(default_factory=dict)  # the result's generation_config.json
@@ -50,6 +50,13 @@ class Run:
     origin: Origin | None = None
     benchmarks: dict[str, list[questions.Question]] = field(default_factory=dict)
     only_evaluates: bool = False  # the model of --init, so there is nothing to export
+    data_start: int = (
+        0  # the step at which the first epoch of these rows begins; a branch's may not be 0
+    )
+
+    @property
+    def text(self) -> Prepared:
+        return self.data.text
 
     @property
     def fingerprints(self) -> dict[str, str]:
@@ -65,14 +72,14 @@ class Run:
         return model
 
     @property
-    def batch_shapes(self) -> data.Batch:
+    def batch_shapes(self) -> Batch:
         """Those of a training batch, over all hosts."""
-        row = data.train_batch(self.train_rows, 1, self.cfg.seed, 0)
+        row = train_batch(self.train_rows, 1, self.cfg.seed, 0)
         return jax.tree.map(lambda x: np.broadcast_to(x, (self.batch_size, *x.shape[1:])), row)
 
     def epoch(self, step: int) -> int:
         """The passes over the data that are whole after `step` updates."""
-        return step * self.batch_size // self.train_rows.count
+        return (step - self.data_start) * self.batch_size // self.train_rows.count
 
     def ends_epoch(self, step: int) -> bool:
         """Whether update `step` completes a pass over the data."""
@@ -132,7 +139,7 @@ def _batch_size(cfg: Config, mesh: Mesh, notes: list[str]) -> int:
     return rows
 
 
-def targets_per_row(rows: data.Rows, seq_len: int) -> float:
+def targets_per_row(rows: Rows, seq_len: int) -> float:
     """The mean over rows from all over the data set, of about a million tokens in all."""
     if rows.mixed:
         weights, each = zip(*rows.mixed, strict=True)
@@ -143,8 +150,23 @@ def targets_per_row(rows: data.Rows, seq_len: int) -> float:
     return float(np.mean([rows.build(n, np.random.default_rng(0)).weights.sum() for n in sample]))
 
 
-def _steps(cfg: Config, rows: data.Rows, batch_size: int, notes: list[str]) -> int:
-    steps = cfg.steps or math.ceil((cfg.epochs or 0) * rows.count / batch_size)
+def _data_start(cfg: Config, parent: Origin, text: Prepared, rows: Rows, batch_size: int) -> int:
+    """A branch begins the epochs of other data anew, and goes on with those of the same."""
+    assert parent.record and parent.step is not None
+    record, theirs = parent.record, parent.record["config"]
+    is_same = text.fingerprints["data"] == record["fingerprints"]["data"]
+    if not is_same or list(cfg.data_weights) != theirs.get("data_weights", []):
+        return parent.step
+    epochs = (
+        (parent.step - record["data_start"]) * theirs["batch_size"] / (record["rows"] or rows.count)
+    )
+    return parent.step - round(epochs * rows.count / batch_size)
+
+
+def _steps(cfg: Config, rows: Rows, batch_size: int, data_start: int, notes: list[str]) -> int:
+    steps = cfg.steps or 0
+    if cfg.epochs:
+        steps = max(data_start + math.ceil(cfg.epochs * rows.count / batch_size), 1)
     if cfg.tokens:
         steps = math.ceil(cfg.tokens / (batch_size * targets_per_row(rows, cfg.seq_len)))
     if steps >= 2**31:
@@ -162,7 +184,7 @@ def _with_vocabulary(cfg: Config, text: Prepared) -> Config:
     if cfg.init:  # An added token that the data lacks needs no row, as bart-large-cnn's <mask>.
         spare = set(tokenizer.backend.get_added_tokens_decoder())
         spare -= {tokenizer.bos, tokenizer.eos, tokenizer.image}
-        spare -= set() if text.kind.paired else {tokenizer.mask}
+        spare -= set() if text.paired else {tokenizer.mask}
         while needed - 1 in spare:
             needed -= 1
     # On a device, an id past the table gives no error, only a wrong row.
@@ -209,7 +231,7 @@ def without_data(cfg: Config, mesh: Mesh) -> tuple[Config, int]:
 
 
 def _settle(
-    cfg: Config, mesh: Mesh, rows: data.Rows | None, held_out: data.Rows | None, to_train: bool
+    cfg: Config, mesh: Mesh, rows: Rows | None, held_out: Rows | None, to_train: bool
 ) -> Run:
     """The run that `cfg` describes, with nothing written yet. The quick checks come first."""
     if cfg.steps is None and cfg.epochs is None and cfg.tokens is None:
@@ -221,10 +243,10 @@ def _settle(
         folders.refuse_an_unfit_path(out)
     record = folders.read_record(out)
     origin = origins.find(cfg, out, record, notes)
+    if cfg.model.lora_rank and not (origin or record):
+        raise UserError("--lora.rank adapts a trained model, and there is none; give it as --init.")
     earlier = record or (origin.record if origin else None)
     cfg = corpora.with_default(cfg, mesh.devices.flat[0].platform, earlier)
-    if earlier and (record or list(cfg.data) == earlier["config"].get("data")):
-        cfg = replace(cfg, data_rules=earlier["config"]["data_rules"])
     cfg = _with_model(cfg, mesh, origin, notes)
     if cfg.model.vision_codes:
         cfg, book = with_codebook(cfg, origin, in_files=not rows)
@@ -240,51 +262,53 @@ def _settle(
     if families.model_type(cfg.model) == "plaintrain":
         notes.append("transformers has no class for this architecture; only plaintrain reads it.")
 
-    # Another version of the BPE trainer might choose other merges, so a run keeps its own.
-    same = record and cfg.tokenizer == record["config"]["tokenizer"]
-    benchmarks, has_begun = questions.find(cfg), bool(checkpoint._steps(out / "checkpoints"))
-    is_idle = 0 in (cfg.steps, cfg.epochs, cfg.tokens) and not (cfg.data or cfg.branch or has_begun)
-    only_evaluates = is_idle and bool(cfg.init)
+    benchmarks, done = questions.find(cfg), max(checkpoint._steps(out / "checkpoints"), default=0)
+    if record and origin:
+        folders.refuse_other_content(out, record, origin.fingerprints)
     if rows:
-        text = own_rows.prepare(cfg, rows, held_out)
-    elif same and cfg.tokenizer.partition(":")[0] == "bpe" and has_tokenizer(out / "tokenizer"):
-        text = prepare(replace(cfg, tokenizer=str(out / "tokenizer")))
+        found = splits.Data(own_rows.prepare(cfg, rows, held_out))
     else:
-        text = prepare(cfg, to_evaluate=only_evaluates)
-    fingerprints = text.fingerprints | (origin.fingerprints if origin else {})
+        found = splits.open_data(cfg, out, record, origin, has_begun=done > 0)
+    text = found.text
     if record:
-        changed = [k for k, v in record["fingerprints"].items() if v != fingerprints.get(k)]
-        folders.refuse(out, [f"what {folders.flag(name)} holds has changed" for name in changed])
+        folders.refuse_other_content(out, record, text.fingerprints)
     cfg = _with_vocabulary(cfg, text)
-    notes += text.kind.notes(cfg, text.train, text.held_out)
-    if to_train and not text.kind.paired:
+    notes += text.kind.notes(cfg, text.train, text.held_out) if text.train else []
+    if to_train and not text.paired:
         advice.refuse_the_hopeless(cfg, mesh, batch_size, cfg.seq_len)
     generation = configs.write_configs(cfg.model, text.tokenizer)["generation_config.json"]
     generation = configs.inheriting(generation, origin.generation if origin else {})
     if text.turn_end is not None:  # So that it stops where it has learned to.
         generation = configs.inheriting({"eos_token_id": text.turn_end}, generation)
 
-    train_rows = text.kind.rows(cfg, text.train, text.tokenizer, text.records)
-    if cfg.data_rules == 1:
-        train_rows = replace(train_rows, most_listed=train_rows.count)
-        notes.append("This run reads its files as it did when it began, by --data-rules 1.")
-    eval_rows = text.kind.rows(cfg, text.held_out, text.tokenizer, True)
-    if not eval_rows.count or not all(own.count for _, own in eval_rows.mixed):
-        raise UserError("the held-out ids have no token to predict; give more as --eval-data.")
+    (train_rows, eval_rows), data_start = text.rows(cfg), record["data_start"] if record else 0
+    is_new_branch = origin and origin.step is not None
+    if origin and is_new_branch and not record:
+        data_start = _data_start(cfg, origin, text, train_rows, batch_size)
+    steps = _steps(cfg, train_rows, batch_size, data_start, notes)
+    is_old = record and record["format"] == 1
+    if is_old and steps and not cfg.steps and (found.is_mended or 0 in cfg.data_weights):
+        steps = max(steps, done)  # Its epochs were longer.
+    if origin and origin.step and 0 < steps <= origin.step:
+        raise UserError(
+            f"--branch {cfg.branch} starts at step {origin.step:,}, and the run would end at "
+            f"{steps:,}, counted from 0. Give it more --steps, --epochs or --tokens."
+        )
     return Run(
         cfg=cfg,
         out=out,
         id=record["id"] if record else uuid.uuid4().hex,
-        steps=_steps(cfg, train_rows, batch_size, notes),
+        steps=steps,
         batch_size=batch_size,
-        text=text,
+        data=found,
+        data_start=data_start,
         train_rows=train_rows,
         eval_rows=eval_rows,
         init_folder=origin.weights if origin else None,
         notes=notes,
         generation=generation,
         benchmarks={k: questions.read(cfg, v, text.tokenizer) for k, v in benchmarks.items()},
-        only_evaluates=only_evaluates,
+        only_evaluates=cfg.only_evaluates(done > 0),
         origin=origin,
         codebook=book,
     )
@@ -298,6 +322,7 @@ def _check_hosts_agree(run: Run, mesh: Mesh) -> None:
     cfg = memory.fitted(run.cfg, mesh, run.batch_shapes)
     ours = folders.settings(asdict(cfg), without=folders.PER_HOST) | run.fingerprints
     ours["branch"] = run.origin and run.origin.step
+    ours["data"] += run.data.name
     first, *others = hosts.exchange(ours)
     for index, theirs in enumerate(others, 1):
         if flags := [folders.flag(name) for name in first if first[name] != theirs.get(name)]:
@@ -324,8 +349,8 @@ def open_run(
     mesh: Mesh,
     *,
     holding: ExitStack | None = None,
-    rows: data.Rows | None = None,
-    eval_rows: data.Rows | None = None,
+    rows: Rows | None = None,
+    eval_rows: Rows | None = None,
 ) -> Run:
     """Start the run that `cfg` describes, or find it again. All hosts call this together.
 
@@ -347,9 +372,10 @@ def open_run(
             if holding:
                 holding.enter_context(lock.held(run.out))
             cfg = replace(run.cfg, batch_size=run.batch_size)
-            folders.claim(
-                run.out, run.id, cfg, run.fingerprints, run.text.tokenizer, run.generation
-            )
+            record: Any = {"id": run.id, "config": asdict(cfg), "fingerprints": run.fingerprints}
+            record |= {"generation": run.generation, "rows": run.train_rows.count}
+            folders.claim(run.out, record | {"data_start": run.data_start}, run.text.tokenizer)
+            splits.save(run.data, run.out, folders.read_record(run.out), run.local)
             if run.codebook and not (run.out / codebook.FILE).exists():
                 codebook.save(run.codebook, run.out)
     with hosts.failing_together():

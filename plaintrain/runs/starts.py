@@ -15,8 +15,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from config import Config, HostsConfig, UserError
-from plaintrain.runs import folders, origins
-from plaintrain.runs.setup import Run
+from plaintrain.runs import folders
 from plaintrain.system import hosts, storage
 from plaintrain.system.console import say
 
@@ -42,8 +41,8 @@ def _lines(out: Path) -> list[bytes]:
     return path.read_bytes().splitlines() if path.exists() else []
 
 
-def add(run: Run, step: int, command: Sequence[str] | None) -> None:
-    """Record that `run` starts from `step`."""
+def add(out: Path, cfg: Config, command: Sequence[str] | None, **facts: int) -> None:
+    """Record a start, with its `facts`: "from_step", "steps", and whether its best is "afresh"."""
     versions = {"python": platform.python_version()}
     for name in _PACKAGES.split():
         with suppress(ImportError):
@@ -54,16 +53,25 @@ def add(run: Run, step: int, command: Sequence[str] | None) -> None:
         "folder": os.getcwd(),
         "commit": _commit(),
         "versions": versions,
-        "from_step": step,
-        "steps": run.steps,
-        "config": asdict(replace(run.cfg, batch_size=run.batch_size)),
+        **facts,
+        "config": asdict(cfg),
     }
     if hosts.is_first():
-        lines = [*_lines(run.out), json.dumps(start).encode(), b""]
+        lines = [*_lines(out), json.dumps(start).encode(), b""]
         try:
-            storage.write(run.out / "starts.jsonl", b"\n".join(lines))
+            storage.write(out / "starts.jsonl", b"\n".join(lines))
         except OSError as error:
             say(f"Warning: this start is not recorded ({error}).")
+
+
+def own_steps_after(out: Path) -> int:
+    """The step up to which the held-out losses are of a parent, or of other rows; or -1."""
+    after = -1
+    for number, line in enumerate(filter(bytes.strip, _lines(out))):
+        start = json.loads(line)
+        if start.get("afresh", number == 0 and start["config"].get("branch")):
+            after = start["from_step"]
+    return after
 
 
 def settings(out: Path) -> Config:
@@ -93,11 +101,11 @@ def settings(out: Path) -> Config:
         tokenizer=here(cfg.tokenizer),
         cache_dir=cfg.cache_dir and here(cfg.cache_dir),
     )
-    return replace(cfg, out=None, hosts=HostsConfig(), profile=0, data_rules=Config.data_rules)
+    return replace(cfg, out=None, hosts=HostsConfig(), profile=0)
 
 
 def defaults(out: str | None, branch: str | None) -> Config | None:
     """What stands in for a preset: the settings of the run in `out`, else of the one to branch."""
     if out and folders.read_record(folder := folders.find(Config(out=out))):
         return settings(folder)
-    return None if branch is None else settings(origins.parent(branch)[0])
+    return None if branch is None else settings(folders.parent(branch)[0])

@@ -84,9 +84,10 @@ def of_plan(cfg: Config, mesh: Mesh, batch: Batch) -> str:
 
 def _of_run(run: Run, mesh: Mesh, start: int) -> str:
     """What is about to happen after `start` updates, and each choice that was made for the user."""
-    cfg, epochs = run.cfg, run.steps * run.batch_size / run.train_rows.count
+    drawn = max(run.steps - run.data_start, 0) * run.batch_size
+    cfg, epochs = run.cfg, drawn / run.train_rows.count
     kind, devices = run.text.kind, describe_devices(cfg, mesh)
-    most, counts = "up to " * kind.paired, {k: len(v) for k, v in run.benchmarks.items()}
+    most, counts = "up to " * run.text.paired, {k: len(v) for k, v in run.benchmarks.items()}
     if run.only_evaluates:
         lines = {"devices": devices, "model": _describe_model(cfg)}
         if run.text.held_out is not None:
@@ -97,7 +98,9 @@ def _of_run(run: Run, mesh: Mesh, start: int) -> str:
         "devices": devices,
         "model": _describe_model(cfg),
         "data": kind.describe(run.text.train, run.train_rows.count),
-        "held out": kind.describe(run.text.held_out, run.eval_rows.count),
+        "held out": kind.describe(run.text.held_out, count)
+        if (count := run.eval_rows.count)
+        else "nothing",
         **_scored(counts),
         "steps": f"{run.steps:,} of {_describe_batch(cfg, run.batch_size, most)} "
         f"({epochs:.1f} epochs), {cfg.optim.name} at {cfg.optim.lr:g}",
@@ -105,16 +108,18 @@ def _of_run(run: Run, mesh: Mesh, start: int) -> str:
         "output": str(run.out),
     }
     if cfg.data_weights:
-        below, drawn = "\n" + " " * 12, run.steps * run.batch_size
+        below = "\n" + " " * 12
         lines["data"] += below + below.join(
-            mixtures.describe(run.text.train, run.train_rows, drawn)
+            mixtures.describe_each(run.text.train, run.train_rows, drawn)
         )
-        lines["held out"] += below + below.join(mixtures.describe(run.text.held_out, run.eval_rows))
+        lines["held out"] += below + below.join(
+            mixtures.describe_each(run.text.held_out, run.eval_rows)
+        )
     notes = list(run.notes)
     if run.local != run.out:
         notes.append(f"wandb, jax-smi and --profile keep their files in {run.local}.")
     if not cfg.data:
-        notes.append(f"No --data was given, so this trains on {kind.sample}.")
+        notes.append(f"No --data was given, so this trains on {kind.SAMPLE}.")
     if start:
         notes.append(f"Resuming from the checkpoint of step {start:,}.")
     return "\n".join([_table(lines), *notes])

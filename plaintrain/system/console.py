@@ -1,5 +1,6 @@
 """What reaches the terminal or a log: users' text as plain text, and one message for a mistake."""
 
+import os
 import re
 import sys
 from collections.abc import Iterator
@@ -37,6 +38,10 @@ class Lines:
         pass
 
 
+class Abandoned(KeyboardInterrupt):
+    """Threads are still at work, which an ordinary exit would wait for."""
+
+
 @contextmanager
 def command() -> Iterator[None]:
     """Inside, what a user can mend ends the process with one message."""
@@ -46,6 +51,9 @@ def command() -> Iterator[None]:
         disable_progress_bars()
     try:
         yield
+    except KeyboardInterrupt as error:
+        say("Interrupted. The same command goes on from what is saved.", aside=True)
+        (os._exit if isinstance(error, Abandoned) else sys.exit)(130)
     except Exception as error:
         is_of_a_bucket = type(error).__module__.startswith(("gcsfs", "aiohttp"))
         if not (isinstance(error, UserError | OSError) or is_of_a_bucket):

@@ -6,7 +6,7 @@ import shutil
 import threading
 import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import accumulate
 from pathlib import Path
@@ -31,6 +31,8 @@ def locate(name: str) -> Path:
     if not in_bucket(name):
         return Path(name).expanduser()
     bucket = "/".join(name.split("/")[:3])
+    os.environ["EPATH_USE_TF"] = "0"  # etils would prefer TensorFlow's files, which are no streams.
+    epath.gpath._is_tf_installed.cache_clear()
     try:
         # gcsfs would keep each listing for ever, and not see what another host has deleted.
         listings = etils.epath.backend.fsspec_backend.fs(bucket).dircache
@@ -184,6 +186,11 @@ class Journal:
             )
         if time.monotonic() - self._uploaded > _UPLOAD_SECONDS:
             self.flush()
+
+    def drop(self, is_stale: Callable[[dict[str, Any]], bool]) -> None:
+        """Take those rows out."""
+        lines = self._local.read_bytes().splitlines(keepends=True)
+        write(self._local, b"".join(x for x in lines if not ((row := as_row(x)) and is_stale(row))))
 
     def flush(self) -> None:
         """See that every row is in `stored`."""

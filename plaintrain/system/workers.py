@@ -6,11 +6,15 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from itertools import islice
 from typing import Any
 
 import cloudpickle
 import loky
+
+from plaintrain.system import console
 
 _POLL_SECONDS = 0.5
 _function: Any = None  # in a worker of `in_order`
@@ -35,6 +39,18 @@ def pool(count: int, env: dict[str, str], function: Callable | None = None) -> A
     env = env | {"JAX_PLATFORMS": "cpu", "OPENBLAS_NUM_THREADS": "1"}
     first = os.getpid(), cloudpickle.dumps(function)
     return loky.ProcessPoolExecutor(count, initializer=_begin, initargs=first, env=env)
+
+
+@contextmanager
+def threads(count: int | None = None) -> Iterator[ThreadPoolExecutor]:
+    """For work that may be long. Ctrl-C does not wait for it."""
+    pool = ThreadPoolExecutor(count)
+    try:
+        yield pool
+    except KeyboardInterrupt as error:
+        raise console.Abandoned from error
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
 
 
 def _call(item: Any) -> Any:

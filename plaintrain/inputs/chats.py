@@ -4,19 +4,26 @@ Each is stored as a pair is. Its source is all before the first target, so that 
 open alike are held out together, and marks say which of the rest is no target.
 """
 
-from collections.abc import Iterator, Sequence
-from itertools import chain
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import takewhile
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
 from config import Config, UserError
 from data import UNSCORED
-from plaintrain.inputs import chat, parsers, readers
+from plaintrain.inputs import pairs, parsers, pieces, readers, spans, templates
 from plaintrain.inputs.encoder import Documents, Encoder, framed
+from plaintrain.inputs.held_out import Pool
 from plaintrain.inputs.readers import Reading, text_of, value_of
-from plaintrain.inputs.spans import Span, records
+from plaintrain.inputs.tokenizer import Tokenizer
+from plaintrain.system.console import say
+
+PAIRED = True
+rows, notes = pairs.rows, pairs.notes
 
 LISTS = "messages", "conversations", "conversation"
 ALPACA = ["instruction", "output"]
@@ -24,6 +31,14 @@ FIELDS: dict[str, str | None] = dict.fromkeys([*LISTS, *ALPACA, "input", "system
 _ROLES = {"human": "user", "prompter": "user", "gpt": "assistant", "chatgpt": "assistant"}
 _ROLES |= dict.fromkeys(["bot", "model", "bard", "bing"], "assistant")
 _MOST_CHARACTERS = 1_000_000
+
+
+class Conversation(NamedTuple):
+    """In transformers' layout."""
+
+    place: str
+    messages: templates.Messages
+    tools: list[Any] | None
 
 
 def _message(place: str, turn: Any, how: Reading) -> dict[str, Any]:
@@ -44,7 +59,7 @@ def _message(place: str, turn: Any, how: Reading) -> dict[str, Any]:
     return turn | {"role": role, "content": content}
 
 
-def _messages(place: str, record: dict[str, Any], how: Reading) -> chat.Messages:
+def _messages(place: str, record: dict[str, Any], how: Reading) -> templates.Messages:
     turns = next((t for name in LISTS if (t := value_of(place, record, name)) is not None), None)
     if turns is None and all(value_of(place, record, name, place) is not place for name in ALPACA):
         task, more, answer = (
@@ -68,39 +83,65 @@ def _messages(place: str, record: dict[str, Any], how: Reading) -> chat.Messages
     return messages
 
 
-def _read(how: Reading, path: Path, raw: IO[bytes], part: range | None) -> Iterator[tuple]:
+def _read(how: Reading, path: Path, raw: IO[bytes], part: range | None) -> Iterator[Conversation]:
     for place, record in readers.objects(path, raw, FIELDS, [ALPACA], part):
+        parsers.check_depth(place, record)
         tools = value_of(place, record, "tools")
-        yield place, _messages(place, record, how), tools if isinstance(tools, list) else None
+        tools = tools if isinstance(tools, list) else None
+        yield Conversation(place, _messages(place, record, how), tools)
 
 
-def texts(files: Sequence[Path]) -> Iterator[str]:
-    """What all messages say."""
-    found = records(_read, Reading(fields=FIELDS), list(map(Span, files)))
-    return chain.from_iterable((m["content"] for m in messages) for _, messages, _ in found)
+def reading(cfg: Config, eos: str = "") -> Reading:
+    """What to take from a file."""
+    return Reading(fields=FIELDS)
+
+
+def records(cfg: Config, reading: Reading, parts: Sequence[spans.Span]) -> Iterator[Conversation]:
+    """Each conversation."""
+    return spans.records(_read, reading, parts)
+
+
+def contents(conversation: Conversation) -> tuple[list[str], str, str]:
+    """A record's texts, what its copies have too, and what its group has."""
+    turns = [(message["role"], message["content"]) for message in conversation.messages]
+    opening = list(takewhile(lambda turn: turn[0] != "assistant", turns))
+    return [content for _, content in turns], repr(turns), repr(opening)
 
 
 def documents(
-    cfg: Config, how: Reading, spans: Sequence[Span], encoder: Encoder
+    cfg: Config, conversations: Iterable[Conversation], encoder: Encoder, remarks: Counter[str]
 ) -> Iterator[Documents]:
     """Two for each conversation that has a target."""
-    template = chat.template(encoder.tokenizer, cfg.control_tokens == "ids")
-
-    def encoded(*arguments: Any) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        for place, messages, tools in _read(*arguments):
-            encoder.remark_on([message["content"] for message in messages], how.remarks)
-            if not any(message["role"] == "assistant" for message in messages):
-                yield np.zeros(0, int), np.zeros(0, bool)
-                continue
-            try:
-                yield template.scored(messages, tools)
-            except UserError as error:
-                raise UserError(f"{place}: {error}") from error
-
-    for ids, is_target in records(encoded, how, spans):
+    template = templates.template(encoder.tokenizer, cfg.control_tokens == "ids")
+    for place, messages, tools in conversations:
+        encoder.remark_on([message["content"] for message in messages], remarks)
+        ids, is_target = np.zeros(0, int), np.zeros(0, bool)
+        try:
+            if any(message["role"] == "assistant" for message in messages):
+                ids, is_target = template.scored(messages, tools)
+        except UserError as error:
+            raise UserError(f"{place}: {error}") from error
         is_target[:1] = False  # Nothing predicts it.
         if is_target.any():
             counts = np.array([first := is_target.argmax(), len(ids) - first])
             yield framed(encoder.tokenizer, ids, counts, UNSCORED * ~is_target)
         else:
-            how.remarks["skipped {} conversations in which the assistant says nothing"] += 1
+            remarks["skipped {} conversations in which the assistant says nothing"] += 1
+
+
+def describe(examples: pairs.Examples, rows: int) -> str:
+    """For the summary."""
+    return f"{len(examples):,} conversations, {examples.lengths.sum():,} tokens"
+
+
+def open(cfg: Config, found: pieces.Found, tokenizer: Tokenizer) -> Pool:
+    """All that have a target within a row, tokenised."""
+    whole = pairs.pool(pieces.store(cfg, found, tokenizer, reading(cfg), tokenizer.chat_template))
+    openings = whole.content.lengths[:, 0]
+    if not len(fit := np.flatnonzero(openings <= cfg.seq_len)):
+        least = f"--seq-len {openings.min() + 1} or more"
+        raise UserError(f"no answer in {found.files[0]} starts within a row; give {least}.")
+    if skipped := len(openings) - len(fit):
+        say(f"skipped {skipped:,} conversations with no target within --seq-len {cfg.seq_len}")
+    examples = replace(whole.content.only(fit), _is_chat=True)
+    return Pool(examples, whole.keys[fit], groups=whole.groups[fit])

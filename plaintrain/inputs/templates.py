@@ -4,16 +4,15 @@ import json
 import re
 from contextlib import suppress
 from dataclasses import replace
-from datetime import datetime
 from functools import lru_cache
 from itertools import takewhile
-from typing import Any, NoReturn
+from typing import Any
 
-import jinja2.sandbox
 import numpy as np
 import tokenizers
 
 from config import UserError
+from plaintrain.inputs import renderer
 from plaintrain.inputs.tokenizer import Tokenizer, _settings
 
 PLAIN = (
@@ -34,24 +33,6 @@ def with_template(tokenizer: Tokenizer) -> Tokenizer:
     return replace(tokenizer, chat_template=tokenizer.chat_template or opening + PLAIN)
 
 
-def _refuse(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
-
-
-def _compiled(source: str) -> jinja2.Template:
-    """With what transformers gives a template. Its tags around an answer write nothing."""
-    sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
-    sandbox.filters["tojson"] = _to_json
-    sandbox.globals |= {"raise_exception": _refuse, "strftime_now": datetime.now().strftime}
-    return sandbox.from_string(re.sub(r"(\{%[-+]?\s*(?:end)?)generation\b", r"\1with", source))
-
-
 def _marked(message: dict[str, Any], inside: bool) -> dict[str, Any]:
     """With marks around its content, or `inside` the space around that."""
     text = message["content"]
@@ -67,10 +48,7 @@ class Template:
         tokenizer = with_template(tokenizer)
         named = {k: v for k, v in _settings(tokenizer).items() if k.endswith("_token") and v}
         self._tokens = {k: v["content"] if isinstance(v, dict) else v for k, v in named.items()}
-        try:
-            self._template = _compiled(str(tokenizer.chat_template))
-        except jinja2.TemplateError as error:
-            raise UserError(f"the tokenizer's chat template is not valid ({error}).") from error
+        self._source = str(tokenizer.chat_template)
 
         layout = json.loads(tokenizer.backend.to_str())
         self._backend = tokenizers.Tokenizer.from_str(json.dumps(layout))
@@ -98,9 +76,11 @@ class Template:
     def _render(self, messages: Messages, tools: Any, prompting: bool = False) -> str:
         given = {"messages": messages, "tools": tools, "documents": None}
         try:
-            return self._template.render(add_generation_prompt=prompting, **given, **self._tokens)
-        except Exception as error:  # A template is a program, and may fail in any way.
-            raise UserError(f"the chat template refuses this conversation ({error}).") from error
+            return renderer.render(
+                self._source, add_generation_prompt=prompting, **given, **self._tokens
+            )
+        except renderer.Refusal as error:
+            raise UserError(f"the chat template {error}.") from error
 
     def _encode(self, text: str) -> tokenizers.Encoding:
         return (self._guarded if _GUARD in text else self._backend).encode(text)
@@ -141,7 +121,7 @@ class Template:
             closing = self._control.search(text, end)
             if closing and (answer.get("tool_calls") or not text[end : closing.start()].strip()):
                 end = closing.end()
-            is_target |= (starts < end) & (ends > start) & (start < end)
+            is_target[ends.searchsorted(start, "right") : starts.searchsorted(end)] |= start < end
         return np.array(encoding.ids, np.uint32), is_target
 
     def turn_end(self) -> int | None:

@@ -4,15 +4,22 @@ import hashlib
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from config import UserError
+from config import Config, UserError
 from data import DOCUMENT, SENTENCE, WORD, Corpus
+from plaintrain.inputs import cache, text, token_store
+from plaintrain.inputs.held_out import Pool
 from plaintrain.inputs.joined import Flat, Joined
+from plaintrain.inputs.pieces import Found
 from plaintrain.inputs.streams import PACKED
 from plaintrain.inputs.tokenizer import Tokenizer
+
+PAIRED = False
+rows, describe, notes = text.rows, text.describe, text.notes
 
 # llm.c opens a file with 256 int32: a magic number, a version, the number of tokens, then zeros.
 _HEADER_BYTES = 1024
@@ -45,7 +52,7 @@ def _indexed(path: Path, index: Path) -> TokenFile:
     return TokenFile(path, _INDEX_TYPES[code], 0, length)
 
 
-def open_file(path: Path, *, indexed: bool = True) -> TokenFile:
+def open_file(path: Path) -> TokenFile:
     """The layout of `path`: what its header or its .idx says, else uint16 from the start."""
     size = path.stat().st_size
     with path.open("rb") as file:
@@ -56,7 +63,7 @@ def open_file(path: Path, *, indexed: bool = True) -> TokenFile:
         )
     if size == 0:
         raise UserError(f"{path} is empty; leave it out.")
-    if indexed and path.with_suffix(".idx").exists():
+    if path.with_suffix(".idx").exists():
         return _indexed(path, path.with_suffix(".idx"))
 
     header = np.frombuffer(head.ljust(_HEADER_BYTES, b"\0"), "<i4")
@@ -87,7 +94,7 @@ def survey(file: TokenFile) -> tuple[str, int, bool]:
         while block := stream.read(_BLOCK):
             digest.update(block)
             ids = np.frombuffer(block, file.dtype)
-            if ids.min() < 0:
+            if ids.dtype.kind == "i" and ids.min() < 0:
                 raise UserError(f"{file.path} has the id {ids.min()}; copy it again.")
             largest = max(largest, int(ids.max()))
             odd_places_used = odd_places_used or bool(ids[1::2].any())
@@ -111,9 +118,7 @@ class _Marks:
         return marks
 
 
-def open_corpus(
-    files: Sequence[TokenFile], tokenizer: Tokenizer, *, separated: bool, by_eos: bool = True
-) -> Corpus:
+def open_corpus(files: Sequence[TokenFile], tokenizer: Tokenizer, *, separated: bool) -> Corpus:
     """`files` as one stream. If `separated`, a document starts at a BOS, else after an EOS."""
     # Each token after another, since a decoder may drop the space that a text opens with.
     decode, before = tokenizer.backend.decode_batch, tokenizer.eos
@@ -128,6 +133,46 @@ def open_corpus(
         [Flat(file.path, file.dtype, file.length, file.offset) for file in files], np.int32
     )
     opening_ids = ids[np.arange(1, min(len(ids), 2**18))]
-    by_eos = by_eos and separated and tokenizer.eos in opening_ids
+    by_eos = separated and tokenizer.eos in opening_ids
     eos = tokenizer.eos if by_eos and tokenizer.bos not in opening_ids else None
     return Corpus(ids, _Marks(ids, starts, ends_sentence, eos), np.array([[0, len(ids)]]), None)
+
+
+def _write_documents(file: TokenFile, controls: list[int], folder: Path) -> None:
+    """Their ends and keys. One opens at a BOS or after an EOS, or where a block has neither."""
+    whole, start = np.memmap(file.path, file.dtype, "r", file.offset, file.length), 0
+    with (folder / "ends.bin").open("wb") as all_ends, (folder / "keys.bin").open("wb") as keys:
+        while len(ids := np.asarray(whole[start : start + _BLOCK // 8])):
+            at = np.flatnonzero(np.isin(ids, controls, kind="sort"))
+            ends = np.unique(at + (ids[at] != controls[0])) if controls else at
+            if start + len(ids) == file.length or not ends.any():
+                ends = np.union1d(ends, len(ids))
+            starts = np.append(0, (ends := ends[ends > 0])[:-1])
+            firsts, lasts = starts + np.isin(starts, at), ends - np.isin(ends - 1, at)
+            kept = firsts < lasts if (firsts < lasts).any() else starts == 0  # Empty ones join in.
+            keys.write(token_store.hashes(ids, firsts[kept], lasts[kept]).data)
+            all_ends.write((start + np.append(starts[kept][1:], ends[-1])).astype("<i8").data)
+            start += int(ends[-1])
+
+
+def open(cfg: Config, found: Found, tokenizer: Tokenizer) -> Pool:
+    """All of it, in place."""
+    size = min(tokenizer.vocab_size, (cfg.init and cfg.model.vocab_size) or 2**62)
+    for path, largest in found.largest_ids.items():
+        if largest >= size:  # On a device, it would give no error, only a wrong row.
+            raise UserError(
+                f"{path} has the id {largest:,}, and the tokenizer only {size:,} ids; "
+                "name the --tokenizer that made it."
+            )
+    # No other trainer has our byte tokenizer, so its BOS is just another id in their files.
+    controls = [tokenizer.bos, tokenizer.eos] * (cfg.tokenizer != "bytes")
+    files, keys, ends, before = list(map(open_file, found.files)), [], [], 0
+    for file in files:
+        name = f"documents-{cache.digest(found.hashes[file.path], file.dtype, controls)}"
+        folder = cache.cached(cfg, name, partial(_write_documents, file, controls))
+        count = (folder / "ends.bin").stat().st_size // 8
+        keys.append(Flat(folder / "keys.bin", "<u8", count))
+        ends.append(Flat(folder / "ends.bin", "<i8", count, shift=before))
+        before += file.length
+    corpus = open_corpus(files, tokenizer, separated=tokenizer.for_decoder and bool(controls))
+    return Pool(corpus, Joined(keys, np.uint64), Joined(ends, np.int64), by_end=True)

@@ -1,0 +1,65 @@
+"""Plain text: an encoder-decoder restores it, and a decoder continues it."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+
+import data
+from config import Config
+from data import Corpus
+from plaintrain.inputs import parsers, pieces, readers, spans, token_store
+from plaintrain.inputs.encoder import Documents, Encoder
+from plaintrain.inputs.held_out import Pool
+from plaintrain.inputs.readers import Reading
+from plaintrain.inputs.tokenizer import Tokenizer
+
+PAIRED = False
+SAMPLE = (
+    "a small sample: Python's own language reference.\n"
+    "For real data, pass --data FILE_OR_FOLDER or --data wikipedia"
+)
+
+
+def reading(cfg: Config, eos: str) -> Reading:
+    """What to take from a file."""
+    return Reading(fields={cfg.text_field: "--text-field"}, txt_document=cfg.txt_document, eos=eos)
+
+
+def records(cfg: Config, reading: Reading, parts: Sequence[spans.Span]) -> Iterator[str]:
+    """Each document."""
+    for _, (text,) in spans.records(readers.texts, reading, parts):
+        yield from parsers.cut(text)
+
+
+def contents(text: str) -> tuple[list[str], str, str]:
+    """A record's texts, what its copies have too, and what its group has."""
+    return [text], text, text
+
+
+def documents(
+    cfg: Config, texts: Iterable[str], encoder: Encoder, remarks: Counter[str]
+) -> Iterator[Documents]:
+    """The records, for a store."""
+    return encoder.documents(texts, remarks, marked=cfg.model.encoder_layers > 0)
+
+
+def rows(cfg: Config, corpus: Corpus, tokenizer: Tokenizer, whole: bool) -> data.Rows:
+    """With `whole`, only a document that is too long for a row is cut."""
+    return data.text_rows(cfg, corpus, tokenizer, whole)
+
+
+def describe(corpus: Corpus, rows: int) -> str:
+    """For the summary."""
+    few = {None: "ids from .bin", 0: "the end of a document", 1: "1 document"}
+    documents = few.get(corpus.documents) or f"{corpus.documents:,} documents"
+    return f"{documents}, {len(corpus):,} tokens, {rows:,} rows"
+
+
+def notes(cfg: Config, train: Corpus, held_out: Corpus) -> list[str]:
+    """What the user should hear of both parts."""
+    return []
+
+
+def open(cfg: Config, found: pieces.Found, tokenizer: Tokenizer) -> Pool:
+    """All of it, tokenised."""
+    eos = str(tokenizer.backend.id_to_token(tokenizer.eos))
+    return token_store.pool(pieces.store(cfg, found, tokenizer, reading(cfg, eos)))
