@@ -72,8 +72,11 @@ def main(file: Path, /, megabytes: tuple[int, ...] = (100, 1000), commit: str = 
         subprocess.run(["tar", "-x", "-C", scratch], input=archive, check=True)
         for size in megabytes:
             with (path := Path(scratch, "text.jsonl")).open("wb") as out:
-                for line in itertools.cycle(lines):
-                    if out.write(line) and out.tell() >= size * 10**6:
+                for number, line in enumerate(itertools.cycle(lines)):  # No two are copies.
+                    if (
+                        out.write(line.replace(b': "', b': "%d ' % number, 1))
+                        and out.tell() >= size * 10**6
+                    ):
                         break
             before, _, _, expected = preparing(Path(scratch), path, 6)
             for name, layers in ("a decoder", 0), ("BART", 6):

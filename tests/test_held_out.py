@@ -198,6 +198,14 @@ def test_a_branch_holds_out_nothing_that_its_ancestors_trained_on():
         opened("--branch second --steps 3 --eval-data mine.jsonl")
 
 
+def test_a_run_from_anothers_model_holds_out_what_that_has_not_seen():
+    write("data.jsonl", notes(range(100)))
+    run_gpt("--tokenizer", "bpe:300", "--steps", 1, "--out", "first")
+    _, apart = sides(opened("--out first"))
+    for name in "first", "first/model":
+        assert sides(opened(f"--preset gpt_tiny --data data.jsonl --init {name}"))[1] == apart
+
+
 def test_a_run_never_goes_on_without_its_split(corpus_file):
     run_gpt("--tokenizer", "bpe:300", "--steps", 1, "--out", "run")
     before = sides(opened("--out run"))

@@ -106,6 +106,22 @@ def test_a_run_that_leaked_goes_on_mended_and_says_so_once(name, trained, held_o
         go_on(6, f"--out {name}")
 
 
+def test_a_run_of_format_2_goes_on_with_its_split_and_its_branch_knows_what_it_trained_on(capsys):
+    """Made by the command in its starts.jsonl."""
+    shutil.copytree(STORED / "mended", ".", dirs_exist_ok=True)
+    shutil.copytree(STORED / "format-2/run", "second")
+    text = open_run(parse_args(["--out", "second"]), utils.make_mesh()).text
+    held_out = texts_of(text.held_out, text.tokenizer)
+    assert go_on(3, "--out second").step == 3 and "afresh" not in capsys.readouterr().out
+    flags = "--branch second --data splits/train.jsonl --steps 4 --eval-fraction 0.5"
+    branch = open_run(parse_args(flags.split()), utils.make_mesh()).text
+    assert (
+        set(texts_of(branch.held_out, text.tokenizer))
+        <= set(held_out)
+        == {f"Note {n} of many." for n in (3, 4, 6, 10)}
+    )
+
+
 def test_a_run_with_nothing_left_to_hold_out_goes_on_and_exports_its_last_step(capsys):
     state = go_on(3, LWM_FLAGS)
     assert "nothing is left to hold out" in capsys.readouterr().out

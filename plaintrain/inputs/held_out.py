@@ -170,10 +170,11 @@ def start_of(pool: Pool) -> Part:
 
 
 class Past(NamedTuple):
-    """What a trained BPE or a branch's parent has left to hold out."""
+    """What a trained BPE or the run that this one starts from has left to hold out."""
 
     kept: np.ndarray = _NO_KEYS  # the keys that it kept aside, which are drawn first
     trained: Path | None = None  # a file of those that a parent trained on
+    is_strict: bool = False  # Then even a held-out part that the user gave loses those.
     only_kept: bool = False  # A BPE may have read all others.
     end: int = 0  # tokens that a BPE kept aside, where it could keep no whole document
 
@@ -333,8 +334,7 @@ def drawn(split: Split, fraction: float, pasts: Sequence[Past]) -> Split:
         if held_out[number].pool is part.pool:
             trained[number], held_out[number] = draw(part.pool, fraction, past)
     split = Split(trained, held_out, split.is_used)
-    if pasts[0].trained:
-        held_out = [
-            part if _is_all(part, split) else unseen(part, pasts[0].seen()) for part in held_out
-        ]
-    return without_copies(split._replace(held_out=held_out))
+    for number, part in enumerate(held_out if pasts[0].trained else ()):
+        if not split.is_given(part) or (pasts[0].is_strict and not _is_all(part, split)):
+            held_out[number] = unseen(part, pasts[0].seen())
+    return without_copies(split)

@@ -145,9 +145,25 @@ def _of_branch(
     is_alike = cfg.eval_fraction == parent.record["config"]["eval_fraction"]
     if is_alike and (split := _restored(saved, whole)):
         return split, trained, is_mended
-    only_evaluates = cfg.is_idle and cfg.eval_data  # on what the user likes
-    past = Past(np.array(saved["keys"], np.uint64), None if only_evaluates else trained)
+    past = Past(np.array(saved["keys"], np.uint64), trained, is_strict=not cfg.is_idle)
     return prepare.draw(cfg, whole, [past] * len(files.sources)), trained, is_mended
+
+
+def _of_init(cfg: Config, whole: Split) -> tuple[Split, Path] | None:
+    """A run's model has seen that run's data too, so what it has not is held out, if any is."""
+    folder = storage.locate(str(cfg.init))
+    folder = folder.parent if folder.name == "model" else folder
+    if not ((folder / _SPLIT).exists() and (record := folders.read_record(folder))):
+        return None
+    past = Past(
+        np.array(_read(folder)["keys"], np.uint64), trained := _local_keys(cfg, folder, record)
+    )
+    try:
+        return prepare.draw(cfg, whole, [past] * len(whole.trained)), trained
+    except UserError:
+        split = prepare.draw(cfg, whole, [Past()] * len(whole.trained))
+    say(f"Warning: {folder} has trained on all that can be held out; give --eval-data.")
+    return split, trained
 
 
 def _resumed(cfg: Config, out: Path, record: dict[str, Any], whole: Split) -> Split:
@@ -188,6 +204,8 @@ def open_data(
         whole = prepare.tokenise(cfg, files, words)
         split, inherited, is_mended = _of_branch(cfg, files, words, whole, origin)
     else:
-        split = prepare.draw(cfg, prepare.tokenise(cfg, files, words), pasts)
+        whole = prepare.tokenise(cfg, files, words)
+        found = _of_init(cfg, whole) if cfg.init else None
+        split, inherited = found or (prepare.draw(cfg, whole, pasts), None)
     text = prepare.prepared(cfg, then, words, split)
     return Data(text, cache.digest(_described(split)), is_mended, inherited)
