@@ -107,7 +107,8 @@ def test_ctrl_c_does_not_wait_for_the_tokenising(script, words):
     """Neither the file nor the trainer would ever end."""
     write_jsonl(Path("data.jsonl"), prose(9))
     Path("endless.py").write_text(
-        f"import hashlib, os, sys, {script[:-3]} as command\n"
+        f"import hashlib, signal, sys, {script[:-3]} as command\n"
+        "signal.signal(signal.SIGINT, signal.default_int_handler)\n"  # A background job ignores it.
         "from plaintrain.inputs import bpe, token_store\n"
         "def endless(*_):\n"
         "    open('began', 'w').close(), hashlib.pbkdf2_hmac('sha256', b'', b'', 2**31 - 1)\n"

@@ -98,7 +98,10 @@ def test_a_text_llama_gets_vision_tables_and_its_export_loads_here_and_in_transf
     clip = {"fields": "[caption],vision", "caption": "x", "vision": [*range(8)]}
     lines = [clip] + [{"text": text[:40].ljust(40)} for text in prose(15)]
     Path("data.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
-    Path("valid.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines[:9]))
+    lines = [clip | {"vision": [*range(1, 9)]}] + [
+        {"text": line["text"].upper()} for line in lines[1:9]
+    ]
+    Path("valid.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
     flags = "--preset lwm_tiny --init llama --data data.jsonl --eval-data valid.jsonl --seq-len 48"
     flags += " --model.vision-codes 30 --model.frame-codes 4 --batch-size 8 --log-every 1"
     flags += " --steps 2 --optim.lr 0 --no-jax-smi --predictions 0 --out run"
@@ -137,7 +140,18 @@ def test_lwm_7b_stretches_the_text_model_that_it_starts_from(flags, base):
 def test_a_text_model_learns_only_the_fields_without_brackets(tmp_path):
     record = {"fields": "[question],answer", "question": "Two and two?", "answer": "Four."}
     Path("data.jsonl").write_text((json.dumps(record) + "\n") * 40)
-    run_gpt("--steps", 1, "--seq-len", 20, "--predictions", 1, "--out", "run")
+    run_gpt(
+        "--steps",
+        1,
+        "--seq-len",
+        20,
+        "--predictions",
+        1,
+        "--eval-data",
+        "data.jsonl",
+        "--out",
+        "run",
+    )
     assert metrics_of("run", "loss")[0]["tokens"] == 8 * len("Four.$")
     shown = json.loads(Path("run/predictions.jsonl").read_text())
     assert (shown["input"], shown["truth"]) == ("Two and two?", "Four.")

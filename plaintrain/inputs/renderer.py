@@ -6,7 +6,6 @@ also that process's script, so it imports nothing of ours.
 
 import json
 import os
-import pickle
 import re
 import resource
 import signal
@@ -58,7 +57,7 @@ def _answer(source: str, content: bytes) -> tuple[str, str]:
     signal.setitimer(signal.ITIMER_PROF, _SECONDS + _SECONDS_A_BYTE * len(content))  # It kills.
     most, parts, size = _CHARACTERS + _CHARACTERS_A_BYTE * len(content), [], 0
     try:
-        for part in _compiled(source).generate(pickle.loads(content)):
+        for part in _compiled(source).generate(json.loads(content)):
             parts.append(part)
             if (size := size + len(part)) > most:
                 return "", f"writes more than {most:,} characters for this conversation"
@@ -75,9 +74,11 @@ def _serve() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     with suppress(ValueError):  # It has a lower limit already.
         resource.setrlimit(resource.RLIMIT_DATA, (_BYTES, _BYTES))
-    with suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):  # Its parent has ended.
-        while True:
-            sys.stdout.write(json.dumps(_answer(*pickle.load(sys.stdin.buffer))) + "\n")
+    with suppress(BrokenPipeError, ValueError):  # Its parent has ended.
+        for source in sys.stdin.buffer:
+            sys.stdout.write(
+                json.dumps(_answer(json.loads(source), sys.stdin.buffer.readline())) + "\n"
+            )
             sys.stdout.flush()
 
 
@@ -95,7 +96,9 @@ def render(source: str, **values: Any) -> str:
     with _TURNS:
         process, line = _process(os.getpid()), b""
         try:
-            pickle.dump((source, pickle.dumps(values)), process.stdin)
+            process.stdin.write(
+                f"{json.dumps(source)}\n{json.dumps(values, default=str)}\n".encode()
+            )
             process.stdin.flush()
             line = process.stdout.readline()
         finally:

@@ -131,8 +131,6 @@ class VQGAN:
         for name, value in zip(sorted(self.weights), program.invars, strict=False):
             if id(value) not in used:
                 raise UserError(f"has the weight {name}, which its settings have no use for")
-            if not np.isfinite(self.weights[name]).all():
-                raise UserError(f"has a number that is not finite in its weight {name}")
 
     def __len__(self) -> int:
         return self.shape.num_vq_embeddings
@@ -232,6 +230,8 @@ def load(folder: Path, grid: int = 16, black: int = -1) -> VQGAN:
     try:
         with safetensors.safe_open(path, "numpy") as file:
             weights = {name: file.get_tensor(name).astype("f4") for name in file.offset_keys()}
+        if wrong := [name for name in weights if not np.isfinite(weights[name]).all()]:
+            raise UserError(f"has a number that is not finite in its weight {wrong[0]}")
         return VQGAN(weights, shape, grid, black)
     except safetensors.SafetensorError as error:
         raise UserError(f"{path} does not open ({error}); fetch it again.") from error
