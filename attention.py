@@ -1,13 +1,15 @@
 """The faster forms of model.py's attention, and the choice between them.
 
-Each takes its mask from `model.visible`, and stands in only while it computes what model.py says.
+Tiles follow any edit of `model.visible` within a document, and of `model.score`. Fused kernels
+follow only the first. Numeric probes find what a form cannot follow, and it steps aside aloud.
 """
 
 import re
 import warnings
 from collections.abc import Callable
-from functools import partial
-from typing import Any, Literal
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
+from typing import Any, Literal, NamedTuple
 from unittest import mock
 
 import jax
@@ -15,12 +17,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from config import ModelConfig, UserError
-from plaintrain.nn import long_rows, tiles
+from plaintrain.nn import long_rows
+from plaintrain.settings import ModelConfig, UserError
 
 # B batch, T query length, S key length, H heads, G heads of keys and values, K head width
 
 KernelName = Literal["xla", "splash", "interpreted splash", "cudnn"]
+Kind = Literal["causal", "both ways", "across"]  # The last is from targets to their source.
 
 _LONGEST_FOR_CUDNN = 8192  # It takes the mask as a dense array.
 _WANTS_MASK_GRADIENT = "jax._src.cudnn.fused_attention_stablehlo.should_export_dbias"
@@ -44,79 +47,108 @@ def generation(device: Any) -> float:
     return float(device.compute_capability) if is_nvidia else 0
 
 
-def stored_with(*names: str) -> Callable[..., bool]:
-    """The checkpoint policy that keeps what has one of these `names`, and attention's results."""
-    named = jax.checkpoint_policies.save_only_these_names("attended", *names)
-    # cuDNN's backward pass also needs the softmax's sums, which nothing outside JAX can name.
-    return lambda op, *a, **k: op.name.startswith("dot_product_attention_fwd") or named(op, *a, **k)
+class Definition(NamedTuple):
+    """Attention as model.py has it."""
+
+    cfg: ModelConfig
+    kind: Kind
+    visible: Callable
+    score: Callable
+    dense: Callable
+
+    def mask(self, same_document: Any, distance: Any) -> Any:
+        distance = distance * (self.kind != "across")
+        return self.visible(self.cfg, same_document, distance, causal=self.kind == "causal")
+
+    def scored(self, product: Any, head: Any, distance: Any) -> Any:
+        return self.score(self.cfg, product, head, distance * (self.kind != "across"))
 
 
-def _faster(
-    dense: Callable, mask: Callable, arrays: tuple, block: int, ring: int, kernel: KernelName
-) -> Array:
-    """`dense(mask, *arrays)` on every real query. Padding gets some finite output."""
-    longest = max(x.shape[1] for x in arrays)
-    reach = _reach(mask, ring * longest)
-    programs = {str(jax.make_jaxpr(partial(f, mask))(*arrays)) for f in (dense, _as_they_compute)}
-    if reach is None or len(programs) > 1:
-        edit = "_dense_attention was edited" if reach else "visible looks across documents"
+def _reach(ours: Definition, length: int) -> long_rows.Reach | None:
+    """What it does in a row of `length`. None if it lets one document see another."""
+
+    def within(distance: np.ndarray, same_document: bool = True) -> np.ndarray:
+        with jax.ensure_compile_time_eval():
+            return np.asarray(ours.mask(np.full(distance.shape, same_document), distance), bool)
+
+    distances = np.arange(1 - length, length, dtype=np.int32)
+    if within(distances, same_document=False).any():
+        return None
+    seen = distances[within(distances)]
+    nearest, farthest = int(seen.min(initial=length)), int(seen.max(initial=-length))
+    is_plain = nearest in (0, 1 - length) and len(seen) == length - nearest
+    heads, products = (
+        np.arange(ours.cfg.heads)[:, None],
+        np.array([-300, 0.3, 300], "f")[:, None, None],
+    )
+    some = distances[:: len(distances) // 4096 + 1]
+    score = None if np.all(ours.scored(products, heads, some) == products) else ours.scored
+    return long_rows.Reach(ours.mask, within, score, nearest, farthest, is_plain)
+
+
+def _is_as_a_tile(ours: Definition, length: int) -> bool:
+    """Whether dense attention and its gradient are a tile's, on small and on very large scores."""
+    H, K, rng = ours.cfg.heads, ours.cfg.head_size, np.random.default_rng(0)
+    q, d_out = rng.normal(size=(2, 16, H, K)).astype("f")
+    k, v = rng.normal(size=(2, 16, ours.cfg.kv_heads or H, K)).astype("f")
+    q *= np.geomspace(0.1, 100, 16)[:, None, None]
+    places, heads = np.geomspace(1, length, 16).astype(np.int32), np.arange(H)
+    distance, seen = places[:, None] - places, (rng.random((16, 16)) < 0.7) | np.eye(16, dtype=bool)
+
+    def dense(*qkv: Array) -> Array:
+        return ours.dense(ours.cfg, *(x[None] for x in qkv), seen[None], heads, distance)[0]
+
+    def tile(q: Array, k: Array, v: Array) -> Array:
+        score = partial(ours.score, ours.cfg, head=heads[:, None, None], distance=distance)
+        mask = long_rows.Mask(None, None, False, seen, score)
+        qkv = (x.swapaxes(0, 1) for x in (q * K**-0.5, k, v))
+        return long_rows.PLAIN.forward(*qkv, mask)[0].swapaxes(0, 1)
+
+    @jax.jit
+    def results(*qkv: Array) -> list[list[Array]]:
+        return [[out, *pull(d_out)] for out, pull in (jax.vjp(f, *qkv) for f in (dense, tile))]
+
+    with jax.default_matmul_precision("highest"):
+        pairs = zip(*jax.device_get(results(q, k, v)), strict=True)
+    return all(abs(a - b).max() < 1e-3 * abs(b).max() for a, b in pairs)
+
+
+@cache
+def _probed(ours: Definition, length: int) -> tuple[long_rows.Reach | None, bool]:
+    with ThreadPoolExecutor(1) as thread:  # It knows nothing of the step that is being traced.
+        return thread.submit(lambda: (_reach(ours, length), _is_as_a_tile(ours, length))).result()
+
+
+def faster_form(ours: Definition, kernel: KernelName, ring: int, length: int) -> Callable | None:
+    """A function of q, k, v, their segments and the heads' numbers. Padding gets any output."""
+    reach, is_as_a_tile = _probed(ours, ring * length)
+    if not (reach and is_as_a_tile):
+        edit = "dense_attention was edited" if reach else "visible looks across documents"
         if ring > 1:
             raise UserError(f"model.{edit}, which a ring cannot follow; leave --mesh.seq out.")
         warnings.warn(f"model.{edit}, so attention is dense, not fused or in tiles.", stacklevel=1)
-        return dense(mask, *arrays)
-
-    if kernel.endswith("splash"):
-        from plaintrain.nn import splash
+        return None
+    if reach.score and kernel != "xla":
+        warnings.warn("model.score was edited, so attention is in tiles, not fused.", stacklevel=1)
+    elif kernel.endswith("splash"):
+        from plaintrain.nn import splash  # Pallas is slow to import.
 
         interpret = kernel != "splash"
-        if ring == 1 and longest <= splash.LONGEST:
-            return splash.attend_whole(reach, *arrays, interpret=interpret)
+        if ring == 1 and length <= splash.LONGEST:
+            return partial(splash.attend_whole, reach, interpret=interpret)
         if reach.is_plain:  # It is built for one mask, and any other differs from tile to tile.
             tile = splash.as_tiles(interpret=interpret)
-            return long_rows.attend(reach, *arrays, block=splash.LONGEST, ring=ring, kernel=tile)
-    if ring == 1 and kernel == "cudnn":
-        return _cudnn(reach, *arrays)
-    return long_rows.attend(reach, *arrays, block=block, ring=ring)
+            return partial(long_rows.attend, reach, block=splash.LONGEST, ring=ring, kernel=tile)
+    elif kernel == "cudnn" and ring == 1:
+        return partial(_cudnn, reach)
+    return partial(long_rows.attend, reach, block=ours.cfg.attention_block, ring=ring)
 
 
-def _reach(mask: Callable, length: int) -> tiles.Reach | None:
-    """What `mask` does in a row of `length`. None if it lets one document see another."""
-
-    def within(same_document: bool, distance: np.ndarray) -> np.ndarray:
-        with jax.ensure_compile_time_eval():
-            return np.asarray(mask(np.full(distance.shape, same_document), distance), bool)
-
-    distances = np.arange(1 - length, length, dtype=np.int32)
-    if within(False, distances).any():
-        return None
-    seen = distances[within(True, distances)]
-    nearest, farthest = int(seen.min(initial=length)), int(seen.max(initial=-length))
-    is_plain = nearest in (0, 1 - length) and len(seen) == length - nearest
-    return tiles.Reach(mask, partial(within, True), nearest, farthest, is_plain)
-
-
-def _as_they_compute(
-    mask: Callable, q: Array, k: Array, v: Array, q_segments: Array, k_segments: Array
-) -> Array:
-    """Never run. Once model.py's attention traces to another program, the forms above step aside.
-
-    To keep them after an edit there, make it in each of them, and then here.
-    """
-    (_, T, H, K), (_, S, G, _) = q.shape, k.shape
-    same_document = q_segments[:, :, None] == k_segments[:, None, :]
-    visible = mask(same_document, jnp.arange(T)[:, None] - jnp.arange(S))
-    bias = jnp.where(visible, 0, tiles.MASKED)[:, None]
-    q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
-    k, v = (x.repeat(H // G, axis=1) for x in (k, v))
-    scores = jnp.einsum("bhtk,bhsk->bhts", q * K**-0.5, k, preferred_element_type=jnp.float32)
-    return (jax.nn.softmax(scores + bias).astype(v.dtype) @ v).swapaxes(1, 2)
-
-
-def _cudnn(reach: tiles.Reach, *arrays: Array) -> Array:
+def _cudnn(reach: long_rows.Reach, *arrays: Array) -> Array:
     def padded(x: Array) -> Array:  # With a mask, its backward pass can give NaN at other lengths.
         return jnp.pad(x, [(0, 0), (0, -x.shape[1] % 128), *[(0, 0)] * (x.ndim - 2)])
 
-    q_BTHK, k_BSGK, v_BSGK, q_segments_BT, k_segments_BS = map(padded, arrays)
+    q_BTHK, k_BSGK, v_BSGK, q_segments_BT, k_segments_BS = map(padded, arrays[:5])
     distance_TS = jnp.arange(q_BTHK.shape[1])[:, None] - jnp.arange(k_BSGK.shape[1])
     visible_BTS = reach.mask(q_segments_BT[:, :, None] == k_segments_BS[:, None], distance_TS)
     visible_BTS |= q_segments_BT[:, :, None] == 0  # So that no query is left without a key.

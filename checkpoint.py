@@ -23,9 +23,10 @@ from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from orbax.checkpoint import checkpoint_managers as policies
 
-from config import UserError
+from plaintrain.settings import UserError
 from plaintrain.system import hosts, storage
 from plaintrain.system.console import say
+from plaintrain.trees import by_path
 
 FORMAT = 1
 
@@ -54,8 +55,7 @@ _checksum_each = jax.jit(partial(jax.tree.map, _checksum))
 
 def _checksums(tree: Any) -> dict[str, int]:
     """For each array's path. The devices compute them, so no host has to see a whole array."""
-    leaves = jax.tree.leaves_with_path(jax.device_get(_checksum_each(tree)))
-    return {jax.tree_util.keystr(path, simple=True, separator="."): int(n) for path, n in leaves}
+    return {path: int(n) for path, n in by_path(jax.device_get(_checksum_each(tree))).items()}
 
 
 def _crc(header: dict[str, Any]) -> int:
@@ -174,7 +174,7 @@ def _as_saved(folder: Path, like: _State) -> _State:
     return replace(like, **dict.fromkeys(lacking))  # type: ignore[type-var]
 
 
-def _restore(folder: Path, like: _State, mesh: Mesh) -> tuple[_State, dict[str, Any]]:
+def restore(folder: Path, like: _State, mesh: Mesh) -> tuple[_State, dict[str, Any]]:
     def placed(x: Any) -> jax.ShapeDtypeStruct:
         sharding = getattr(x, "sharding", None)
         if getattr(sharding, "mesh", None) != mesh:
@@ -190,7 +190,7 @@ def _restore(folder: Path, like: _State, mesh: Mesh) -> tuple[_State, dict[str, 
     return state, progress
 
 
-def _steps(folder: Path) -> list[int]:
+def saved_steps(folder: Path) -> list[int]:
     """Those of the whole checkpoints in `folder`. Unlike a manager, it cleans nothing up."""
     saved = [path for path in folder.glob("*") if path.name.isdecimal()]
     if storage.in_bucket(folder):  # There, a save has its final name from its start.
@@ -291,7 +291,7 @@ class Checkpoints:
 
         It has the shapes of `like`, and its shardings where those are on `mesh`; else it is whole.
         """
-        return _restore(self._manager.directory / str(step), like, mesh)
+        return restore(self._manager.directory / str(step), like, mesh)
 
     def restore_latest(self, like: _State, mesh: Mesh) -> tuple[_State, dict[str, Any]]:
         """`restore` of the latest checkpoint that is sound. The later ones are put aside."""
@@ -320,15 +320,17 @@ class Checkpoints:
         self._manager.reload()
         return f"It is now in {aside}"
 
-    def restore_params(self, step: int, like: Any) -> Any:
-        """The weights alone, placed as `like` is. None if that checkpoint is gone."""
+    def has(self, step: int) -> bool:
+        """Whether that checkpoint is there."""
         self.check(wait=True)
-        if step not in self._manager.all_steps():
-            return None
-        folder, item = self._manager.directory / str(step), {"params": like}
+        return step in self._manager.all_steps()
+
+    def restore_field(self, step: int, name: str, like: Any) -> Any:
+        """One field of a saved state, placed as `like` is."""
+        folder, item = self._manager.directory / str(step), {name: like}
         places = ocp.checkpoint_utils.construct_restore_args(item)
         args = ocp.args.PyTreeRestore(item, restore_args=places, partial_restore=True)
         try:
-            return _retried(partial(_read, folder, ocp.PyTreeCheckpointHandler, args))[0]["params"]
+            return _retried(partial(_read, folder, ocp.PyTreeCheckpointHandler, args))[0][name]
         except _Damaged as error:
             raise UserError(f"{error}. Move it away to export the latest.") from error

@@ -1,4 +1,4 @@
-"""Hugging Face folders in and out.
+"""Hugging Face folders in and out, and adapters out for peft.
 
 transformers keeps each layer and expert apart, and most matrices as (outputs, inputs). We stack
 them and keep a matrix as (inputs, outputs). Both ways, the weights pass a part at a time, so that
@@ -24,13 +24,14 @@ import safetensors.numpy
 from huggingface_hub import split_state_dict_into_shards_factory
 from jax.sharding import NamedSharding, PartitionSpec
 
-from config import Config, ModelConfig, UserError
-from model import Params, ParamSpec, param_table
-from plaintrain.hf import configs, families, florence, hub
+from model import param_table
+from plaintrain.hf import families, florence, hub, reference
 from plaintrain.inputs import cache, codebook, parsers
 from plaintrain.inputs.tokenizer import Tokenizer, save_tokenizer, with_image_token
 from plaintrain.nn import lora
+from plaintrain.settings import Config, ModelConfig, UserError
 from plaintrain.system import hosts, storage
+from plaintrain.trees import Params, ParamSpec, by_path
 
 _FILE_BYTES = 2**31  # A larger model is exported in several files.
 _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -58,17 +59,22 @@ class _Part:
         return shape[::-1] if self.transposed else shape
 
 
-def _by_path(tree: Params) -> dict[str, Any]:
-    leaves = jax.tree.leaves_with_path(tree)
-    return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}
+def exported_type(cfg: ModelConfig) -> str:
+    """That of transformers which computes what model.py does for `cfg`, or else "plaintrain"."""
+    kind = families.model_type(cfg)
+    try:
+        _parts(cfg, kind)
+    except KeyError:  # It has no name for a new weight.
+        return "plaintrain"
+    return kind if kind == "plaintrain" or reference.is_computed(cfg) else "plaintrain"
 
 
-def _parts(cfg: ModelConfig) -> dict[str, list[_Part]]:
+def _parts(cfg: ModelConfig, kind: str) -> dict[str, list[_Part]]:
     """For each tensor of theirs, the parts that lie in it side by side: one, or GPT-2's q, k, v."""
-    family = families.FAMILIES.get(kind := families.model_type(cfg))
+    family = families.FAMILIES.get(kind)
     cfg = replace(cfg, biases=True) if family and family.has_biases else cfg
     tensors = defaultdict(list)
-    table = _by_path(param_table(lora.base(cfg)))
+    table = by_path(param_table(lora.base(cfg)))
     for path in sorted(table, key=lambda path: path.replace(".q.", ".a.")):  # q before k and v
         spec = table[path]
         kernel = spec.kernel if family else 0
@@ -120,7 +126,10 @@ def load_config(folder: Path, recipe: ModelConfig | None = None) -> ModelConfig:
         theirs["image_processor"] = nested or _read_json(folder / "preprocessor_config.json")
         beside = " or its processor's"
     try:
-        return configs.read_config(theirs, recipe or ModelConfig())
+        cfg = families.read_config(theirs, recipe or ModelConfig())
+        if theirs.get("edited") and exported_type(cfg) != "plaintrain":
+            raise UserError("is of an edited model.py, and only that code computes it")
+        return cfg
     except UserError as error:
         raise UserError(f"{path}{beside} {error}; choose another model.") from error
 
@@ -129,7 +138,7 @@ def load_generation(folder: Path) -> dict[str, Any]:
     """The model's own settings for generating, under transformers' keys."""
     general = _read_json(folder / "config.json")
     theirs = _read_json(folder / "generation_config.json") or general
-    return configs.read_generation({"eos_token_id": general.get("eos_token_id")} | theirs)
+    return families.read_generation({"eos_token_id": general.get("eos_token_id")} | theirs)
 
 
 class _OnDisk:
@@ -195,7 +204,11 @@ def _sources(tensors: Mapping[str, Any], cfg: ModelConfig) -> dict[tuple, tuple[
         tensors |= dict.fromkeys(names, tied[0])
 
     sources = {}
-    for name, parts in _parts(cfg).items():
+    try:  # Only our own type calls the embedding so.
+        wanted = _parts(cfg, "plaintrain" if "embed" in tensors else families.model_type(cfg))
+    except KeyError as error:
+        raise UserError(f"it has no weight for model.py's {error}") from error
+    for name, parts in wanted.items():
         if (tensor := tensors.get(_bare(name))) is None:
             raise UserError(f"it has no weight {_bare(name)}")
         if tensor.shape != parts[0].their_shape(len(parts)):
@@ -226,8 +239,8 @@ def from_transformers(
 ) -> Params:
     """Our parameters from a state dict: in numpy, or straight in their `shardings`."""
     sources, table = _sources(tensors, cfg), lora.without_adapters(param_table(cfg))
-    targets, params = _by_path(shardings or {}), list[Any]()
-    for path, spec in _by_path(table).items():
+    targets, params = by_path(shardings or {}), list[Any]()
+    for path, spec in by_path(table).items():
         read = partial(_read, sources, path, spec)
         if shardings:
             params.append(jax.make_array_from_callback(spec.shape, targets[path], read))
@@ -242,7 +255,7 @@ def load_params(folder: Path, cfg: ModelConfig, shardings: Params | None = None)
         return from_transformers(tensors, cfg, shardings)
 
 
-def _digest(cfg: Config, folder: Path) -> str:
+def weights_digest(cfg: Config, folder: Path) -> str:
     """A hash of all weights in `folder`."""
     try:
         return cache.digest([cache.file_hash(cfg, file) for file in _weight_files(folder)])
@@ -285,25 +298,22 @@ def _tensor(params: dict[str, Any], cfg: ModelConfig, parts: list[_Part]) -> np.
     return joined.reshape(parts[0].their_shape(len(parts)))
 
 
-def _constants(cfg: ModelConfig) -> dict[str, np.ndarray]:
-    family = families.FAMILIES.get(families.model_type(cfg))
-    return family.constants(cfg) if family else {}
-
-
 def export(
     folder: Path,
     params: Params,
     cfg: ModelConfig,
     tokenizer: Tokenizer,
     generation: dict[str, Any] | None = None,
-    book: codebook._Book | None = None,
+    book: codebook.Book | None = None,
 ) -> None:
     """Write a folder that transformers loads. All hosts call this, and the first one writes.
 
     Files are replaced one by one, so that what the user has added, such as a model card, stays.
     `generation` is settings for generating to pass on, as `load_generation` gives them.
     """
-    params, parts, constants = _by_path(params), _parts(cfg), _constants(cfg)
+    family = families.FAMILIES.get(kind := exported_type(cfg))
+    params, parts = by_path(params), _parts(cfg, kind)
+    constants = family.constants(cfg) if family else {}
     sizes = {name: 4 * sum(math.prod(part.shape) for part in parts[name]) for name in parts}
     sizes |= {name: tensor.nbytes for name, tensor in constants.items()}
     vision = {name: sizes.pop(name) for name in parts if name.startswith("vision_")}
@@ -326,8 +336,8 @@ def export(
 
     if cfg.image_size:
         tokenizer = with_image_token(tokenizer)
-    documents = configs.write_configs(cfg, tokenizer)
-    generation = configs.inheriting(documents["generation_config.json"], generation or {})
+    documents = families.write_configs(cfg, tokenizer, kind)
+    generation = families.inheriting(documents["generation_config.json"], generation or {})
     documents["generation_config.json"] = generation
     documents["config.json"]["eos_token_id"] = generation["eos_token_id"]
     if len(files) > 1:
@@ -342,3 +352,38 @@ def export(
                 codebook.save(book, folder)
             for name, content in documents.items():
                 storage.write(folder / name, json.dumps(content, indent=2))
+
+
+def export_adapters(
+    folder: Path, params: Params, cfg: ModelConfig, base: str | None, revision: str | None = None
+) -> None:
+    """Those in `params`, for the model named `base`. All hosts call this, and the first writes."""
+    params, tensors, modules = by_path(params), {}, []
+    kind = exported_type(cfg)
+    for name, parts in _parts(cfg, kind).items():
+        if found := list(filter(None, each := [_adapter(params, cfg, p) for p in parts])):
+            # Matrices that lie side by side share their A. One without an adapter gets a B of 0.
+            none = np.zeros_like(found[0][1])
+            A, B = found[0][0], np.concatenate([pair[1] if pair else none for pair in each], -1)
+            modules.append(module := name.removesuffix(".weight"))
+            for letter, matrix in ("A", A), ("B", B):
+                tensors[f"base_model.model.{module}.lora_{letter}.weight"] = matrix.T.copy()
+    # Where an image encoder may have matrices of the same names, only whole names are safe.
+    names = modules if cfg.image_size else [module.rpartition(".")[2] for module in modules]
+    if kind in ("gpt2", "plaintrain"):  # There, the last word is not enough.
+        names = [".".join(module.split(".")[-2:]) for module in modules]
+    settings = {
+        "peft_type": "LORA",
+        "task_type": "SEQ_2_SEQ_LM" if cfg.encoder_layers else "CAUSAL_LM",
+        "base_model_name_or_path": base,
+        "revision": revision,
+        "r": cfg.lora_rank,
+        "lora_alpha": cfg.lora_alpha or cfg.lora_rank,
+        "target_modules": sorted(set(names)),
+        "fan_in_fan_out": kind == "gpt2",
+    }
+    with hosts.failing_together():
+        if hosts.is_first():
+            weights = safetensors.numpy.save(tensors, {"format": "pt"})
+            storage.write(folder / "adapter_model.safetensors", weights)
+            storage.write(folder / "adapter_config.json", json.dumps(settings, indent=2))

@@ -15,19 +15,17 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
 from hashlib import blake2b
 from itertools import accumulate, pairwise
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
 from numpy.random import Generator, default_rng
 
-from config import Config, NoiseConfig
 from model import Batch, Source
+from plaintrain.inputs.tokenizer import Tokenizer
+from plaintrain.settings import Config, NoiseConfig
 from utils import row_sharding
-
-if TYPE_CHECKING:
-    from plaintrain.inputs.tokenizer import Tokenizer
 
 # Beside each token lies a mark: the largest unit of text that starts there, or 0 inside a word.
 # Rows are cut and noised by these alone, so training knows nothing of scripts or tokenizers.
@@ -41,8 +39,8 @@ _ORDER, _TRAIN_NOISE, _EVAL_NOISE = 1, 2, 3  # These keep the random streams apa
 class Corpus:
     """Stretches of a store, read as one stream of documents, each BOS, text, EOS."""
 
-    _tokens: Any  # This and the next are arrays, or stand-ins that an array of places can index.
-    _marks: Any
+    tokens: Any  # This and the next are arrays, or stand-ins that an array of places can index.
+    marks: Any
     stretches: np.ndarray  # (start, end) pairs
     documents: int | None  # None: not counted
 
@@ -62,7 +60,7 @@ class Corpus:
         index = np.arange(start, min(end, len(self)))
         stretch = self._offsets[:-1].searchsorted(index, "right") - 1
         index += self._shifts[stretch]
-        return self._tokens[index], self._marks[index]
+        return self.tokens[index], self.marks[index]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -391,12 +389,6 @@ def _train_row(rows: Rows, seed: int, number: int) -> Batch:
     else:
         index = _scrambled(rows.count, seed, epoch, place)
     return rows.build(index, default_rng([_TRAIN_NOISE, seed, epoch, index]))
-
-
-def host_rows(mesh: Mesh, batch_size: int) -> list[int]:
-    """The rows of a batch that go to this host's devices."""
-    parts = row_sharding(mesh).addressable_devices_indices_map((batch_size,)).values()
-    return sorted({row for part in parts if part for row in range(batch_size)[part[0]]})
 
 
 def train_batch(

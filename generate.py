@@ -23,13 +23,11 @@ from jax.typing import DTypeLike
 
 import convert
 import utils
-from config import MeshConfig, ModelConfig, UserError, _check_range, _flag
-from model import Compute, Params, Source, _head, param_table
-from plaintrain.decode import kv_cache, search
-from plaintrain.decode.search import Decoding
-from plaintrain.hf import configs, florence
-from plaintrain.inputs import clips, codebook, footage, images, templates
-from plaintrain.inputs.codebook import _Book
+from model import Source, head, param_table
+from plaintrain import search
+from plaintrain.hf import families, florence
+from plaintrain.inputs import chats, clips, codebook, images
+from plaintrain.inputs.codebook import Book
 from plaintrain.inputs.tokenizer import (
     Tokenizer,
     encode,
@@ -37,9 +35,12 @@ from plaintrain.inputs.tokenizer import (
     with_control_ids,
     with_markup,
 )
-from plaintrain.nn import tensor_parallel
-from plaintrain.system import console, quiet
+from plaintrain.nn import parallel
+from plaintrain.search import Decoding
+from plaintrain.settings import MeshConfig, ModelConfig, UserError, check_range, flag_named
+from plaintrain.system import console, hosts
 from plaintrain.system.console import say
+from plaintrain.trees import Params
 
 _NEW_TOKENS, _NEW_FRAMES, _MOST_NEW = 100, 16, 2**17
 _BUCKET = 16  # Prompts are padded to a multiple of this, so that similar ones share a compilation.
@@ -49,7 +50,7 @@ _BUCKET = 16  # Prompts are padded to a multiple of this, so that similar ones s
 
 def read_decoding(settings: dict[str, Any], tokenizer: Tokenizer) -> Decoding:
     """From the keys of transformers' generation_config.json."""
-    given = {name: settings[key] for key, name in configs.GENERATION.items() if key in settings}
+    given = {name: settings[key] for key, name in families.GENERATION.items() if key in settings}
     given["temperature"] = given.get("temperature", 1.0) if settings.get("do_sample") else 0.0
     eos = settings.get("eos_token_id", tokenizer.eos)
     try:
@@ -74,9 +75,9 @@ def _loop(
     dtype: DTypeLike,
     codes: bool,
 ) -> Array:
-    params = params | {"head": _head(params, "vision_" if codes else "")}
-    step, kept = kv_cache.start(params, cfg, prompts.tokens_BL, start, source, Compute(dtype))
-    step = kv_cache.drawing(step, cfg, start) if codes else step
+    params = params | {"head": head(params, "vision_" if codes else "")}
+    step, kept = search.begin(params, cfg, prompts.tokens_BL, start, source, dtype)
+    step = search.drawing(step, cfg, start) if codes else step
     loop = search.beam_search if decoding.beams > 1 else search.one_by_one
     prompts = prompts._replace(keys_B=jax.random.wrap_key_data(prompts.keys_B, impl="threefry2x32"))
     return loop(decoding, step, kept, prompts, start)[:, start:]
@@ -124,7 +125,7 @@ def _check_room(cfg: ModelConfig, rows: int, length: int, new: int) -> None:
     needed = 4 * rows * (2 * length * each + 3 * cfg.vocab_size)  # A step holds two caches.
     room = (jax.local_devices()[0].memory_stats() or {}).get(
         "bytes_limit"
-    ) or utils.host_bytes() / 2
+    ) or hosts.host_bytes() / 2
     if needed > room * jax.device_count():
         raise UserError(
             f"{rows:,} rows of {length:,} tokens take about {needed / 2**30:,.1f} GiB, more than "
@@ -174,7 +175,7 @@ def generate_ids(
     start, tokens = tokens.shape[1], np.pad(tokens, [(0, 0), (0, most.max())], constant_values=-1)
     rows: Any = tokens, least, most, seeds
     new = _loop(
-        kv_cache.unstack(params), cfg, decoding, search.Prompts(*rows), source, start, dtype, codes
+        search.unstacked(params), cfg, decoding, search.Prompts(*rows), source, start, dtype, codes
     )
     return [row[row >= 0].tolist() for row in process_allgather(new, tiled=True)]
 
@@ -190,19 +191,19 @@ class Model:
     params: Params
     tokenizer: Tokenizer
     decoding: Decoding
-    codebook: _Book | None = None
-    _plain: Tokenizer | None = None  # To this one, all special tokens are control tokens.
+    codebook: Book | None = None
+    plain: Tokenizer | None = None  # To this one, all special tokens are control tokens.
 
 
 def _load_params(folder: Path, cfg: ModelConfig, tensor: int) -> Params:
     """Split as in training, with the compiler left to add up the parts. No device has it whole."""
     if tensor == 1:
-        return jax.device_put(kv_cache.unstack(convert.load_params(folder, cfg)))
-    tensor_parallel.check(cfg, tensor)
+        return jax.device_put(search.unstacked(convert.load_params(folder, cfg)))
+    parallel.check(cfg, tensor)
     mesh = utils.make_mesh(jax.local_devices(), tensor=tensor)
     first = Mesh(mesh.devices[:1], mesh.axis_names, mesh.axis_types)
     params = convert.load_params(folder, cfg, utils.shardings(param_table(cfg), cfg, first))
-    return kv_cache.unstack(params, _consume=True)
+    return search.unstacked(params, consume=True)
 
 
 def load(name: str, *, tokenizer: str | None = None, tensor: int = 1) -> Model:
@@ -211,7 +212,7 @@ def load(name: str, *, tokenizer: str | None = None, tensor: int = 1) -> Model:
     folder = convert.find_model(name)
     cfg, settings = convert.load_config(folder), convert.load_generation(folder)
     words = load_tokenizer(tokenizer or str(folder), for_decoder=not cfg.encoder_layers)
-    if ignored := [key for key in settings if key in configs.UNAPPLIED]:
+    if ignored := [key for key in settings if key in families.UNAPPLIED]:
         say(f"Warning: the model's {', '.join(ignored)} is not applied.", aside=True)
     return Model(
         cfg=cfg,
@@ -219,7 +220,7 @@ def load(name: str, *, tokenizer: str | None = None, tensor: int = 1) -> Model:
         params=_load_params(folder, cfg, tensor),
         tokenizer=with_markup(words, mask=True),
         codebook=codebook.find([folder]),
-        _plain=words,
+        plain=words,
     )
 
 
@@ -229,7 +230,7 @@ def new_text(tokenizer: Tokenizer, before: Sequence[int], ids: Sequence[int]) ->
     return whole.removeprefix(old) if whole.startswith(old) else tokenizer.backend.decode(ids)
 
 
-def _codebook(model: Model) -> _Book:
+def _codebook(model: Model) -> Book:
     cfg, book = model.cfg, model.codebook
     if not cfg.vision_codes:
         raise UserError("this model has no vision codes, so it draws nothing; train an lwm preset.")
@@ -242,10 +243,10 @@ def _codebook(model: Model) -> _Book:
 
 
 def _clip_ids(model: Model, path: Path | str) -> list[int]:
-    book, (clip, *others) = _codebook(model), footage.find_clips([str(path)])
+    book, (clip, *others) = _codebook(model), codebook.find_clips([str(path)])
     if others:
         raise UserError(f"{path} has several pictures or clips; give one as --image.")
-    (frames,) = footage._encoded(book, [clip])
+    (frames,) = codebook.clip_codes(book, [clip])
     return clips.prompt_ids(model.cfg, model.tokenizer, frames)
 
 
@@ -277,7 +278,7 @@ def complete(
     words = with_control_ids(tokenizer)
     encoded = [encode(words, prompt) for prompt in prompts]
     if chat:
-        template = templates.template(model._plain or tokenizer)
+        template = chats.template(model.plain or tokenizer)
         encoded = [template.prompt([{"role": "user", "content": prompt}]) for prompt in prompts]
     elif cfg.encoder_layers:
         encoded = [[tokenizer.bos, *ids, tokenizer.eos] for ids in encoded]
@@ -364,7 +365,7 @@ class _Flags:
     # For a model that comes without one: a hub name, a folder, a tokenizer.json or "bytes".
     tokenizer: str | None = None
     # Devices that split each layer's heads and MLP width, for a model that does not fit one.
-    tensor: Annotated[int, _flag("mesh.tensor")] = 1
+    tensor: Annotated[int, flag_named("mesh.tensor")] = 1
 
 
 def _overruled(own: Decoding, flags: _Flags) -> Decoding:
@@ -379,8 +380,8 @@ def _overruled(own: Decoding, flags: _Flags) -> Decoding:
 
 def _check(flags: _Flags) -> None:
     """A wrong flag should not wait for a download."""
-    _check_range(flags, "", 0, math.inf, "seed")
-    _check_range(flags, "", 1, math.inf, "frames")
+    check_range(flags, "", 0, math.inf, "seed")
+    check_range(flags, "", 1, math.inf, "frames")
     _overruled(Decoding(), flags)
     if flags.out is None:
         if flags.frames:
@@ -405,7 +406,7 @@ def _draw_to_file(model: Model, flags: _Flags, path: Path) -> None:
 def main(args: Sequence[str] | None = None) -> None:
     """Generate as the command line says. Only the new text goes to standard output."""
     flags = tyro.cli(_Flags, args=args)
-    quiet.tpu_library()
+    hosts.quiet_tpu_library()
     with console.command():
         _check(flags)
         model = load(flags.model, tokenizer=flags.tokenizer, tensor=flags.tensor)

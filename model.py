@@ -3,38 +3,33 @@
 BART's encoder and decoder, GPT-2, LLaMA, Mistral, Qwen and Mixtral are all stacks of one block.
 Florence-2 is a BART whose source opens with the tokens of a picture. The Large World Model is a
 LLaMA with a second embedding and head, for vision codes.
+
+Training, evaluation and generation all run this code. A call of `tuning` only leads a compiler to
+better kernels: read it as what its name says, and `flat` as nothing at all.
 """
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, P, lax
+from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 
 import attention
-from config import ModelConfig
-from plaintrain.nn import (
-    experts,
-    fsdp,
-    long_rows,
-    lora,
-    narrow_head,
-    tensor_parallel,
-    tuning,
-    vision_codes,
-)
+from plaintrain import trees
+from plaintrain.nn import experts, long_rows, lora, parallel, tuning, vision
+from plaintrain.nn.tuning import fold
+from plaintrain.settings import ModelConfig
+from plaintrain.trees import Params, ParamSpec
 
 # B batch, T target length, S source length, D model width, H heads, G heads of keys and values,
 # K head width, F MLP width, V vocabulary, P positions, L layers, E experts, C tokens in a chunk
-
-Params = dict[str, Any]
 
 
 @jax.tree_util.register_dataclass
@@ -46,6 +41,7 @@ class Source:
     positions: Any
     segments: Any
     pixels: Any = None  # (B, side, side, 3), uint8. Its tokens take the first places of the row.
+    stack: ClassVar[str] = "encoder"
 
 
 @jax.tree_util.register_dataclass
@@ -59,6 +55,7 @@ class Batch:
     positions: Any  # the place within the document
     segments: Any  # which document of the row, counted from 1; 0 is padding
     source: Source | None = None
+    stack: ClassVar[str] = "decoder"
 
 
 @jax.tree_util.register_dataclass
@@ -74,54 +71,33 @@ class Compute(NamedTuple):
     """How a forward pass is carried out. None of it changes the result, beyond rounding."""
 
     dtype: DTypeLike = "float32"  # of the activations
-    fsdp: int = 1  # Above 1, the pass is inside a shard_map and has one device's shards.
-    scan: Callable[..., tuple[Array, Any]] = lambda *stack: _scan_layers(*stack)
-    seq: int = 1  # Above 1, so many devices in a shard_map each take a part of every row.
     kernel: attention.KernelName = "xla"
-    places_T: Array | None = None  # where in the whole row that part's tokens lie
-    tensor: int = 1  # Above 1, so many devices in a shard_map each take a part of every branch.
+    # Above 1, the pass is inside a shard_map, and so many devices each have a part...
+    fsdp: int = 1  # of every weight,
+    tensor: int = 1  # of every branch,
+    seq: int = 1  # or of every row.
+    scan: Callable = tuning.scan_layers  # Gradient release has one that also updates the layers.
 
 
-_PLAIN = Compute()
+class Cache(NamedTuple):
+    """What one layer keeps while the model generates."""
+
+    keys_BGSK: Array
+    values_BGSK: Array
+    segments_BS: Array
+    start: Any  # the place of the first new token
+    source: tuple[Array, Array] | None = None  # cross-attention's keys and values
+
+    def extended(self, k_BTGK: Array, v_BTGK: Array) -> "Cache":
+        """With the keys and values of the new tokens."""
+        write = partial(lax.dynamic_update_slice_in_dim, start_index=self.start, axis=2)
+        return self._replace(
+            keys_BGSK=write(self.keys_BGSK, k_BTGK.swapaxes(1, 2)),
+            values_BGSK=write(self.values_BGSK, v_BTGK.swapaxes(1, 2)),
+        )
+
 
 # --- Parameters ---
-
-
-@dataclass(frozen=True)
-class ParamSpec:
-    """One parameter. Its role decides how it starts and is optimized, its axes how it is split."""
-
-    shape: tuple[int, ...]
-    role: Literal["matrix", "embedding", "scale", "bias"]
-    stacked: bool = False  # whether the first axis is the layer
-    gain: float = 1.0  # on the standard deviation that it starts with
-    kernel: int = 0  # of a convolution, the side: its rows are (inputs, kernel, kernel)
-    frozen: bool = False  # Then it has no gradient and no optimizer state.
-    exact: bool = False  # a matrix or table that is used in float32 at any precision
-    axes: str = ""  # a letter for each axis, as above
-    dtype: str = "float32"  # Only what is frozen may have another.
-
-    @property
-    def outer_axes(self) -> int:
-        """How many first axes count layers and experts, each with a matrix or vector of its own."""
-        if len(self.axes) == len(self.shape):
-            return self.axes.count("L") + self.axes.count("E")
-        return len(self.shape) - (2 if self.role in ("matrix", "embedding") else 1)  # unnamed
-
-    def partition(self, fsdp: int, tensor: int = 1) -> P:
-        """Heads and MLP width go over `tensor` devices, and the longest other axis over `fsdp`."""
-        split = {n: "tensor" for n, axis in enumerate(self.axes) if axis in "HGF" and tensor > 1}
-        others = [n for n in range(self.outer_axes, len(self.shape)) if n not in split]
-        if fsdp > 1 and (dividing := [n for n in others if self.shape[n] % fsdp == 0]):
-            split[max(dividing, key=lambda axis: self.shape[axis])] = "fsdp"
-        return P(*map(split.get, range(len(self.shape)))) if split else P()
-
-
-def stacked(layer: Params, count: int) -> Params:
-    """The specs of `count` layers in shared arrays, so that a scan compiles only one of them."""
-    return jax.tree.map(
-        lambda w: replace(w, shape=(count, *w.shape), axes=f"L{w.axes}", stacked=True), layer
-    )
 
 
 def _position_offset(cfg: ModelConfig) -> int:
@@ -139,17 +115,11 @@ def param_table(cfg: ModelConfig) -> Params:
     out_gain = (2 * cfg.decoder_layers) ** -0.5 if cfg.norm_place == "pre" else 1.0
 
     def param(axes: str, role: Any, gain: float = 1.0) -> ParamSpec:
-        return ParamSpec(tuple(sizes[axis] for axis in axes), role, gain=gain, axes=axes)
+        return ParamSpec(tuple(sizes[axis] for axis in axes), role, axes, gain)
 
     def dense(axes: str, gain: float = 1.0, biased: bool = False) -> Params:
         bias = {"bias": param(axes[1], "bias")} if cfg.biases or biased else {}
         return {"weight": param(axes, "matrix", gain), **bias}
-
-    def stack(block: Params, layers: int) -> Params:
-        table: Params = {"embed_norm" if cfg.norm_place == "post" else "final_norm": gains}
-        if cfg.positions == "learned":
-            table["positions"] = param("PD", "embedding")
-        return table | {"layers": stacked(block, layers)}
 
     gains = {"scale": param("D", "scale")}
     if cfg.biases and cfg.norm == "layer":
@@ -157,27 +127,28 @@ def param_table(cfg: ModelConfig) -> Params:
     q, k, v = (dense(axes, biased=cfg.qkv_biases) for axes in ("DH", "DG", "DG"))
     if cfg.qk_norm:
         q["scale"] = k["scale"] = param("K", "scale")
-    heads = {"q": q, "k": k, "v": v, "out": dense("HD", out_gain)}
+    heads = {"q": q, "k": k, "v": v, "out": dense("HD", out_gain), "norm": gains}
     feed_forward = {"up": dense("DF"), "down": dense("FD", out_gain)}
     if cfg.activation == "swiglu":
         feed_forward["gate"] = dense("DF")
     if cfg.experts:
         feed_forward = experts.param_table(cfg, feed_forward)
-    block = {"self_attention": heads | {"norm": gains}, "mlp": feed_forward | {"norm": gains}}
+    block = {"self_attention": heads, "mlp": feed_forward | {"norm": gains}}
+    ends: Params = {"embed_norm" if cfg.norm_place == "post" else "final_norm": gains}
+    if cfg.positions == "learned":
+        ends["positions"] = param("PD", "embedding")
 
     table: Params = {"embed": param("VD", "embedding")}
     if not cfg.tie_embeddings:
         table["head"] = param("VD", "embedding")
     if cfg.vision_codes:
-        table |= vision_codes.param_table(cfg, table)
+        table |= vision.code_tables(cfg, table)
     if cfg.image_size:
-        from plaintrain.nn import image_encoder  # Only now: it is built from this file's parts.
-
-        table |= image_encoder.param_table(cfg)
+        table |= vision.encoder_table(cfg)
     if cfg.encoder_layers:
-        table["encoder"] = stack(block, cfg.encoder_layers)
-        block = block | {"cross_attention": block["self_attention"]}
-    table["decoder"] = stack(block, cfg.decoder_layers)
+        table["encoder"] = ends | {"layers": trees.stacked(block, cfg.encoder_layers)}
+        block = block | {"cross_attention": heads}
+    table["decoder"] = ends | {"layers": trees.stacked(block, cfg.decoder_layers)}
     return lora.param_table(cfg, table) if cfg.lora_rank else table
 
 
@@ -197,33 +168,14 @@ def init_params(cfg: ModelConfig, key: Array) -> Params:
     return jax.tree.unflatten(structure, map(init, specs, jax.random.split(key, len(specs))))
 
 
-def count_params(cfg: ModelConfig) -> int:
-    """How many numbers the model learns."""
-    return sum(math.prod(spec.shape) for spec in jax.tree.leaves(param_table(cfg)))
-
-
-def _for_use(table: Params, w: Params, compute: Compute, *, layer: bool) -> Params:
-    """One `layer`'s weights, or those outside the layers, as the arithmetic takes them."""
-    if compute.fsdp > 1:
-        w = fsdp.gather(
-            table, w, compute.fsdp, layer=layer, dtype=compute.dtype, tensor=compute.tensor
-        )
-    if compute.tensor > 1 and layer:
-        w = tensor_parallel.for_use(w, compute.tensor)
-    if any(spec.frozen for spec in jax.tree.leaves(table)):
-        w = jax.tree.map(lambda spec, w: lax.stop_gradient(w) if spec.frozen else w, table, w)
-    return w
-
-
 # --- Products, norms, the MLP and dropout ---
 
 
-def _product(w: Params, weight: Array, x: Array, summed: int = 1) -> Array:
-    """The last `summed` axes of `x` against the first of `weight`, and then the bias of `w`."""
+def linear(w: Params, x: Array, outputs: tuple[int, ...] = (-1,), summed: int = 1) -> Array:
+    """x @ weight + bias. The last `summed` axes of `x` become axes of the lengths `outputs`."""
+    weight = w["weight"].reshape(*x.shape[-summed:], *outputs)
     shape = *x.shape[:-summed], *weight.shape[summed:]
-    if not tuning.on_tpu():  # The others do best with plain matrices.
-        weight = weight.reshape(math.prod(weight.shape[:summed]), -1)
-        x, summed = x.reshape(-1, len(weight)), 1
+    x, weight, summed = tuning.as_matrices(x, weight, summed)
     y = jnp.tensordot(x, weight.astype(x.dtype), summed)
     if "lora_a" in w:
         y += lora.product(w, x).reshape(y.shape)
@@ -232,126 +184,109 @@ def _product(w: Params, weight: Array, x: Array, summed: int = 1) -> Array:
     return checkpoint_name(y, "product").reshape(shape)
 
 
-def linear(w: Params, x: Array) -> Array:
-    """x @ weight + bias."""
-    return _product(w, w["weight"], x)
-
-
-def into_heads(w: Params, x_BTD: Array, K: int) -> Array:
-    """`linear`, with its outputs as (B, T, H, K)."""
-    return _product(w, w["weight"].reshape(x_BTD.shape[-1], -1, K), x_BTD)
-
-
-def from_heads(w: Params, x_BTHK: Array) -> Array:
-    """`linear` of all heads together."""
-    return _product(w, w["weight"].reshape(*x_BTHK.shape[2:], -1), x_BTHK, summed=2)
-
-
-def norm(w: Params, x: Array, eps: float = 1e-5, *, centred: bool = True) -> Array:
+def normalise(w: Params, x: Array, eps: float, *, centred: bool) -> Array:
     """LayerNorm over the last axis, or RMSNorm unless `centred`."""
     y = x.astype(jnp.float32)
     mean = y.mean(-1, keepdims=True) if centred else 0
-    if x.dtype == jnp.float32:
-        variance = jnp.square(y - mean).mean(-1, keepdims=True)
-    else:  # Both means in one pass. What that loses of float32, 16 bits never had.
-        variance = jnp.maximum(jnp.square(y).mean(-1, keepdims=True) - mean**2, 0)
+    variance = tuning.variance(y, mean, x.dtype)
     return ((y - mean) * lax.rsqrt(variance + eps) * w["scale"] + w.get("bias", 0)).astype(x.dtype)
 
 
-def _norm(w: Params, cfg: ModelConfig, x: Array) -> Array:
+def norm(w: Params, cfg: ModelConfig, x: Array) -> Array:
+    """That of the residual stream."""
     if cfg.norm == "rms":
-        return tuning.recomputed(lambda x: norm(w, x, cfg.norm_eps, centred=False), x)
-    return norm(w, x, cfg.norm_eps)
+        return tuning.recomputed(lambda x: normalise(w, x, cfg.norm_eps, centred=False), x)
+    return normalise(w, x, cfg.norm_eps, centred=True)
 
 
-def _activate(activation: str, up: Array, gate: Array | None) -> Array:
+def activate(cfg: ModelConfig, up: Array, gate: Array | None) -> Array:
+    """The MLP's activation, in float32."""
     h = up.astype(jnp.float32)
-    match activation:
+    match cfg.activation:
         case "gelu":
             h *= 0.5 + 0.5 * lax.erf(h / math.sqrt(2))
         case "gelu_tanh":
             h = jax.nn.gelu(h, approximate=True)
         case "swiglu":
             h *= jax.nn.silu(jnp.float32(gate))
+        case other:
+            raise NotImplementedError(f"model.activate has no case for {other!r}")
     return h.astype(up.dtype)
 
 
-def _mlp(w: Params, activation: str, x: Array, linear: Callable[..., Array] = linear) -> Array:
-    """Up, the activation in float32, and down again. Experts bring a `linear` of their own."""
+def mlp(w: Params, cfg: ModelConfig, x: Array, linear: Callable = linear) -> Array:
+    """Up, the activation, and down again. Experts bring a `linear` of their own."""
     x = tuning.unfused_gradient(x)
     up, gate = linear(w["up"], x), linear(w["gate"], x) if "gate" in w else None
-    return linear(w["down"], tuning.recomputed(partial(_activate, activation), up, gate))
+    return linear(w["down"], tuning.recomputed(partial(activate, cfg), up, gate))
 
 
-def _hash(seeds: Array, label: int | Array) -> Array:
-    """32 random bits for each seed and label, by MurmurHash3's finaliser.
-
-    It stands in for jax.random, whose bits took 40% of a tiny model's step on a CPU.
-    """
-    bits = seeds + jnp.uint32(0x9E3779B9) * jnp.asarray(label + 1, jnp.uint32)
-    bits = (bits ^ bits >> 16) * jnp.uint32(0x85EBCA6B)
-    bits = (bits ^ bits >> 13) * jnp.uint32(0xC2B2AE35)
-    return bits ^ bits >> 16
-
-
-def fold(seeds_B: Array | None, label: int | Array) -> Array | None:
-    """Each row's seed for one part of the model. None, which is no dropout, stays None."""
-    return None if seeds_B is None else _hash(seeds_B, label)
-
-
-def dropout(
-    x_BTD: Array, rate: float, seeds_B: Array | None, places_T: Array | None = None
-) -> Array:
+def dropout(x_BTD: Array, rate: float, seeds_B: Array | None, compute: Compute) -> Array:
     """Zero a share `rate` of the numbers, chosen by row and place, and scale up the others."""
     if seeds_B is None or rate == 0:
         return x_BTD
     _, T, D = x_BTD.shape
-    places_T = jnp.arange(T) if places_T is None else places_T
-    bits_BTD = _hash(seeds_B[:, None, None], places_T[:, None] * D + jnp.arange(D))
-    kept = tuning.flat(bits_BTD) >= jnp.uint32(rate * 2**32)
+    places_TD = long_rows.places(T, compute.seq)[:, None] * D + jnp.arange(D)
+    kept = tuning.flat(fold(seeds_B[:, None, None], places_TD)) >= jnp.uint32(rate * 2**32)
     return jnp.where(kept, tuning.flat(x_BTD) / (1 - rate), 0).reshape(x_BTD.shape)
 
 
 # --- Attention ---
+#
+# Every form of it takes the next two functions, element by element. The key lies `distance` places
+# before the query; from a target to its source, that is 0.
 
 
 def visible(cfg: ModelConfig, same_document: Any, distance: Any, *, causal: bool) -> Any:
-    """The mask of every form of attention: whether a query may see a key, element by element.
-
-    The key lies `distance` places before the query. From a target to its source, that is 0.
-    """
+    """Whether a query may see a key."""
     if cfg.window:
         same_document = same_document & (abs(distance) < cfg.window)
     return same_document & (distance >= 0) if causal else same_document
 
 
-def _dense_attention(
-    mask: Callable, q_BTHK: Array, k_BSGK: Array, v_BSGK: Array, *segments: Array
+def score(cfg: ModelConfig, product: Any, head: Any, distance: Any) -> Any:
+    """What goes into the softmax, from a query's scaled product with a key. Heads count from 0."""
+    return product
+
+
+def dense_attention(
+    cfg: ModelConfig,
+    q_BTHK: Array,
+    k_BSGK: Array,
+    v_BSGK: Array,
+    visible_BTS: Array,
+    heads_H: Array,
+    distance_TS: Array,
 ) -> Array:
     """Softmax attention. Neighbouring query heads share a head of keys and values."""
-    (_, T, H, K), (_, S, G, _) = q_BTHK.shape, k_BSGK.shape
-    q_segments_BT, k_segments_BS = segments
-    same_document_BTS = q_segments_BT[:, :, None] == k_segments_BS[:, None, :]
-    visible_BTS = mask(same_document_BTS, jnp.arange(T)[:, None] - jnp.arange(S))
-    bias_B1TS = jnp.where(visible_BTS, 0, -1e30)[:, None]  # -inf gives NaN if no key is visible.
-
-    q_BHTK, k_BGSK, v_BGSK = (x.swapaxes(1, 2) for x in (q_BTHK, k_BSGK, v_BSGK))
-    k_BHSK, v_BHSK = (x.repeat(H // G, axis=1) for x in (k_BGSK, v_BGSK))
-    q_BHTK *= K**-0.5
+    (_, _, H, K), G = q_BTHK.shape, k_BSGK.shape[2]
+    q_BHTK = q_BTHK.swapaxes(1, 2) * K**-0.5
+    k_BHSK, v_BHSK = (x.swapaxes(1, 2).repeat(H // G, axis=1) for x in (k_BSGK, v_BSGK))
     scores_BHTS = jnp.einsum("bhtk,bhsk->bhts", q_BHTK, k_BHSK, preferred_element_type=jnp.float32)
-    probs_BHTS = jax.nn.softmax(scores_BHTS + bias_B1TS).astype(v_BHSK.dtype)
+    scores_BHTS = score(cfg, scores_BHTS, heads_H[:, None, None], distance_TS)
+    scores_BHTS += jnp.where(visible_BTS, 0, -1e30)[:, None]  # -inf gives NaN if no key is visible.
+    probs_BHTS = jax.nn.softmax(scores_BHTS).astype(v_BHSK.dtype)
     return (probs_BHTS @ v_BHSK).swapaxes(1, 2)
 
 
-def _attend(cfg: ModelConfig, compute: Compute, mask: Callable, *arrays: Array) -> Array:
-    """`_dense_attention`, or a form of it that suits the device or the length better."""
-    block, longest = cfg.attention_block, max(x.shape[1] for x in arrays)
-    if compute.kernel != "xla" or compute.seq > 1 or longest > block:
-        return attention._faster(_dense_attention, mask, arrays, block, compute.seq, compute.kernel)
-    return _dense_attention(mask, *arrays)
+def attend(
+    cfg: ModelConfig, compute: Compute, kind: attention.Kind, *arrays: Array, start: Any = 0
+) -> Array:
+    """For q, k, v, and the segments of queries and of keys. The queries lie from `start` on."""
+    q_BTHK, k_BSGK, v_BSGK, q_segments_BT, k_segments_BS = arrays
+    (_, T, H, _), S = q_BTHK.shape, k_BSGK.shape[1]
+    heads_H = parallel.own_heads(H, compute.tensor)
+    if compute.kernel != "xla" or compute.seq > 1 or max(T, S) > cfg.attention_block:
+        ours = attention.Definition(cfg, kind, visible, score, dense_attention)
+        if faster := attention.faster_form(ours, compute.kernel, compute.seq, max(T, S)):
+            return faster(*arrays, heads_H)
+    distance_TS = (start + jnp.arange(T)[:, None] - jnp.arange(S)) * (kind != "across")
+    same_document_BTS = q_segments_BT[:, :, None] == k_segments_BS[:, None, :]
+    visible_BTS = visible(cfg, same_document_BTS, distance_TS, causal=kind == "causal")
+    return dense_attention(cfg, q_BTHK, k_BSGK, v_BSGK, visible_BTS, heads_H, distance_TS)
 
 
-def _rotate(cfg: ModelConfig, x_BTHK: Array, positions_BT: Array) -> Array:
+def rotate(cfg: ModelConfig, x_BTHK: Array, positions_BT: Array) -> Array:
     """RoPE, in float32. Feature i pairs with i + K/2, as in transformers' weights."""
     K = x_BTHK.shape[-1]
     frequencies = cfg.rope_base ** -(np.arange(0, K, 2) / K)  # in radians a position
@@ -367,186 +302,171 @@ def _rotate(cfg: ModelConfig, x_BTHK: Array, positions_BT: Array) -> Array:
     return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x_BTHK.dtype)
 
 
-def _heads(w: Params, cfg: ModelConfig, x_BTD: Array, positions_BT: Array | None = None) -> Array:
+def heads(w: Params, cfg: ModelConfig, x_BTD: Array, positions_BT: Array | None = None) -> Array:
     """Queries, keys or values, (B, T, H, K). Those with positions are turned by RoPE."""
-    y_BTHK = into_heads(w, x_BTD, cfg.head_size)
+    y_BTHK = linear(w, x_BTD, (-1, cfg.head_size))
     if "scale" in w:
-        y_BTHK = norm({"scale": w["scale"]}, y_BTHK, cfg.norm_eps, centred=False)
+        y_BTHK = normalise({"scale": w["scale"]}, y_BTHK, cfg.norm_eps, centred=False)
     if cfg.positions == "rope" and positions_BT is not None:
-        return _rotate(cfg, y_BTHK, positions_BT)
+        y_BTHK = rotate(cfg, y_BTHK, positions_BT)
     return y_BTHK
 
 
-def _self_attention(
-    cfg: ModelConfig, compute: Compute, rows: Any, w: Params, x_BTD: Array, *, causal: bool
-) -> Array:
+@jax.named_scope("self_attention")
+def self_attention(
+    w: Params, cfg: ModelConfig, x_BTD: Array, rows: Any, compute: Compute, cache: Cache | None
+) -> tuple[Array, Cache | None]:
+    """Within each document. In the decoder, a token sees only those up to itself."""
     x_q, x_k, x_v = tuning.forks(x_BTD, 3)
-    q, k = _heads(w["q"], cfg, x_q, rows.positions), _heads(w["k"], cfg, x_k, rows.positions)
-    v, mask = _heads(w["v"], cfg, x_v), partial(visible, cfg, causal=causal)
-    return from_heads(w["out"], _attend(cfg, compute, mask, q, k, v, rows.segments, rows.segments))
+    q, k = heads(w["q"], cfg, x_q, rows.positions), heads(w["k"], cfg, x_k, rows.positions)
+    v, k_segments, start = heads(w["v"], cfg, x_v), rows.segments, 0
+    cache = cache and cache.extended(k, v)
+    if cache and x_BTD.shape[1] == 1:  # A prompt has only itself to see, and a new token the cache.
+        k, v = cache.keys_BGSK.swapaxes(1, 2), cache.values_BGSK.swapaxes(1, 2)
+        k_segments, start = cache.segments_BS, cache.start
+    kind: attention.Kind = "causal" if rows.stack == "decoder" else "both ways"
+    y_BTHK = attend(cfg, compute, kind, q, k, v, rows.segments, k_segments, start=start)
+    return linear(w["out"], y_BTHK, summed=2), cache
 
 
-def _across(cfg: ModelConfig, same_document: Any, distance: Any) -> Any:
-    return visible(cfg, same_document, 0 * distance, causal=False)
-
-
-def _of_source(w: Params, cfg: ModelConfig, source: Any, memory_BSD: Array) -> tuple[Array, Array]:
-    """Cross-attention's keys and values."""
-    keyed_BSD = memory_BSD
-    if cfg.shifted_keys:  # To look up the token that was just read is then to find the next one.
-        before_BSD = jnp.roll(memory_BSD, 1, axis=1)
-        keyed_BSD = jnp.where(source.positions[..., None] > 0, before_BSD, memory_BSD)
-    return _heads(w["k"], cfg, keyed_BSD), _heads(w["v"], cfg, memory_BSD)
-
-
-def _cross_attention(
-    cfg: ModelConfig, compute: Compute, batch: Any, memory_BSD: Array, w: Params, x_BTD: Array
-) -> Array:
-    """A document's targets attend to the encoder's vectors of its source."""
-    q = _heads(w["q"], cfg, x_BTD)
-    k, v = _of_source(w, cfg, batch.source, memory_BSD)
-    segments = batch.segments, batch.source.segments
-    return from_heads(w["out"], _attend(cfg, compute, partial(_across, cfg), q, k, v, *segments))
+@jax.named_scope("cross_attention")
+def cross_attention(
+    w: Params,
+    cfg: ModelConfig,
+    x_BTD: Array,
+    rows: Any,
+    memory_BSD: Any,
+    compute: Compute,
+    cache: Cache | None,
+) -> tuple[Array, Cache | None]:
+    """A document's targets attend to the encoder's vectors of its source, the `memory`."""
+    source, B = rows.source, len(rows.source.tokens)  # Several beams may share a source.
+    q = heads(w["q"], cfg, x_BTD.reshape(B, -1, cfg.width))
+    if cache and cache.source:
+        k, v = (x.swapaxes(1, 2) for x in cache.source)
+    else:
+        keyed_BSD = memory_BSD
+        if cfg.shifted_keys:  # To look up the token that was just read is then to find the next.
+            before_BSD = jnp.roll(memory_BSD, 1, axis=1)
+            keyed_BSD = jnp.where(source.positions[..., None] > 0, before_BSD, memory_BSD)
+        k, v = heads(w["k"], cfg, keyed_BSD), heads(w["v"], cfg, memory_BSD)
+        cache = cache and cache._replace(source=(k.swapaxes(1, 2), v.swapaxes(1, 2)))
+    y_BTHK = attend(cfg, compute, "across", q, k, v, rows.segments.reshape(B, -1), source.segments)
+    return linear(w["out"], y_BTHK, summed=2).reshape(x_BTD.shape), cache
 
 
 # --- The block, and stacks of it ---
 
 
-def _block(
+def before(w: Params, cfg: ModelConfig, x: Array, shape: tuple[int, ...]) -> Array:
+    """What a branch reads of the residual stream."""
+    return (norm(w["norm"], cfg, x) if cfg.norm_place == "pre" else x).reshape(shape)
+
+
+def add(
+    w: Params, cfg: ModelConfig, x: Array, y_BTD: Array, seeds_B: Array | None, compute: Compute
+) -> Array:
+    """The residual stream with a branch's output."""
+    if compute.tensor > 1:
+        y_BTD = parallel.summed(y_BTD)
+    x += tuning.flat(dropout(y_BTD, cfg.dropout, seeds_B, compute))
+    return norm(w["norm"], cfg, x) if cfg.norm_place == "post" else x
+
+
+def block(
     w: Params,
     cfg: ModelConfig,
     x_BTD: Array,
     rows: Batch | Source,
+    memory_BSD: Array | None,
     seeds_B: Array | None,
     compute: Compute,
-    self_attention: Callable[[Params, Array], Array],
-    cross_attention: Callable[[Params, Array], Array] | None,
-) -> tuple[Array, dict[str, AuxLoss]]:
+    cache: Cache | None = None,
+) -> tuple[Array, dict[str, AuxLoss], Cache | None]:
     """Self-attention, cross-attention if there is a source, then an MLP or experts."""
-    aux = {}
+    x, aux = tuning.flat(x_BTD), {}
 
-    def feed_forward(w: Params, x_BTD: Array) -> Array:
-        mlp = partial(_mlp, w, cfg.activation)
+    h_BTD = before(w["self_attention"], cfg, x, x_BTD.shape)
+    y_BTD, cache = self_attention(w["self_attention"], cfg, h_BTD, rows, compute, cache)
+    x = add(w["self_attention"], cfg, x, y_BTD, fold(seeds_B, 0), compute)
+
+    if cross := w.get("cross_attention"):
+        h_BTD = before(cross, cfg, x, x_BTD.shape)
+        y_BTD, cache = cross_attention(cross, cfg, h_BTD, rows, memory_BSD, compute, cache)
+        x = add(cross, cfg, x, y_BTD, fold(seeds_B, 1), compute)
+
+    h_BTD = before(w["mlp"], cfg, x, x_BTD.shape)
+    with jax.named_scope("mlp"):
         if cfg.experts:
-            y_BTD, balance_B = experts.apply(w, cfg, mlp, x_BTD, rows.segments > 0, compute)
+            y_BTD, balance_B = experts.apply(w["mlp"], cfg, mlp, h_BTD, rows.segments, compute.seq)
             aux["load_balance_loss"] = AuxLoss(cfg.load_balance_weight, balance_B)
-            return y_BTD
-        if x_BTD.shape[1] > cfg.mlp_chunk:
-            return long_rows.in_chunks(mlp, cfg.mlp_chunk, x_BTD)
-        return mlp(x_BTD)
-
-    def add(x: Array, name: str, label: int, branch: Callable[..., Array]) -> Array:
-        gains, pre = w[name]["norm"], cfg.norm_place == "pre"
-        with jax.named_scope(name):
-            y_BTD = branch(w[name], (_norm(gains, cfg, x) if pre else x).reshape(x_BTD.shape))
-            y_BTD = tensor_parallel.summed(y_BTD) if compute.tensor > 1 else y_BTD
-            x += tuning.flat(dropout(y_BTD, cfg.dropout, fold(seeds_B, label), compute.places_T))
-            return x if pre else _norm(gains, cfg, x)
-
-    x = add(tuning.flat(x_BTD), "self_attention", 0, self_attention)
-    if cross_attention:
-        x = add(x, "cross_attention", 1, cross_attention)
-    return add(x, "mlp", 2, feed_forward).reshape(x_BTD.shape), aux
+        else:
+            y_BTD = long_rows.in_chunks(partial(mlp, w["mlp"], cfg), cfg.mlp_chunk, h_BTD)
+    x = add(w["mlp"], cfg, x, y_BTD, fold(seeds_B, 2), compute)
+    return x.reshape(x_BTD.shape), aux, cache
 
 
-# What the backward pass may store of a layer; the rest it computes again. None keeps
-# gathered weights or their copies, or under FSDP a device would end up holding every layer.
-_COPIES = "all_gather", "gather", "convert_element_type", "reshape"
-_STORED: dict[str, Callable[..., bool]] = {
-    "none": lambda op, *_, **__: op.name not in _COPIES,
-    "light": attention.stored_with("product"),
-    "long": attention.stored_with(),
-    "full": jax.checkpoint_policies.nothing_saveable,
-}
-
-
-def _scan_layers(
-    cfg: ModelConfig,
-    name: str,
-    layer: Callable[..., tuple[Array, Any]],
-    layers: Params,
-    x: Array,
-    memory: Array | None,
-    sharded: bool = False,
-) -> tuple[Array, Any]:
-    """`x` through each `layer(weights, number, x, memory)`, and their extra losses, stacked."""
-
-    def step(x: Array, numbered: tuple[Params, Array]) -> tuple[Array, Any]:
-        return layer(*numbered, x, memory)
-
-    stored: str = "light" if cfg.remat == "auto" else cfg.remat  # A train step has chosen by now.
-    if x.shape[1] > cfg.mlp_chunk and stored != "full":
-        stored = "long"  # To store a long row's products would put its MLP's chunks together again.
-    if stored != "none" or sharded or not cfg.unroll:  # Else the compiler chooses what to store.
-        step = jax.checkpoint(step, policy=_STORED[stored], prevent_cse=cfg.unroll)
-    numbers = jnp.arange(len(jax.tree.leaves(layers)[0]))
-    with jax.named_scope(name):
-        return lax.scan(step, x, (layers, numbers), unroll=cfg.unroll)
-
-
-def _embed(
-    params: Params, cfg: ModelConfig, name: str, rows: Any, seeds_B: Array | None, compute: Compute
+def embed(
+    params: Params, cfg: ModelConfig, rows: Any, seeds_B: Array | None, compute: Compute
 ) -> Array:
-    """The input of the first layer of the stack `name`."""
+    """The input of a stack's first layer."""
     if cfg.vision_codes:
-        x_BTD = vision_codes.embed(params, cfg, rows.tokens).astype(compute.dtype)
+        x_BTD = vision.embed_codes(params, cfg, rows.tokens).astype(compute.dtype)
     else:
         x_BTD = params["embed"][rows.tokens].astype(compute.dtype)
-    if name == "encoder" and rows.pixels is not None:
-        from plaintrain.nn import image_encoder
-
-        image_BND = image_encoder.encode(params, cfg, rows.pixels, fold(seeds_B, 2**16), compute)
+    if rows.stack == "encoder" and rows.pixels is not None:
+        image_BND = vision.encode(params, cfg, rows.pixels, fold(seeds_B, 2**16), compute)
         x_BTD = x_BTD.at[:, : image_BND.shape[1]].set(image_BND)
     if cfg.positions == "learned":
-        table_PD = params[name]["positions"]
+        table_PD = params[rows.stack]["positions"]
         x_BTD += table_PD[rows.positions + _position_offset(cfg)].astype(compute.dtype)
     if cfg.norm_place == "post":
-        x_BTD = _norm(params[name]["embed_norm"], cfg, x_BTD)
-    return dropout(x_BTD, cfg.dropout, fold(seeds_B, 0), compute.places_T)
+        x_BTD = norm(params[rows.stack]["embed_norm"], cfg, x_BTD)
+    return dropout(x_BTD, cfg.dropout, fold(seeds_B, 0), compute)
 
 
-def _final_norm(w: Params, cfg: ModelConfig, x_BTD: Array) -> Array:
-    return _norm(w["final_norm"], cfg, x_BTD) if cfg.norm_place == "pre" else x_BTD
-
-
-def _stack(
+def stack(
     params: Params,
     cfg: ModelConfig,
-    name: str,
     rows: Batch | Source,
+    memory_BSD: Array | None,
     seeds_B: Array | None,
     compute: Compute,
-    memory_BSD: Array | None = None,
-    *,
-    causal: bool,
+    caches: list[Any] | None = None,
 ) -> tuple[Array, dict[str, AuxLoss]]:
-    """The last vectors of the "encoder" or the "decoder", and each layer's extra losses."""
+    """The encoder's or the decoder's last vectors, and each layer's extra losses.
 
-    def layer(w: Params, number: Array, x_BTD: Array, memory_BSD: Any) -> tuple[Array, Any]:
-        w = _for_use(param_table(cfg)[name]["layers"], w, compute, layer=True)
+    To generate, the layers' weights are a list, and so are their `caches`, which get the new ones.
+    """
+    w, table = params[rows.stack], param_table(cfg)[rows.stack]["layers"]
+
+    def layer(w: Params, number: Any, x_BTD: Array, memory_BSD: Any) -> tuple[Array, Any]:
+        w = parallel.for_use(table, w, compute, layer=True)
         w = lora.for_use(cfg, w) if cfg.lora_rank else w
-        own, cross = partial(_self_attention, cfg, compute, rows, causal=causal), None
-        if memory_BSD is not None:
-            cross = partial(_cross_attention, cfg, compute, rows, memory_BSD)
-        return _block(w, cfg, x_BTD, rows, fold(seeds_B, number + 1), compute, own, cross)
+        seeds, cache = fold(seeds_B, number + 1), caches[number] if caches else None
+        x_BTD, aux, cache = block(w, cfg, x_BTD, rows, memory_BSD, seeds, compute, cache)
+        if caches:
+            caches[number] = cache
+        return x_BTD, aux
 
-    x_BTD = _embed(params, cfg, name, rows, seeds_B, compute)
-    x_BTD, aux = compute.scan(cfg, name, layer, params[name]["layers"], x_BTD, memory_BSD)
-    return _final_norm(params[name], cfg, x_BTD), aux
+    x_BTD = embed(params, cfg, rows, seeds_B, compute)
+    x_BTD, aux = compute.scan(cfg, compute, rows.stack, layer, w["layers"], x_BTD, memory_BSD)
+    return norm(w["final_norm"], cfg, x_BTD) if cfg.norm_place == "pre" else x_BTD, aux
 
 
-def _forward(
-    params: Params, cfg: ModelConfig, batch: Batch, seeds_B: Array | None, compute: Compute
+def forward(
+    params: Params,
+    cfg: ModelConfig,
+    batch: Batch,
+    seeds_B: Array | None,
+    compute: Compute,
+    caches: list[Cache] | None = None,
 ) -> tuple[Array, dict[str, AuxLoss]]:
     """The decoder's last vectors, (B, T, D), and the extra losses by name."""
     memory_BSD, source_aux = None, dict[str, AuxLoss]()
-    if batch.source is not None:
-        memory_BSD, source_aux = _stack(
-            params, cfg, "encoder", batch.source, fold(seeds_B, 0), compute, causal=False
-        )
-    x_BTD, target_aux = _stack(
-        params, cfg, "decoder", batch, fold(seeds_B, 1), compute, memory_BSD, causal=True
-    )
+    if batch.source is not None and not (caches and caches[0].source):
+        memory_BSD, source_aux = stack(params, cfg, batch.source, None, fold(seeds_B, 0), compute)
+    x_BTD, target_aux = stack(params, cfg, batch, memory_BSD, fold(seeds_B, 1), compute, caches)
 
     aux = {}
     for name, extra in (source_aux | target_aux).items():
@@ -558,21 +478,25 @@ def _forward(
 # --- The loss ---
 
 
-def _head(params: Params, prefix: str = "") -> Array:
+def head(params: Params, prefix: str = "") -> Array:
     """The table that logits come from: the head, or the embedding that is tied to it."""
     return params[f"{prefix}head" if f"{prefix}head" in params else f"{prefix}embed"]
 
 
-def _project(cfg: ModelConfig, head_VD: Array, x: Array) -> Array:
+def project(cfg: ModelConfig, head_VD: Array, x: Array) -> Array:
     """The float32 logits of the vectors `x`."""
-    inner = narrow_head.inner if x.itemsize == 2 else jnp.inner
-    return inner(x, head_VD)
+    return tuning.inner(x, head_VD)
+
+
+def cross_entropy(logits_V: Array, target: Array) -> Array:
+    """What "loss" and "eval_loss" are the mean of."""
+    target_logit = jnp.where(jnp.arange(len(logits_V)) == target, logits_V, 0).sum()
+    return jax.nn.logsumexp(logits_V) - target_logit
 
 
 def token_loss(cfg: ModelConfig, logits_V: Array, target: Array) -> Array:
-    """The loss of one token: its cross-entropy. The gradient follows what is written here."""
-    target_logit = jnp.where(jnp.arange(len(logits_V)) == target, logits_V, 0).sum()
-    return jax.nn.logsumexp(logits_V) - target_logit
+    """What training minimises for one token. The gradient follows what is written here."""
+    return cross_entropy(logits_V, target)
 
 
 def _is_right(logits_V: Array, target: Array) -> Array:
@@ -582,55 +506,22 @@ def _is_right(logits_V: Array, target: Array) -> Array:
     return (target_logit == best) / (logits_V == best).sum(dtype=jnp.float32)
 
 
-def _chunk_sums(
-    cfg: ModelConfig, head_VD: Array, x_CD: Array, targets_C1: Array, weights_C1: Array
-) -> tuple[Array, Array]:
-    """The weighted sums of a chunk's losses and of its right guesses."""
-    logits_CV = _project(cfg, head_VD, x_CD)
-    losses_C = jax.vmap(partial(token_loss, cfg))(logits_CV, targets_C1[:, 0])
-    right_C = jax.vmap(_is_right)(logits_CV, targets_C1[:, 0])
-    return (weights_C1[:, 0] * losses_C).sum(), (weights_C1[:, 0] * right_C).sum()
-
-
-def _summed_loss(
-    cfg: ModelConfig, head_VD: Array, x_BTD: Array, targets_BT: Array, weights_BT: Array
-) -> tuple[Array, Array]:
-    """`_chunk_sums` over all tokens, whose logits never exist at once.
-
-    Left to itself, autodiff would keep the logits of every chunk, or compute them twice. But
-    nothing follows the loss, so a chunk's gradient can be taken while its logits exist.
-    """
-    count = math.ceil(targets_BT.size / (cfg.loss_chunk or 1024))
-    C = math.ceil(targets_BT.size / count)
-
-    def chunked(x: Array) -> Array:
-        x = x.reshape(targets_BT.size, -1)
-        return jnp.pad(x, [(0, count * C - len(x)), (0, 0)]).reshape(count, C, -1)
-
-    @jax.custom_vjp
-    def sums(head_VD: Array, *chunks: Array) -> tuple[Array, Array]:
-        each = lax.map(lambda chunk: _chunk_sums(cfg, head_VD, *chunk), chunks)
-        return jax.tree.map(jnp.sum, each)
-
-    def forward(head_VD: Array, *chunks: Array) -> tuple[Any, Any]:
-        def add_chunk(d_head_VD: Array, chunk: tuple[Array, ...]) -> tuple[Array, Any]:
-            gradient = jax.value_and_grad(_chunk_sums, (1, 2), has_aux=True)
-            own, (more_VD, d_x_CD) = gradient(cfg, head_VD, *chunk)
-            return d_head_VD + more_VD, (own, d_x_CD)
-
-        d_head_VD, (each, d_x) = lax.scan(add_chunk, jnp.zeros_like(head_VD), chunks)
-        return jax.tree.map(jnp.sum, each), (d_head_VD, d_x)
-
-    def backward(grads: tuple[Array, Array], cotangents: tuple[Array, Array]) -> tuple:
-        return *((cotangents[0] * grad).astype(grad.dtype) for grad in grads), None, None
-
-    sums.defvjp(forward, backward)
-    return sums(head_VD.astype(jnp.float32), *map(chunked, (x_BTD, targets_BT, weights_BT)))
+def loss_sums(
+    cfg: ModelConfig, head_VD: Array, x_CD: Array, targets_C: Array, weights_C: Array
+) -> dict[str, Array]:
+    """Over one chunk of tokens."""
+    logits_CV = project(cfg, head_VD, x_CD)
+    each: Any = {
+        "objective": partial(token_loss, cfg),
+        "loss": cross_entropy,
+        "accuracy": _is_right,
+    }
+    return {name: (weights_C * jax.vmap(f)(logits_CV, targets_C)).sum() for name, f in each.items()}
 
 
 def count_targets(cfg: ModelConfig, batch: Batch) -> dict[str, Array]:
     """As "tokens" all targets of `batch`, and in a model with vision codes each modality's."""
-    each = vision_codes.count(cfg, batch.targets, batch.weights) if cfg.vision_codes else {}
+    each = vision.count_targets(cfg, batch.targets, batch.weights) if cfg.vision_codes else {}
     return {"tokens": batch.weights.sum()} | each
 
 
@@ -638,59 +529,51 @@ def objective(
     params: Params,
     cfg: ModelConfig,
     batch: Batch,
-    *,
+    compute: Compute,
     dropout_keys: Array | None = None,
-    how: Compute = _PLAIN,
     counts: dict[str, Array] | None = None,
 ) -> tuple[Array, dict[str, Array]]:
-    """What training minimises, and what it logs: "loss", "accuracy" and each extra loss.
+    """What training minimises; and that again, "loss", "accuracy" and each extra loss, to log.
 
     All are sums over the targets, because only the caller knows how many the other devices hold.
     There is one dropout key for each row, so a row's result does not depend on the rows beside it.
     Where `batch` is only a part of an update, `counts` are the whole update's `count_targets`.
     """
-    counts, compute = counts or count_targets(cfg, batch), how
-    if compute.seq > 1:
-        batch = long_rows.own_part(batch, compute.seq)
-        compute = compute._replace(places_T=long_rows.places(batch.tokens.shape[1], compute.seq))
+    counts, batch = counts or count_targets(cfg, batch), long_rows.own_part(batch, compute.seq)
     seeds_B = None if dropout_keys is None else jax.vmap(jax.random.bits)(dropout_keys)
-    params = _for_use(param_table(cfg), params, compute, layer=False)
-    x_BTD, aux = _forward(params, cfg, batch, seeds_B, compute)
+    params = parallel.for_use(param_table(cfg), params, compute, layer=False)
+    x_BTD, aux = forward(params, cfg, batch, seeds_B, compute)
     if compute.tensor > 1:
-        x_BTD, batch = tensor_parallel.own_tokens((x_BTD, batch), compute.tensor)
+        x_BTD, batch = parallel.own_tokens((x_BTD, batch), compute.tensor)
 
-    def loss_of(targets_BT: Array, weights_BT: Array, prefix: str = "") -> dict[str, Array]:
-        with jax.named_scope("loss"):
-            loss, right = _summed_loss(cfg, _head(params, prefix), x_BTD, targets_BT, weights_BT)
-        return {"loss": loss, "accuracy": right}
-
+    summed = partial(tuning.summed_in_chunks, partial(loss_sums, cfg), cfg.loss_chunk or 1024)
     if cfg.vision_codes:
-        sums = vision_codes.loss_sums(cfg, loss_of, batch.targets, batch.weights, counts)
+        heads = head(params), head(params, "vision_")
+        sums = vision.loss_sums(cfg, summed, heads, x_BTD, batch, counts)
     else:
-        sums = loss_of(batch.targets, batch.weights)
-    total = sums["loss"]
+        sums = summed(head(params), x_BTD, batch.targets, batch.weights)
     for name, extra in aux.items():  # A row's value counts once for each of its targets.
         sums[name] = (extra.rows * batch.weights.sum(-1)).sum()
-        total += extra.weight * sums[name]
-    return total, sums
+        sums["objective"] += extra.weight * sums[name]
+    return sums["objective"], sums
 
 
-def _means(sums: dict[str, Any], counts: dict[str, Any]) -> dict[str, Array]:
-    """The sums of `objective` over the `counts` of their targets, and those counts."""
-    if "vision_tokens" in counts:
-        return vision_codes.means(sums, counts)
-    return {name: sums[name] / jnp.maximum(counts["tokens"], 1) for name in sums} | counts
-
-
-# --- For inspection ---
+def means(sums: dict[str, Any]) -> dict[str, Array]:
+    """Those of `objective`, over the `count_targets` that are among them."""
+    if "vision_tokens" in sums:
+        return vision.means(sums)
+    tokens = sums["tokens"]
+    return {name: total / jnp.maximum(tokens, 1) for name, total in sums.items()} | {
+        "tokens": tokens
+    }
 
 
 def logits(
     params: Params, cfg: ModelConfig, batch: Batch, *, dtype: DTypeLike = "float32"
 ) -> Array:
-    """All logits, (B, T, V), without dropout. Those of vision codes follow the text's."""
+    """For inspection: all of them, (B, T, V), without dropout. Vision codes' follow the text's."""
     # Attention in tiles has no forward-mode derivative, so here only long rows get it.
     cfg = replace(cfg, attention_block=max(cfg.attention_block, 4096))
-    x_BTD, _ = _forward(params, cfg, batch, None, Compute(dtype))
-    heads = [_head(params), _head(params, "vision_")] if cfg.vision_codes else [_head(params)]
-    return jnp.concatenate([_project(cfg, head_VD, x_BTD) for head_VD in heads], -1)
+    x_BTD, _ = forward(params, cfg, batch, None, Compute(dtype))
+    tables = [head(params), head(params, "vision_")] if cfg.vision_codes else [head(params)]
+    return jnp.concatenate([project(cfg, head_VD, x_BTD) for head_VD in tables], -1)

@@ -4,19 +4,20 @@ optax runs outside the shard_map, where a sharded array still counts as one. Ins
 Adafactor and Muon would each take their norms over a shard.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
-from jax import Array
+from jax import Array, lax
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
-from config import OptimConfig
-from model import Params, ParamSpec
-from plaintrain.nn import muon
+from plaintrain import trees
+from plaintrain.settings import OptimConfig
+from plaintrain.trees import Params, ParamSpec
 
 # --- Schedules ---
 
@@ -88,7 +89,7 @@ def _muon(
         """With a root mean square of about 0.2, so that one rate serves both parts."""
         if spec.role != "matrix":
             return momentum
-        update = muon.orthogonalised(momentum.astype("bfloat16" if bf16 else "float32"), spec, mesh)
+        update = orthogonalised(momentum.astype("bfloat16" if bf16 else "float32"), spec, mesh)
         return update.astype(jnp.float32) * 0.2 * max(spec.shape[-2:]) ** 0.5
 
     matrices = (
@@ -104,41 +105,14 @@ def _muon(
     return optax.partition(parts, labels)
 
 
-def _trained(table: Params, tree: Params) -> Params:
-    """`tree` without what `table` freezes."""
-    return {
-        name: _trained(part, tree[name]) if isinstance(part, dict) else tree[name]
-        for name, part in table.items()
-        if not all(spec.frozen for spec in jax.tree.leaves(part))
-    }
-
-
-def _merged(tree: Params, part: Params) -> Params:
-    """`tree` with the arrays that `part` has, at any depth."""
-    inner = {k: _merged(tree.get(k, {}), v) for k, v in part.items() if isinstance(v, dict)}
-    return tree | part | inner
-
-
-def _without_frozen(table: Params, inner: Any) -> optax.GradientTransformation:
-    """Unlike optax.masked, this leaves no placeholders in the state, which checkpoints hold."""
-
-    def update(grads: Params, state: Any, params: Params) -> tuple[Params, Any]:
-        updates, state = inner.update(_trained(table, grads), state, _trained(table, params))
-        return _merged(optax.tree.zeros_like(grads), updates), state
-
-    return optax.GradientTransformation(lambda params: inner.init(_trained(table, params)), update)
-
-
 def make_optimizer(
     cfg: OptimConfig, table: Params, steps: int, mesh: Mesh | None = None, bf16: bool = False
 ) -> optax.GradientTransformation:
-    """The optimizer for the parameters that `table` declares, over a run of `steps`.
+    """The optimizer for those parameters of `table` that are not frozen, over a run of `steps`.
 
     Muon divides its products among the devices of `mesh`, and may take them in `bf16`.
     """
-    if any(spec.frozen for spec in jax.tree.leaves(table)):
-        inner = make_optimizer(cfg, _trained(table, table), steps, mesh, bf16)
-        return _without_frozen(table, inner)
+    table = trees.trainable(table, table)
     direction = {
         "adamw": optax.scale_by_adam(cfg.beta1, cfg.beta2, cfg.eps),
         "sgd_agc": _adaptive_clip(cfg, table),
@@ -154,6 +128,58 @@ def make_optimizer(
         ("decay", optax.add_decayed_weights(cfg.weight_decay, decays)),
         ("rate", optax.scale_by_learning_rate(lambda done: learning_rate(cfg, steps, done))),
     )
+
+
+# --- Muon's products: the Newton-Schulz iteration, with each matrix on one device ---
+
+
+# N matrices, of all layers and experts; R rows; C columns
+
+_A, _B, _C = 3.4445, -4.7750, 2.0315  # Keller Jordan's
+
+
+def _iterated(x_NRC: Array) -> Array:
+    """Matrices of norm 1, with their singular values brought near to 1."""
+    tall = x_NRC.shape[1] > x_NRC.shape[2]
+    for _ in range(5):
+        gram = x_NRC.mT @ x_NRC if tall else x_NRC @ x_NRC.mT
+        wide, eye = gram.astype(jnp.float32), jnp.eye(gram.shape[1])
+        factor = (_A * eye + _B * wide + _C * (gram @ gram).astype(jnp.float32)).astype(gram.dtype)
+        x_NRC = x_NRC @ factor if tall else factor @ x_NRC
+    return x_NRC
+
+
+def _among_copies(x_NRC: Array, axes: tuple[str, ...]) -> Array:
+    """Devices along `axes` hold the same matrices. Each takes a few, and all get the results."""
+    own = math.ceil(len(x_NRC) / lax.axis_size(axes))
+    if own == len(x_NRC):
+        return _iterated(x_NRC)
+    numbers = lax.axis_index(axes) * own + jnp.arange(own)  # Those past the last are dropped.
+    results = _iterated(x_NRC.at[numbers].get(mode="fill", fill_value=0))
+    return lax.psum(jnp.zeros_like(x_NRC).at[numbers].set(results, mode="drop"), axes)
+
+
+def orthogonalised(x: Array, spec: Any, mesh: Mesh | None) -> Array:
+    """`_iterated` on the matrices of the parameter `spec`, which lie on `mesh` as that says."""
+    if mesh is None or mesh.size == 1:
+        return _iterated(x.reshape(-1, *x.shape[-2:])).reshape(x.shape)
+    partition = spec.partition(mesh.shape.get("fsdp", 1), mesh.shape.get("tensor", 1))
+    splits = {name: axis - x.ndim + 3 for axis, name in enumerate(partition) if name}
+
+    @jax.shard_map(mesh=mesh, in_specs=partition, out_specs=partition, check_vma=False)
+    def on_each_device(shard: Array) -> Array:
+        count, ways = math.prod(shard.shape[:-2]), math.prod(mesh.shape[name] for name in splits)
+        x_NRC = jnp.pad(
+            shard.reshape(count, *shard.shape[-2:]), [(0, -count % ways), (0, 0), (0, 0)]
+        )
+        for name, axis in splits.items():  # From a part of every matrix to the whole of a few.
+            x_NRC = lax.all_to_all(x_NRC, name, 0, axis, tiled=True)
+        x_NRC = _among_copies(x_NRC, tuple(name for name in mesh.axis_names if name not in splits))
+        for name, axis in reversed(splits.items()):
+            x_NRC = lax.all_to_all(x_NRC, name, axis, 0, tiled=True)
+        return x_NRC[:count].reshape(shard.shape)
+
+    return on_each_device(x)
 
 
 # --- The loss scale ---
@@ -178,7 +204,7 @@ def adapt_loss_scale(
     """Half after an overflow, double after long enough without one; and `metrics`, saying so."""
     # An overflow is ordinary as long as a lower scale could mend it.
     overflowed = (
-        jnp.isfinite(metrics["loss"]) & ~jnp.isfinite(metrics["grad_norm"]) & (scale.value > 1)
+        jnp.isfinite(metrics["objective"]) & ~jnp.isfinite(metrics["grad_norm"]) & (scale.value > 1)
     )
     grows = scale.streak + 1 >= cfg.loss_scale_interval
     new = LossScale(

@@ -8,13 +8,9 @@ Each place along the first two takes rows of its own.
 import atexit
 import math
 import os
-import resource
-import sys
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import asdict
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,12 +19,11 @@ import numpy as np
 from jax import P
 from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh, NamedSharding
-from tqdm import tqdm
 
 import attention
 import model
-from config import Config, ModelConfig, UserError
-from plaintrain.system import console
+from plaintrain import trees
+from plaintrain.settings import Config, ModelConfig, UserError
 
 # The type of the activations, and how exact a product of float32 matrices is. Unless told
 # otherwise, accelerators round its inputs.
@@ -92,14 +87,14 @@ def ring_size(mesh: Mesh) -> int:
     return mesh.shape.get("seq", 1)
 
 
-def _tensor_size(mesh: Mesh) -> int:
+def tensor_size(mesh: Mesh) -> int:
     """How many devices share the heads and the MLP of a layer."""
     return mesh.shape.get("tensor", 1)
 
 
-def _row_groups(mesh: Mesh) -> int:
+def row_groups(mesh: Mesh) -> int:
     """How many devices, or groups of them, have rows of their own."""
-    return mesh.size // ring_size(mesh) // _tensor_size(mesh)
+    return mesh.size // ring_size(mesh) // tensor_size(mesh)
 
 
 def row_sharding(mesh: Mesh) -> NamedSharding:
@@ -108,12 +103,18 @@ def row_sharding(mesh: Mesh) -> NamedSharding:
     return NamedSharding(mesh, P(apart))
 
 
-def _partitions(table: model.Params, mesh: Mesh) -> model.Params:
+def host_rows(mesh: Mesh, batch_size: int) -> list[int]:
+    """The rows of a batch that go to this host's devices."""
+    parts = row_sharding(mesh).addressable_devices_indices_map((batch_size,)).values()
+    return sorted({row for part in parts if part for row in range(batch_size)[part[0]]})
+
+
+def partitions(table: trees.Params, mesh: Mesh) -> trees.Params:
     """How each parameter of `table` is split."""
-    return jax.tree.map(lambda spec: spec.partition(fsdp_size(mesh), _tensor_size(mesh)), table)
+    return jax.tree.map(lambda spec: spec.partition(fsdp_size(mesh), tensor_size(mesh)), table)
 
 
-def _copies(mesh: Mesh, partition: P) -> tuple[str, ...]:
+def copy_axes(mesh: Mesh, partition: P) -> tuple[str, ...]:
     """The axes along which devices hold the same part of a weight."""
     return tuple(axis for axis in mesh.axis_names if axis not in partition)
 
@@ -131,9 +132,20 @@ def shardings(tree: Any, cfg: ModelConfig, mesh: Mesh) -> Any:
         spec = next((table[names[n:]] for n in range(len(names)) if names[n:] in table), None)
         if spec is None or spec.shape != x.shape:
             return NamedSharding(mesh, P())
-        return NamedSharding(mesh, spec.partition(fsdp_size(mesh), _tensor_size(mesh)))
+        return NamedSharding(mesh, spec.partition(fsdp_size(mesh), tensor_size(mesh)))
 
     return jax.tree.map_with_path(place, tree)
+
+
+def placed(tree: Any, cfg: ModelConfig, mesh: Mesh) -> Any:
+    """`tree`, inside a jit, where `shardings` says."""
+    return jax.lax.with_sharding_constraint(tree, shardings(tree, cfg, mesh))
+
+
+def shapes_of(make: Callable[[], Any], cfg: ModelConfig, mesh: Mesh) -> Any:
+    """The shapes, types and shardings of what `make` would give, without its memory."""
+    shapes = jax.eval_shape(make)
+    return jax.tree.map(lambda x, to: x.update(sharding=to), shapes, shardings(shapes, cfg, mesh))
 
 
 # --- Precision and kernels ---
@@ -161,15 +173,21 @@ def attention_kernel(cfg: Config, mesh: Mesh) -> attention.KernelName:
     return "xla" if cfg.attention == "xla" else best
 
 
-@contextmanager
-def computing(cfg: Config, mesh: Mesh) -> Iterator[model.Compute]:
-    """Inside, products have the precision that `cfg` asks for. It gives the rest of that too."""
-    dtype, matmuls = _PRECISIONS[precision(cfg, mesh)]
-    fsdp, kernel = fsdp_size(mesh), attention_kernel(cfg, mesh)
-    scan = partial(model._scan_layers, sharded=fsdp > 1)
-    seq, tensor = ring_size(mesh), _tensor_size(mesh)
-    with jax.default_matmul_precision(matmuls):
-        yield model.Compute(dtype, fsdp, scan, seq, kernel, tensor=tensor)
+def is_fp16(cfg: Config, mesh: Mesh) -> bool:
+    """Whether the loss has to be scaled."""
+    return precision(cfg, mesh) == "fp16"
+
+
+def compute(cfg: Config, mesh: Mesh) -> model.Compute:
+    """How a forward pass inside a shard_map is carried out."""
+    sizes: Any = {"fsdp": fsdp_size(mesh), "tensor": tensor_size(mesh), "seq": ring_size(mesh)}
+    dtype, _ = _PRECISIONS[precision(cfg, mesh)]
+    return model.Compute(dtype, attention_kernel(cfg, mesh), **sizes)
+
+
+def matmul_precision(cfg: Config, mesh: Mesh) -> Any:
+    """Inside, products of float32 matrices are as exact as `cfg` asks."""
+    return jax.default_matmul_precision(_PRECISIONS[precision(cfg, mesh)][1])
 
 
 def compiler_options(mesh: Mesh) -> dict[str, Any]:
@@ -178,40 +196,12 @@ def compiler_options(mesh: Mesh) -> dict[str, Any]:
     return {k: v for k, v in options.items() if k not in os.environ.get("XLA_FLAGS", "")}
 
 
-def _can_check(cfg: Config, mesh: Mesh) -> bool:
+def can_check(cfg: Config, mesh: Mesh) -> bool:
     """Whether a shard_map can check what differs between devices. Fused kernels do not tell it."""
     return attention_kernel(cfg, mesh) == "xla"
 
 
 # --- Around a run ---
-
-
-def host_bytes() -> float:
-    """The memory that this process may have."""
-    limits = [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_DATA, resource.RLIMIT_AS)]
-    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return min([installed, *(limit for limit in limits if limit > 0)])
-
-
-def _cache_name(cfg: Config) -> str:
-    return cfg.cache_dir or os.environ.get("PLAINTRAIN_CACHE", "")
-
-
-def cache_folder(cfg: Config) -> Path:
-    """Where all that can be made again is kept on this machine."""
-    home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "plaintrain"
-    name = _cache_name(cfg)
-    return Path(name if name and not name.startswith("gs://") else home).expanduser()
-
-
-def keep_compiled_steps(cfg: Config) -> None:
-    """Turn on JAX's persistent cache, unless the user has chosen a folder for it.
-
-    Of several hosts only the first writes there, so they gain nothing without a shared one.
-    """
-    chosen = jax.config.values["jax_compilation_cache_dir"]
-    if cfg.compilation_cache and jax.process_count() == 1 and not chosen:
-        jax.config.update("jax_compilation_cache_dir", str(cache_folder(cfg) / "compiled"))
 
 
 def track_memory(folder: Path) -> Callable[[], None]:
@@ -241,7 +231,7 @@ def track_memory(folder: Path) -> Callable[[], None]:
     return stop
 
 
-def _start_wandb(cfg: Config, id: str, name: str, folder: Path, **settled: int) -> Any:
+def start_wandb(cfg: Config, id: str, name: str, folder: Path, **settled: int) -> Any:
     """The wandb run `id`, which a resume goes on with."""
     import wandb
 
@@ -258,22 +248,3 @@ def _start_wandb(cfg: Config, id: str, name: str, folder: Path, **settled: int) 
     # Not log(step=...), which drops the rows that a resume writes a second time.
     logger.define_metric("*", step_metric="step")
     return logger
-
-
-def progress_bar(label: str, total: int | None, **options: Any) -> tqdm:
-    """A bar on a terminal. In a log, a plain line every ten seconds, and none for a short task."""
-    if sys.stderr.isatty():
-        return tqdm(desc=label, total=total, mininterval=0.2, dynamic_ncols=True, **options)
-    options |= {
-        "file": console.Lines(),
-        "ncols": 0,
-        "delay": 0 if options.get("leave", True) else 10,
-    }
-    return tqdm(desc=label, total=total, mininterval=10, maxinterval=60, **options)
-
-
-def due(step: int, every: int | str, last: int, ends_epoch: bool = False) -> bool:
-    """Whether a thing is due: at the last step, and every "epoch" or so many steps (0: never)."""
-    return step == last or (
-        ends_epoch if isinstance(every, str) else every > 0 and step % every == 0
-    )

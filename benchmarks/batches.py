@@ -37,7 +37,7 @@ def main(files: list[str], /, rounds: int = 5, batches: int = 30) -> None:
         rounds: Turns of each.
         batches: Those that a turn times.
     """
-    token_store._MOST_CHECKED_AT_ONCE = 0  # As in a large corpus, each read checks its checksums.
+    token_store.MOST_CHECKED_AT_ONCE = 0  # As in a large corpus, each read checks its checksums.
     cfg, cores = replace(PRESETS["bart_base"], data=tuple(files)), loky.cpu_count()
     text = prepare(cfg)
     assert isinstance(text.train, token_store.Corpus), "this takes plain text"

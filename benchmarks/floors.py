@@ -1,4 +1,4 @@
-"""The table of docs/measurements.md: presets through --plan for H100s, which needs no card.
+"""Presets through --plan for H100s, which needs no card. For a TPU, run --plan itself.
 
 pip install "jax[cuda13]"
 python -m benchmarks.floors

@@ -20,7 +20,7 @@ from matplotlib.figure import Figure
 import train
 from config import PRESETS, Config
 from plaintrain.runs import folders
-from plaintrain.system import quiet
+from plaintrain.system import hosts
 
 _SEEDS = 3
 
@@ -121,7 +121,7 @@ def main(
         out: For the runs.
         picture: Where to draw the loss against time.
     """
-    quiet.libraries()
+    hosts.quiet_libraries()
     figure = Figure(figsize=(8, 5.4), layout="constrained")
     for family, panels in zip(("gpt", "bart"), figure.subplots(2, 2), strict=True):
         plain, fast = (

@@ -16,7 +16,7 @@ class Hook(BuildHookInterface):
             return
         root, self._scratch = Path(self.root), tempfile.TemporaryDirectory()
         top = {path: f"plaintrain/{path.name}" for path in root.glob("*.py")}
-        inside = [*root.glob("plaintrain/__*.py"), *root.glob("plaintrain/[!_]*/*.py")]
+        inside = [root / "plaintrain/__init__.py", *root.glob("plaintrain/**/[!_]*.py")]
         names = "|".join(path.stem for path in top)
         for path, target in (top | {p: p.relative_to(root).as_posix() for p in inside}).items():
             text = path.read_text("utf-8")

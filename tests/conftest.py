@@ -25,6 +25,8 @@ import pytest  # noqa: E402
 from helpers import prose, published, write_jsonl  # noqa: E402
 
 TRACED = r"train|model|optim|utils|attention|plaintrain\.nn\..*"
+UNREAD = r"preset|data|eval_data|data_weights|eval_fraction|tokenizer|init|branch|out|steps|epochs"
+UNREAD += r"|tokens|\w+_every|keep_best|patience|predictions|benchmarks|noise\..*"
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -49,26 +51,31 @@ def compile_once(tmp_path_factory, worker_id):
 
 @pytest.fixture(scope="session", autouse=True)
 def trace_once():
-    """Runs that differ only in what the step does not read share it, unless a test patches code."""
+    """Runs share a step if they have the same code, and the same settings but for `UNREAD`."""
     import train
+    from plaintrain.runs import folders
 
     modules = [module for name, module in sys.modules.items() if re.fullmatch(TRACED, name)]
-    evaluation = "model", "precision", "micro_batches", "attention"
 
-    def shared(make, settings):
+    def shared(make, unread):
         made = {}
 
         def get(cfg, mesh, *rest, **named):
             code = tuple(value for m in modules for value in vars(m).values() if callable(value))
-            key = repr([[getattr(cfg, name) for name in settings], rest, named]), mesh, code
+            settings = folders.settings(cfg, without=folders.PER_HOST).items()
+            key = (
+                repr(
+                    [[item for item in settings if not re.fullmatch(unread, item[0])], rest, named]
+                ),
+                mesh,
+                code,
+            )
             return made.get(key) or made.setdefault(key, make(cfg, mesh, *rest, **named))
 
         return wraps(make)(get)
 
-    train.make_train_step = shared(
-        train.make_train_step, (*evaluation, "optim", "gradient_release", "seed")
-    )
-    train.make_eval_step = shared(train.make_eval_step, evaluation)
+    train.make_train_step = shared(train.make_train_step, UNREAD)
+    train.make_eval_step = shared(train.make_eval_step, rf"{UNREAD}|optim\.(?!accum).*|seed")
 
 
 @pytest.fixture(autouse=True)

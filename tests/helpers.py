@@ -6,7 +6,9 @@ import socket
 import subprocess
 import sys
 import tempfile
+from collections import Counter
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
@@ -20,9 +22,13 @@ import data
 import forks
 import model
 import train
+import utils
 from config import PRESETS, ModelConfig, UserError, parse_args
-from plaintrain.inputs import held_out, token_store
+from plaintrain import trees
+from plaintrain.inputs import held_out, parsers, readers, token_store
+from plaintrain.inputs.encoder import Encoder
 from plaintrain.inputs.tokenizer import load_tokenizer
+from plaintrain.nn import tuning
 
 ROOT = Path(__file__).parent.parent
 SOURCES = [*ROOT.glob("*.py"), *ROOT.glob("plaintrain/**/*.py")]
@@ -94,16 +100,34 @@ def write_jsonl(path, documents, field="text"):
 
 def store_of(documents, tokenizer=BYTES):
     folder = Path(tempfile.mkdtemp(dir=".")).resolve()
-    token_store.write_store(folder, documents, tokenizer)
+    batches = Encoder(tokenizer).documents(documents, Counter(), marked=True)
+    token_store.write(folder, batches, tokenizer.vocab_size, Counter())
     return folder
 
 
+def open_store(folder):
+    return token_store.whole(token_store.join([folder]))
+
+
+def read_records(files, fields, **options):
+    reading = readers.Reading(fields=fields, **options)
+    yield from (
+        texts for _, texts in readers.read_spans(readers.texts, reading, map(readers.Span, files))
+    )
+    readers.say_remarks(reading.remarks)
+
+
+def read_documents(files, field="text", **options):
+    records = read_records(files, {field: "--text-field"}, **options)
+    return (part for (text,) in records for part in parsers.cut(text))
+
+
 def corpus_of(documents, tokenizer=BYTES):
-    return token_store.open_store(store_of(documents, tokenizer))
+    return open_store(store_of(documents, tokenizer))
 
 
 def split_store(folder, fraction):
-    pool = token_store.pool(token_store.join([folder]))
+    pool = held_out.of_store(token_store.join([folder]))
     return [part.content for part in held_out.draw(pool, fraction, held_out.Past())]
 
 
@@ -186,12 +210,26 @@ def published(name):
 
 
 def loss_sums(params, cfg, batch, dtype="float32", **options):
-    return model.objective(params, cfg, batch, how=model.Compute(dtype), **options)[1]
+    return model.objective(params, cfg, batch, model.Compute(dtype), **options)[1]
+
+
+def summed_loss(cfg, head, *rows, of=model):
+    """The objective and the right guesses, in chunks as a step takes them."""
+    sums = tuning.summed_in_chunks(partial(of.loss_sums, cfg), cfg.loss_chunk or 1024, head, *rows)
+    return sums["objective"], sums["accuracy"]
+
+
+def count_params(cfg):
+    return trees.size(model.param_table(cfg))
+
+
+def state_shapes(cfg, mesh):
+    return utils.shapes_of(lambda: train.init_state(cfg, mesh), cfg.model, mesh)
 
 
 def mean_loss_and_grads(params, cfg, batch):
     def mean_loss(params):
-        return loss_sums(params, cfg, batch)["loss"] / batch.weights.sum()
+        return loss_sums(params, cfg, batch)["objective"] / batch.weights.sum()
 
     return jax.jit(jax.value_and_grad(mean_loss))(params)
 

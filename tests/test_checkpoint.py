@@ -120,10 +120,10 @@ def test_a_damaged_best_checkpoint_is_not_exported():
     with Checkpoints(Path("run/checkpoints")) as checkpoints:
         checkpoints.save(1, state_of(1), {})
         like = state_of(0)["params"]
-        assert_trees_close(checkpoints.restore_params(1, like), state_of(1)["params"], 0)
+        assert_trees_close(checkpoints.restore_field(1, "params", like), state_of(1)["params"], 0)
         flip_a_weight(1)
         with pytest.raises(UserError, match="Move it away to export the latest"):
-            checkpoints.restore_params(1, like)
+            checkpoints.restore_field(1, "params", like)
 
 
 class Trap:

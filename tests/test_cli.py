@@ -6,9 +6,10 @@ from pathlib import Path
 import pytest
 
 import train
-from config import PRESETS, Config, NoiseConfig, parse_args
+from config import PRESETS, Config, parse_args
 from helpers import SMALL, run_script
 from plaintrain.runs import folders
+from plaintrain.settings import NoiseConfig
 
 
 def test_bart_base_has_the_noise_of_the_paper_and_the_recipe_of_the_manual():

@@ -14,7 +14,7 @@ import prepare
 import utils
 from config import PRESETS, UserError
 from helpers import BYTES, LWM, snapshot
-from plaintrain.inputs import codebook, footage
+from plaintrain.inputs import codebook, images
 from plaintrain.runs.setup import open_run
 
 RECIPE = replace(PRESETS["lwm_tiny"], model=LWM, tokenizer="bytes", seq_len=64, out="run")
@@ -101,7 +101,7 @@ def write_frames(folder, count=11):
     for n in range(count):
         waves = np.stack([np.sin(x / 9 + n / 2), np.cos(y / 7 - n / 3), np.sin((x + y) / 20)], -1)
         Image.fromarray((127 + 120 * waves).astype(np.uint8)).save(f"{folder}/f{n}.png")
-    return footage.load_frames([Path(f"{folder}/f{n}.png") for n in range(count)], 16)
+    return np.stack([images.load_image(Path(f"{folder}/f{n}.png"), 16) for n in range(count)])
 
 
 def prepared(command):

@@ -10,10 +10,10 @@ from numpy.random import default_rng
 
 import data
 import utils
-from config import NoiseConfig
 from helpers import BYTES, corpus_of, prose, split_store, store_of
 from plaintrain.inputs.readers import sample_documents
 from plaintrain.inputs.tokenizer import train_bpe
+from plaintrain.settings import NoiseConfig
 
 MASK = -1
 CLEAN = NoiseConfig(mask_rate=0, permute_rate=0)

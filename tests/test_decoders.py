@@ -36,7 +36,7 @@ from helpers import (
     run_script,
     write_jsonl,
 )
-from plaintrain.hf import configs, families
+from plaintrain.hf import families
 from plaintrain.inputs.tokenizer import load_tokenizer, save_tokenizer
 from plaintrain.runs.setup import open_run
 
@@ -144,9 +144,9 @@ def test_generation_matches_on_random_weights(variant):
 
 def test_a_mistral_without_a_window_stays_one_and_layers_must_be_alike():
     theirs = transformers.MistralConfig(sliding_window=None).to_dict()
-    assert families.model_type(configs.read_config(theirs, MODEL)) == "mistral"
+    assert families.model_type(families.read_config(theirs, MODEL)) == "mistral"
     with pytest.raises(UserError, match="layer_types"):
-        configs.read_config(transformers.Qwen2Config(use_sliding_window=True).to_dict(), MODEL)
+        families.read_config(transformers.Qwen2Config(use_sliding_window=True).to_dict(), MODEL)
 
 
 def test_load_balance_is_the_mean_of_transformers_over_layers_and_rows(tmp_path):
@@ -302,7 +302,7 @@ def test_keys_that_a_file_leaves_out_mean_what_they_do_in_transformers(kind):
         for name, keys in families.FAMILIES[kind].keys.items()
         if name in sizes
     }
-    assert configs.read_config(bare | {"model_type": kind}, MODEL) == configs.read_config(
+    assert families.read_config(bare | {"model_type": kind}, MODEL) == families.read_config(
         full, MODEL
     )
 

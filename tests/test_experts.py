@@ -60,7 +60,9 @@ def test_blocks_give_the_ragged_products_result_however_uneven_the_load(skew):
 
 def test_the_extra_loss_is_added_once_and_the_loss_stays_plain_cross_entropy():
     params, batch = random_params(MOE), uneven_batch(MOE)
-    total, sums = jax.jit(model.objective, static_argnums=1)(params, MOE, batch)
+    total, sums = jax.jit(model.objective, static_argnums=(1, 3))(
+        params, MOE, batch, model.Compute()
+    )
     log_probs = jax.nn.log_softmax(jax.jit(model.logits, static_argnums=1)(params, MOE, batch))
     plain = -np.take_along_axis(log_probs, batch.targets[..., None], -1)[batch.weights > 0].sum()
     assert sums["loss"] == pytest.approx(float(plain), rel=1e-6)
@@ -68,12 +70,12 @@ def test_the_extra_loss_is_added_once_and_the_loss_stays_plain_cross_entropy():
 
 
 def test_a_researchers_own_loss_is_averaged_over_both_stacks_trained_and_reported(monkeypatch):
-    block = model._block
+    block = model.block
 
     def with_a_penalty(w, cfg, x, *others):
-        x, aux = block(w, cfg, x, *others)
+        x, aux, cache = block(w, cfg, x, *others)
         penalty = jnp.square(w["mlp"]["up"]["bias"]).sum() * jnp.ones(len(x))
-        return x, aux | {"penalty": model.AuxLoss(0.5, penalty)}
+        return x, aux | {"penalty": model.AuxLoss(0.5, penalty)}, cache
 
     def gradients():
         step = partial(train.gradients, Config(model=MODEL, accum=2), utils.make_mesh(fsdp=2))
@@ -81,7 +83,7 @@ def test_a_researchers_own_loss_is_averaged_over_both_stacks_trained_and_reporte
 
     params = random_params()
     expected, plain = jax.tree.map(np.array, gradients())
-    monkeypatch.setattr(model, "_block", with_a_penalty)
+    monkeypatch.setattr(model, "block", with_a_penalty)
     grads, metrics = gradients()
 
     total = 0
@@ -89,7 +91,11 @@ def test_a_researchers_own_loss_is_averaged_over_both_stacks_trained_and_reporte
         bias = params[stack]["layers"]["mlp"]["up"]["bias"]
         expected[stack]["layers"]["mlp"]["up"]["bias"] += 0.5 * 2 * bias / 5
         total += np.square(bias).sum()
-    assert_trees_close((grads, metrics), (expected, plain | {"penalty": total / 5}), 1e-5)
+    assert_trees_close(
+        (grads, metrics),
+        (expected, plain | {"penalty": total / 5, "objective": plain["loss"] + total / 10}),
+        1e-5,
+    )
 
 
 def test_a_run_logs_the_balance_in_training_and_evaluation(corpus_file):

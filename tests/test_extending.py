@@ -4,6 +4,7 @@ import importlib
 import json
 import re
 import shutil
+import subprocess
 import sys
 from dataclasses import replace
 from functools import partial
@@ -16,18 +17,24 @@ import numpy as np
 import optax
 import pytest
 
+import convert
 import model
 import train
-from config import parse_args
+from config import UserError, parse_args
 from helpers import (
     BYTES,
     FAMILIES,
+    ONE_STAGE,
     ROOT,
     SMALL_GPT,
     assert_trees_close,
+    decoder_batch,
+    loss_sums,
     metrics_of,
     norm,
     random_params,
+    run_gpt,
+    summed_loss,
     uneven_batch,
 )
 from test_ring import PACKED, around_a_ring, output_and_gradients
@@ -35,6 +42,7 @@ from test_ring import PACKED, around_a_ring, output_and_gradients
 PAGE = (ROOT / "docs/extending.md").read_text()
 RECIPES = dict(re.findall(r"^## (.*)\n(?:(?!## ).*\n)*?```diff\n((?:.*\n)*?)```", PAGE, re.M))
 TOP_LEVEL = [path.stem for path in ROOT.glob("*.py")]
+PLACES = "tokens", "positions", "segments"
 GPT = replace(FAMILIES["gpt"], decoder_layers=1)
 
 
@@ -86,22 +94,128 @@ def test_every_recipe_on_the_page_is_tried_here():
     assert [name for name in RECIPES if f'RECIPES["{name}"]' not in source] == []
 
 
+# --- An edit reaches everything ---
+
+LLAMA = replace(FAMILIES["llama"], decoder_layers=1)
+WHOLE = {
+    "gate": RECIPES["Gated attention"],
+    "alibi": RECIPES["ALiBi"],
+    "cap": RECIPES["A cap on the logits"],
+    "ema": RECIPES["An EMA of the weights"],
+}
+
+
+@pytest.mark.filterwarnings("error:model")
+@pytest.mark.parametrize("recipe", WHOLE)
+def test_a_recipe_reaches_training_every_mesh_generation_and_the_export(edited, recipe):
+    fork, batch, rng = edited(WHOLE[recipe]), uneven_batch(LLAMA), np.random.default_rng(0)
+    net, fast = settings(fork, LLAMA), fork.config.OptimConfig(warmup_steps=0, lr=0.01, eps=0.1)
+    params = jax.tree.map(
+        lambda spec: rng.normal(spec.role == "scale", 0.6, spec.shape).astype("f"),
+        fork.model.param_table(net),
+    )
+    results = []
+    for tensor, accum, block in (1, 1, 512), (2, 2, 16):  # The second attends in tiles.
+        cfg = fork.config.Config(model=replace(net, attention_block=block), optim=fast, accum=accum)
+        mesh = fork.utils.make_mesh(jax.devices()[:tensor], tensor=tensor)
+        step = fork.train.make_train_step(cfg, mesh, 9)
+        state, metrics = step(fork.train.init_state(cfg, mesh, params), batch)
+        results.append(jax.device_get((fork.train.final_weights(state), metrics["loss"])))
+    assert_trees_close(*results, 1e-4)
+    (weights, loss), plain = results[0], jax.tree.map(lambda x: x, params)
+    plain["decoder"]["layers"]["self_attention"].pop("gate", None)
+    before = jax.jit(loss_sums, static_argnums=1)(plain, LLAMA, batch)["loss"] / batch.weights.sum()
+    if recipe == "ema":
+        assert loss == pytest.approx(float(before), rel=1e-5)
+        assert_trees_close(
+            weights, optax.incremental_update(jax.device_get(state.params), params, 0.01), 1e-6
+        )
+    else:
+        assert abs(loss - before) > 0.005
+
+    fork.convert.export(Path("model"), weights, net, BYTES)
+    kind = json.loads(Path("model/config.json").read_text())["model_type"]
+    assert kind == ("llama" if recipe == "ema" else "plaintrain")
+    if recipe != "ema":
+        with pytest.raises(UserError, match=r"is of an edited model\.py"):
+            convert.load_config(Path("model"))
+
+    loaded, prompts = fork.generate.load("model"), [[*range(5, 25)], [7, 8, 9]]
+    decoding = fork.generate.Decoding(max_new_tokens=12)
+    new = fork.generate.generate_ids(loaded.params, loaded.cfg, decoding, prompts)
+    rows = decoder_batch([[[*p, *n, 0]] for p, n in zip(prompts, new, strict=True)], 32)
+    best = jax.jit(fork.model.logits, static_argnums=1)(weights, net, rows).argmax(-1)
+    assert [best[0, 19:31].tolist(), best[1, 2:14].tolist()] == new
+
+
+def test_the_ema_of_the_best_step_is_evaluated_and_exported(edited, corpus_file):
+    fork = edited(WHOLE["ema"].replace("0.01", "0.9"))
+    flags = "--eval-every 1 --optim.lr 1 --optim.warmup-steps 0 --optim.schedule constant".split()  # noqa: SIM905
+    run(fork, *flags, "--steps", 4, "--out", "run")
+    best = min(metrics_of("run", "eval_loss")[1:], key=lambda row: row["eval_loss"])["step"]
+    then = run(fork, *flags, "--steps", best, "--out", "then")
+    exported = convert.load_params(Path("run/model"), convert.load_config(Path("run/model")))
+    assert best < 4 and norm(optax.tree.sub(then.average, then.params)) > 0.1
+    assert_trees_close(exported, then.average, 1e-6)
+
+
+def test_an_edit_is_stored_and_a_resume_under_other_code_says_so(edited, corpus_file, capsys):
+    fork = edited("")
+    for command in "init -q", "add .", "-c user.name=a -c user.email=a@localhost commit -qm.":
+        subprocess.run(["git", *command.split()], cwd="fork", check=True)
+    for steps in 1, 2, 3:
+        if steps == 3:
+            apply(RECIPES["ALiBi"], Path("fork"))
+        run(fork, "--steps", steps, "--out", "run")
+        assert ("had other code" in capsys.readouterr().out) == (steps == 3)
+    (diff,) = Path("run/code").iterdir()
+    assert "+    return product - 2.0" in diff.read_text()
+
+
+GELU = """--- model.py
+-            h *= 0.5 + 0.5 * lax.erf(h / math.sqrt(2))
++            h = jnp.square(h)
+"""
+
+
+def test_an_activation_is_never_left_out_and_leaves_the_image_encoder_alone(edited):
+    fork, params = edited(GELU), random_params(ONE_STAGE)
+    with pytest.raises(NotImplementedError, match="no case for 'relu'"):
+        model.activate(replace(GPT, activation="relu"), np.ones(1), None)
+    source = uneven_batch(ONE_STAGE).source
+    ours, theirs = (
+        jax.jit(lambda p, m=m: m.embed(p, ONE_STAGE, source, None, m.Compute()))(params)
+        for m in (model, fork.model)
+    )
+    assert_trees_close(theirs, ours, 0)
+    assert fork.convert.exported_type(settings(fork, ONE_STAGE)) == "plaintrain"
+    assert fork.convert.exported_type(settings(fork, LLAMA)) == "llama"
+
+
+def test_what_is_minimised_is_logged_beside_the_plain_loss(edited, corpus_file):
+    run(edited(RECIPES["A z-loss"]), "--model.z-loss", 0.1, "--steps", 1, "--out", "z")
+    run_gpt("--steps", 1, "--out", "plain")
+    for name in "loss", "eval_loss":
+        z, plain = (metrics_of(out, name)[0] for out in ("z", "plain"))
+        assert z[name] == pytest.approx(plain[name], rel=1e-6)
+        objective = name.replace("loss", "objective")
+        assert z[objective] == pytest.approx(plain[objective] + 0.1 * np.log(261) ** 2, abs=0.05)
+
+
 # --- Attention ---
 
 
-def by_hand(q, k, v, segments, _, *, causal, window, near=100):
+def by_hand(q, k, v, segments, _, *, causal, window, near=100, bias=None):
     distance = np.subtract(*np.indices((100, 100)))
     seen = (segments[:, :, None] == segments[:, None]) & (abs(distance) < window)
     seen &= (abs(distance) < near) | (distance % 2 == 0)
-    return jax.nn.dot_product_attention(q, k, v, mask=seen[:, None], is_causal=causal)
+    return jax.nn.dot_product_attention(q, k, v, bias, mask=seen[:, None], is_causal=causal)
 
 
 def form_of(fork, cfg, kernel="xla"):
     def attend(*arrays, causal=True, ring=1):
         compute = fork.model.Compute(seq=ring, kernel=kernel)
-        return fork.model._attend(
-            cfg, compute, partial(fork.model.visible, cfg, causal=causal), *arrays
-        )
+        return fork.model.attend(cfg, compute, "causal" if causal else "both ways", *arrays)
 
     return attend
 
@@ -133,7 +247,9 @@ def test_an_edited_mask_reaches_cached_decoding_and_the_export(edited):
     rows = fork.data.stack_rows(
         [fork.data.pack([p + n], 28, 0) for p, n in zip(prompts, new, strict=True)]
     )
-    batch = SimpleNamespace(**vars(rows), source=None)
+    batch = fork.model.Batch(
+        **{name: getattr(rows, name) for name in PLACES}, targets=None, weights=None
+    )
     logits = jax.jit(partial(fork.model.logits, batch=batch), static_argnums=1)
     windowed, whole = (logits(params, c).argmax(-1) for c in (cfg, replace(cfg, near=0)))
     assert [windowed[0, 19:27].tolist(), windowed[1, 2:10].tolist()] == new
@@ -145,9 +261,23 @@ def test_an_edited_mask_reaches_cached_decoding_and_the_export(edited):
         assert fork.convert.load_config(Path(kind)).near == near
 
 
+def test_fused_kernels_step_aside_for_an_edited_score_and_a_ring_follows_it(edited):
+    fork, of = (
+        edited(RECIPES["ALiBi"]),
+        partial(output_and_gradients, q_segments=PACKED, k_segments=PACKED),
+    )
+    cfg = settings(fork, GPT, attention_block=100)
+    bias = -(4.0 ** -np.arange(1, 5))[:, None, None] * abs(np.subtract(*np.indices((100, 100))))
+    expected = of(partial(by_hand, causal=True, window=100, bias=bias[None].astype("f")))
+    assert_trees_close(of(around_a_ring(2, form_of(fork, cfg))), expected, 1e-5)
+    for kernel in "splash", "cudnn":
+        with pytest.warns(UserWarning, match="in tiles, not fused"):
+            assert_trees_close(of(form_of(fork, cfg, kernel)), expected, 1e-5)
+
+
 SCORES = """--- model.py
 +    scores_BHTS = 2 * jnp.tanh(scores_BHTS / 2)
-     probs_BHTS = jax.nn.softmax(scores_BHTS + bias_B1TS).astype(v_BHSK.dtype)
+     scores_BHTS = score(cfg, scores_BHTS, heads_H[:, None, None], distance_TS)
 """
 DOCUMENTS = """--- model.py
 -    return same_document & (distance >= 0) if causal else same_document
@@ -239,10 +369,10 @@ def test_the_gradient_follows_the_loss_of_a_token_in_every_precision(edited, dif
             return summed(cfg, head, x.astype(dtype), targets, weights)[0]
 
         actual, unedited = (
-            jax.jit(jax.value_and_grad(partial(total, m._summed_loss), (0, 1)))(head, x)
+            jax.jit(jax.value_and_grad(partial(total, partial(summed_loss, of=m)), (0, 1)))(head, x)
             for m in (fork.model, model)
         )
-        evaluated = jax.jit(partial(total, fork.model._summed_loss))(head, x)
+        evaluated = jax.jit(partial(total, partial(summed_loss, of=fork.model)))(head, x)
         assert evaluated == pytest.approx(float(expected[0]), rel=1e-5)
         assert actual[0] == pytest.approx(float(expected[0]), rel=error)  # Its logits are rounded.
         off, before = (norm(optax.tree.sub(r[1], expected[1])) for r in (actual, unedited))
@@ -250,7 +380,7 @@ def test_the_gradient_follows_the_loss_of_a_token_in_every_precision(edited, dif
 
 
 REWRITTEN = """--- model.py
--    return jax.nn.logsumexp(logits_V) - target_logit
+-    return cross_entropy(logits_V, target)
 +    return FACTOR * -jax.nn.log_softmax(logits_V)[target]
 """
 
@@ -260,14 +390,14 @@ def test_fp16_keeps_small_and_large_gradients_after_an_edit_of_the_loss(edited, 
     fork, head = edited(REWRITTEN.replace("FACTOR", str(factor))), np.zeros((3, 2), "f")
     head[2, 0] = -19  # A probability of 3e-9 rounds to 0 in float16.
     rest = np.ones((1, 500, 2), np.float16), np.zeros((1, 500), np.int32), np.ones((1, 500), "f")
-    grad = jax.grad(lambda w: fork.model._summed_loss(GPT, w, *rest)[0])(head)
+    grad = jax.grad(lambda w: summed_loss(GPT, w, *rest, of=fork.model)[0])(head)
     expected = 500 * factor * np.array([-0.5, 0.5, np.exp(-19) / 2])
     np.testing.assert_allclose(grad[:, 0], expected, rtol=0.01)
 
 
 CAPPED = """--- model.py
--    return inner(x, head_VD)
-+    return 2 * jnp.tanh(inner(x, 3 * head_VD) / 2)
+-    return tuning.inner(x, head_VD)
++    return 2 * jnp.tanh(tuning.inner(x, 3 * head_VD) / 2)
 """
 
 
@@ -283,12 +413,12 @@ def test_an_edit_of_the_logits_reaches_the_gradient_in_bf16(edited):
         logits = 2 * jnp.tanh(3 * x.astype("f") @ head.T / 2)
         return optax.softmax_cross_entropy_with_integer_labels(logits, targets).sum()
 
-    actual = jax.grad(lambda w: fork.model._summed_loss(GPT, w, x, targets, weights)[0])(head)
+    actual = jax.grad(lambda w: summed_loss(GPT, w, x, targets, weights, of=fork.model)[0])(head)
     assert norm(actual - jax.grad(by_hand)(head)) < 2**-7 * norm(actual)
 
 
 def test_an_edited_loss_has_no_whole_logits(edited):
-    summed = edited(RECIPES["Label smoothing"]).model._summed_loss
+    summed = partial(summed_loss, of=edited(RECIPES["Label smoothing"]).model)
     head, x = np.zeros((20_000, 16), "f"), np.zeros((32, 64, 16), jnp.bfloat16)
     rest = np.zeros((32, 64), int), np.ones((32, 64), "f")
     lowered = jax.jit(jax.grad(lambda *a: summed(GPT, *a)[0], (0, 1))).lower(head, x, *rest)
@@ -305,8 +435,8 @@ def test_a_recipe_setting_is_the_commands_under_init_and_no_part_of_the_export(e
 
 
 def test_a_setting_without_a_role_is_refused(edited):
-    diff = """--- config.py
- class ModelConfig(_ModelFree, _ModelRecipe, _Architecture):
+    diff = """--- plaintrain/settings.py
+ class ModelConfig(ModelFree, ModelRecipe, Architecture):
 +    window: int = 0
 """
     with pytest.raises(TypeError, match="window has no role"):
@@ -317,7 +447,9 @@ def test_an_extra_loss_is_trained_and_reported_beside_the_plain_one(edited):
     fork, moe = edited(RECIPES["An extra loss"]), replace(FAMILIES["moe"], decoder_layers=1)
     params, batch = random_params(moe), uneven_batch(moe)
     ((total, sums), grads), ((plain, before), old) = (
-        jax.jit(jax.value_and_grad(m.objective, has_aux=True), static_argnums=1)(params, moe, batch)
+        jax.jit(jax.value_and_grad(m.objective, has_aux=True), static_argnums=(1, 3))(
+            params, moe, batch, m.Compute()
+        )
         for m in (fork.model, model)
     )
     assert sums["loss"] == before["loss"] and sums["router_z_loss"] > 206
@@ -328,16 +460,28 @@ def test_an_extra_loss_is_trained_and_reported_beside_the_plain_one(edited):
 # --- Metrics and rows ---
 
 LAYER_SUMS = """--- model.py
-     total = sums["loss"]
-+    sums["each"] = total * jnp.array([1.0, 2.0])
++    sums["each"] = sums["loss"] * jnp.array([1.0, 2.0])
+     return sums["objective"], sums
 """
 
 
-def test_a_metric_may_have_a_value_for_each_layer(edited, corpus_file, monkeypatch):
+@pytest.mark.parametrize("more", ["", "--gradient-release --optim.clip-norm 0"])
+def test_a_metric_may_have_a_value_for_each_layer(edited, more, corpus_file, monkeypatch):
     fork, sent = edited(RECIPES["A metric"] + LAYER_SUMS), []
     logger = SimpleNamespace(log=sent.append, finish=lambda **_: None)
-    monkeypatch.setattr(fork.utils, "_start_wandb", lambda *_, **__: logger)
-    run(fork, "--model.decoder-layers", 3, "--steps", 1, "--wandb", "offline", "--out", "run")
+    monkeypatch.setattr(fork.utils, "start_wandb", lambda *_, **__: logger)
+    run(
+        fork,
+        "--model.decoder-layers",
+        3,
+        "--steps",
+        1,
+        "--wandb",
+        "offline",
+        "--out",
+        "run",
+        *more.split(),
+    )
     (row,) = metrics_of("run", "loss")
     assert len(set(row["layer_grad_norms"])) == 3
     assert 0 < np.linalg.norm(row["layer_grad_norms"]) < row["grad_norm"]

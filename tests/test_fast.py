@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -18,12 +19,13 @@ from helpers import (
     assert_trees_close,
     batch_of,
     corpus_of,
+    count_params,
     prose,
     random_document,
     random_params,
 )
-from plaintrain.decode.search import Decoding
 from plaintrain.hf import families
+from plaintrain.search import Decoding
 from test_mesh import on_a_mesh, without_a_mesh
 
 PLAIN = {"bart_fast": "bart_base", "gpt_fast": "gpt2_small"}
@@ -38,7 +40,7 @@ logits = jax.jit(model.logits, static_argnums=1)
 def test_a_fast_preset_has_the_size_the_batch_and_the_data_of_its_plain_one(name):
     fast, plain = PRESETS[name], PRESETS[PLAIN[name]]
     sizes = [replace(c.model, vocab_size=c.model.vocab_size or 1024) for c in (fast, plain)]
-    assert model.count_params(sizes[0]) <= 1.1 * model.count_params(sizes[1])
+    assert count_params(sizes[0]) <= 1.1 * count_params(sizes[1])
     differing = {key for key in vars(fast) if getattr(fast, key) != getattr(plain, key)}
     lengths = {"steps", "epochs", "tokens", "eval_every"}
     assert differing - lengths <= {"preset", "model", "optim", "pack"}
@@ -61,8 +63,12 @@ def test_a_shifted_key_is_that_of_the_place_before_within_its_document():
     w = jax.tree.map(lambda w: w[0], random_params(BART)["decoder"]["layers"]["cross_attention"])
     source = data.stack_rows([data.pack([[7, 7, 7], [7, 7]], 5, 0)])
     memory = np.random.default_rng(0).normal(size=(1, 5, 32)).astype(np.float32)
-    k, v = model._of_source(w, replace(BART, shifted_keys=False), source, memory)
-    assert_trees_close(model._of_source(w, BART, source, memory), (k[:, [0, 0, 1, 3, 3]], v), 1e-6)
+    rows, cache = SimpleNamespace(source=source, segments=source.segments), model.Cache(*[0] * 4)
+    (k, v), shifted = (
+        model.cross_attention(w, cfg, memory, rows, memory, model.Compute(), cache)[1].source
+        for cfg in (replace(BART, shifted_keys=False), BART)
+    )
+    assert_trees_close(shifted, (k[:, :, [0, 0, 1, 3, 3]], v), 1e-6)
     with pytest.raises(UserError, match="shifted-keys needs an encoder"):
         replace(BART, encoder_layers=0)
 

@@ -26,7 +26,7 @@ from helpers import (
     snapshot,
     untimed,
 )
-from plaintrain.runs import lock
+from plaintrain.runs import folders
 from test_hosts import on_two_hosts
 
 pytestmark = pytest.mark.usefixtures("corpus_file")
@@ -201,12 +201,12 @@ import sys, time
 sys.path.insert(0, {str(ROOT)!r})
 from plaintrain.runs import lock
 from plaintrain.system import storage
-lock._RENEWAL_SECONDS = 0.5
+folders._RENEWAL_SECONDS = 0.5
 folder = storage.locate("gs://bucket/run")
 storage.write(folder / "run.lock", "of a run that was killed")
-with lock.held(folder):
+with folders.held(folder):
     print("taken over")
-    with lock.held(folder):
+    with folders.held(folder):
         print("taken twice")
 """
 
@@ -220,7 +220,7 @@ def test_in_a_bucket_a_dead_runs_lock_is_taken_over_and_a_live_ones_is_not():
 
 def test_a_folder_is_free_again_when_its_run_ends():
     for _ in range(2):
-        with lock.held(Path("run")), pytest.raises(UserError), lock.held(Path("run")):
+        with folders.held(Path("run")), pytest.raises(UserError), folders.held(Path("run")):
             pass
 
 

@@ -9,16 +9,15 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import cloudpickle
+import loky
 import numpy as np
 import psutil
 import pytest
 
 import data
-import train
 import utils
-from config import parse_args
+from config import UserError, parse_args
 from helpers import ROOT, SMALL, SMALL_GPT, assert_trees_close, metrics_of, prose, write_jsonl
-from plaintrain.runs import feeding
 from plaintrain.runs.reporter import Reporter
 from plaintrain.runs.setup import open_run
 from plaintrain.system import workers
@@ -97,8 +96,8 @@ def test_the_workers_are_as_many_as_the_host_can_spare(
         opened(*SMALL, *flags),
         SimpleNamespace(devices=np.array([SimpleNamespace(platform=platform)])),
     )
-    monkeypatch.setattr(feeding.loky, "cpu_count", lambda: cores)
-    assert feeding.worker_count(run, mesh) == expected
+    monkeypatch.setattr(loky, "cpu_count", lambda: cores)
+    assert replace(run, mesh=mesh).workers == expected
 
 
 def builders(run):
@@ -138,7 +137,7 @@ def test_a_fault_in_a_worker_reaches_the_user_as_itself():
         ),
     )
     parent = os.getpid()
-    with pytest.raises(train.UserError, match="id outside the model's"):
+    with pytest.raises(UserError, match="id outside the model's"):
         own("--steps", 2, "--data-workers", 1, rows=bad)
 
 
@@ -162,8 +161,6 @@ def test_a_late_batch_costs_nothing_while_the_devices_are_still_at_work():
         looks.append(len(looks) == 5 and batch.set_result("rows"))
         return False
 
-    assert (
-        report.wait_for_batch([(1, {"loss": SimpleNamespace(is_ready=is_ready)})], batch) == "rows"
-    )
+    assert report.wait_for([(1, {"loss": SimpleNamespace(is_ready=is_ready)})], batch) == "rows"
     report.start_clock()
     assert len(looks) == 6 and report._speed(1)["data_wait"] == 0

@@ -22,6 +22,7 @@ from helpers import (
     BYTES,
     FLORENCE,
     assert_trees_close,
+    count_params,
     loaded_whole,
     mean_loss_and_grads,
     published,
@@ -30,7 +31,7 @@ from helpers import (
 )
 from model import Compute
 from plaintrain.hf import florence
-from plaintrain.nn import image_encoder
+from plaintrain.nn import vision
 
 IMAGE = BYTES.vocab_size
 # At 40 pixels the stages have 10, 5 and 3 places a side, so the windows of 4 need padding.
@@ -75,7 +76,7 @@ def test_logits_and_gradients_match_and_the_export_reloads(tmp_path):
     theirs.save_pretrained(tmp_path / "in")
     cfg = convert.load_config(tmp_path / "in", replace(FLORENCE, image_size=40))
     params = convert.load_params(tmp_path / "in", cfg)
-    assert model.count_params(cfg) == theirs.num_parameters()
+    assert count_params(cfg) == theirs.num_parameters()
     batch = jax.tree.map(lambda array: array[6:11], uneven_batch(cfg))
     real = batch.weights > 0
 
@@ -146,7 +147,7 @@ def test_the_published_model_matches():
 
 def test_the_base_preset_has_the_published_size():
     cfg = PRESETS["florence2_base"].model
-    assert (model.count_params(cfg), cfg.image_tokens) == (231_414_016, 577)
+    assert (count_params(cfg), cfg.image_tokens) == (231_414_016, 577)
 
 
 @pytest.mark.parametrize(
@@ -180,9 +181,7 @@ def test_a_mix_that_transformers_lacks_keeps_its_image_encoder(tmp_path):
 def test_the_accelerators_depthwise_convolution_equals_the_cpus():
     rng = np.random.default_rng(0)
     arrays = rng.normal(size=(9, 6)).astype("f"), rng.normal(size=(2, 4, 5, 6)).astype("f")
-    np.testing.assert_allclose(
-        image_encoder._by_groups(*arrays), image_encoder._by_shifts(*arrays), atol=1e-5
-    )
+    np.testing.assert_allclose(vision._by_groups(*arrays), vision._by_shifts(*arrays), atol=1e-5)
 
 
 def test_drop_path_skips_whole_branches_at_a_rate_that_grows_with_depth():
@@ -192,9 +191,7 @@ def test_drop_path_skips_whole_branches_at_a_rate_that_grows_with_depth():
     cfg = replace(FLORENCE, **one_stage, drop_path=0.25)
     pixels = np.random.default_rng(0).integers(0, 256, (1, 16, 16, 3)).repeat(2000, 0)
     seeds = jax.random.bits(jax.random.key(0), (2000,))
-    tokens = jax.jit(lambda p: image_encoder.encode(p, cfg, pixels, seeds, Compute()))(
-        random_params(cfg)
-    )
+    tokens = jax.jit(lambda p: vision.encode(p, cfg, pixels, seeds, Compute()))(random_params(cfg))
     _, counts = np.unique(np.round(tokens[:, 0, 0], 3), return_counts=True)
     # Only the second block drops, and each of its two branches by itself.
     assert sorted(counts / 2000) == pytest.approx([1 / 16, 3 / 16, 3 / 16, 9 / 16], abs=0.035)

@@ -25,8 +25,8 @@ from helpers import (
     random_params,
     run_script,
 )
-from plaintrain.decode.search import Decoding
 from plaintrain.inputs.tokenizer import load_tokenizer
+from plaintrain.search import Decoding
 from plaintrain.system.console import printable
 
 SMALL_VOCABULARY = 12  # So that an EOS and a repeat are likely at every step.

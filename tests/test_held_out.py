@@ -13,7 +13,7 @@ import train
 import utils
 from config import UserError, parse_args
 from helpers import BYTES, SMALL_GPT, prose, run_gpt, texts_of, write_jsonl
-from plaintrain.inputs import bpe, footage, held_out, joined, tokenizer
+from plaintrain.inputs import bpe, codebook, held_out, token_store, tokenizer
 from plaintrain.runs.setup import open_run
 from prepare import prepare
 
@@ -141,7 +141,7 @@ def test_documents_in_token_files_are_known_too(repeats):
 @pytest.mark.parametrize("words", ["bytes", "bpe:270"])
 def test_a_clips_two_records_stay_together(words):
     clips = np.random.default_rng(0).integers(0, 30, (100, 1, 4))
-    Path("data.jsonl").write_text("".join(footage.records(clip, "a cat") for clip in clips))
+    Path("data.jsonl").write_text("".join(codebook.records(clip, "a cat") for clip in clips))
     flags = "--preset lwm_tiny --model.vision-codes 30 --model.frame-codes 4 --eval-fraction 0.1"
     text = prepared(f"{flags} --tokenizer {words}")
     trained, apart = (
@@ -224,7 +224,7 @@ def test_memory_grows_with_what_is_held_out_and_not_with_the_corpus():
         np.random.default_rng(0).integers(2**63, size=count).tofile(f"{count}.keys")
         np.arange(1000, 1000 * count + 1, 1000).tofile(f"{count}.ends")
         keys, ends = (
-            joined.Joined([joined.Flat(Path(f"{count}.{name}"), "<i8", count)], dtype)
+            token_store.Joined([token_store.Flat(Path(f"{count}.{name}"), "<i8", count)], dtype)
             for name, dtype in (("keys", np.uint64), ("ends", np.int64))
         )
         whole = held_out.Part(held_out.Pool(range(1000 * count), keys, ends))

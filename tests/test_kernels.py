@@ -14,7 +14,6 @@ import pytest
 
 import attention
 import convert
-import model
 import train
 import utils
 from config import PRESETS, Config, ModelConfig, OptimConfig, UserError
@@ -27,6 +26,8 @@ from helpers import (
     norm,
     published,
     random_params,
+    state_shapes,
+    summed_loss,
     uneven_batch,
 )
 from plaintrain.inputs.tokenizer import load_tokenizer
@@ -126,7 +127,7 @@ def test_whole_steps_lower_to_an_accelerators_own_kernels(
     )
     monkeypatch.setattr(attention, "best_kernel", lambda cfg, _, *rest: real(cfg, device, *rest))
     cfg, mesh = Config(model=network, precision="bf16"), utils.make_mesh(**layout)
-    state, batch = train.state_shapes(cfg, mesh), uneven_batch(network)
+    state, batch = state_shapes(cfg, mesh), uneven_batch(network)
     if "tensor" in layout:
         batch = plan.batch_shapes(replace(cfg, seq_len=4096), mesh, rows=4)
     training, evaluation = (
@@ -238,7 +239,7 @@ def test_logits_in_bf16_keep_the_loss_and_its_gradient_wherever_they_lie(shared)
         return optax.softmax_cross_entropy_with_integer_labels(logits, targets).sum()
 
     def chunked(head):
-        return model._summed_loss(cfg, head, x, targets, weights)
+        return summed_loss(cfg, head, x, targets, weights)
 
     expected, its_grad = jax.value_and_grad(whole)(head)
     total, correct = jax.jit(chunked)(head)  # Without a gradient, no logit is rounded.
@@ -253,7 +254,7 @@ def test_logits_in_bf16_keep_the_loss_and_its_gradient_wherever_they_lie(shared)
 def test_equal_logits_share_the_point_for_a_right_guess():
     head, x = np.array([[1.0], [1], [0]], "f"), np.ones((1, 3, 1), "f")
     targets, weights = np.array([[0, 1, 2]]), np.ones((1, 3), "f")
-    assert model._summed_loss(ModelConfig(), head, x, targets, weights)[1] == 0.5 + 0.5 + 0
+    assert summed_loss(ModelConfig(), head, x, targets, weights)[1] == 0.5 + 0.5 + 0
 
 
 def test_gpt2s_published_weights_keep_their_loss_in_a_bf16_step():

@@ -83,7 +83,7 @@ def test_the_folder_alone_resumes_with_the_latest_length_from_anywhere(monkeypat
         lambda record: record | {"fingerprints": []},
         lambda record: record | {"id": 7},
         lambda record: record | {"config": record["config"] | {"model": 1}},
-        lambda record: record | {"config": record["config"] | {"batch_size": "8"}},
+        lambda record: record | {"config": record["config"] | {"batch_size": "many"}},
         lambda record: record | {"config": record["config"] | {"data": [[]]}},
     ],
 )
@@ -259,7 +259,4 @@ def test_a_log_has_plain_lines_and_no_name_reaches_it_raw(capsys):
 
 def test_all_that_the_source_prints_goes_through_the_console():
     raw = r"(?<![\w.])(print|tqdm\.write|tqdm)\("
-    assert {path.stem for path in SOURCES if re.search(raw, path.read_text())} == {
-        "console",
-        "utils",
-    }
+    assert {path.stem for path in SOURCES if re.search(raw, path.read_text())} == {"console"}

@@ -1,5 +1,6 @@
 """The shape of the source, the installed package, and the code of docs/library.md."""
 
+import ast
 import re
 import shutil
 import subprocess
@@ -13,6 +14,7 @@ import numpy as np
 import pytest
 
 import data
+import prepare
 import train
 import utils
 from config import UserError, parse_args
@@ -26,6 +28,7 @@ from helpers import (
     metrics_of,
     run_script,
     run_small,
+    state_shapes,
 )
 from plaintrain.runs.setup import open_run
 
@@ -51,14 +54,14 @@ def python(code, executable=sys.executable, **env):
     [
         (SMALL, "xla", ""),
         (SMALL_GPT, "xla", ""),
-        ([*SMALL, "--precision", "bf16"], "splash", "splash narrow_head"),
+        ([*SMALL, "--precision", "bf16"], "splash", "splash"),
     ],
     ids=["bart", "gpt", "bart on a tpu"],
 )
 def test_a_plain_batch_and_step_enter_few_files(corpus_file, flags, kernel, others, monkeypatch):
     monkeypatch.setattr(utils.attention, "best_kernel", lambda *_: kernel)
     run, entered = open_run(parse_args(flags), mesh := utils.make_mesh()), set()
-    state = train.state_shapes(run.cfg, mesh)
+    state = state_shapes(run.cfg, mesh)
     sys.setprofile(lambda frame, *_: entered.add(frame.f_code.co_filename))
     try:
         train.make_train_step(run.cfg, mesh, 9).trace(
@@ -67,13 +70,44 @@ def test_a_plain_batch_and_step_enter_few_files(corpus_file, flags, kernel, othe
     finally:
         sys.setprofile(None)
     ours = {path.stem for path in SOURCES if str(path) in entered} - {"__init__", "attention"}
-    ours -= {"joined", "memory", "tuning"}  # The store's files, and layouts that change no result.
-    assert ours == {"train", "model", "data", "utils", "config", "optim", *others.split()}
+    # Files, trees, layouts, and splits that do nothing on this mesh.
+    ours -= {
+        "token_store",
+        "trees",
+        "memory",
+        "tuning",
+        "parallel",
+        "long_rows",
+        "hosts",
+        "folders",
+    }
+    assert ours == {"train", "model", "data", "utils", "settings", "optim", *others.split()}
     assert len(list(ROOT.glob("*.py"))) == 11
 
 
+def test_no_name_with_an_underscore_is_used_from_another_module():
+    ours = {path.stem for path in SOURCES}
+    for path in SOURCES:
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.module.rpartition(".")[2] in ours:
+                assert not [name.name for name in node.names if name.name[0] == "_"], path
+            if isinstance(node, ast.Attribute) and re.match("_(?!_|replace)", node.attr):
+                assert ast.unparse(node.value) not in ours, (path, node.attr)
+    assert len(SOURCES) <= 65
+
+
+def test_the_loop_that_the_last_release_showed_still_runs():
+    cfg = parse_args("--preset gpt_tiny --tokenizer bytes --model.vocab-size 261".split())  # noqa: SIM905
+    text, mesh = prepare.prepare(cfg), utils.make_mesh()
+    rows = data.next_token_rows(text.train, text.tokenizer, cfg.seq_len)
+    state, train_step = train.init_state(cfg, mesh), train.make_train_step(cfg, mesh, steps=30)
+    for batch in data.prefetch((data.train_batch(rows, 16, cfg.seed, n) for n in range(2)), mesh):
+        state, metrics = train_step(state, batch)
+    assert state.step == 2 and 5 < metrics["loss"] < 6
+
+
 UNCHANGED = """
-import importlib, logging, os, pkgutil, sys, threading, warnings
+import importlib, logging, os, pathlib, sys, threading, warnings
 import huggingface_hub.constants, jax, optax, orbax.checkpoint, tokenizers, tqdm, tyro
 from jax.experimental.pallas.ops.tpu import splash_attention
 from PIL import Image
@@ -85,8 +119,8 @@ def process():
 
 before = process()
 import plaintrain
-for found in pkgutil.walk_packages(plaintrain.__path__, "plaintrain."):
-    importlib.import_module(found.name)
+for path in (root := pathlib.Path(plaintrain.__path__[0])).rglob("[!_]*.py"):
+    importlib.import_module(".".join(path.relative_to(root.parent).with_suffix("").parts))
 assert process() == before and "plaintrain.train" in sys.modules
 assert not {"train", "utils", "readers"} & sys.modules.keys() and sys.path[1:] == PATH
 """

@@ -14,8 +14,8 @@ import convert
 import forks
 import generate
 from config import UserError, parse_args
-from helpers import BYTES, FAMILIES, SMALL_GPT, prose, random_params, write_jsonl
-from plaintrain.inputs import readers, templates
+from helpers import BYTES, FAMILIES, SMALL_GPT, prose, random_params, read_documents, write_jsonl
+from plaintrain.inputs import chats
 from prepare import prepare
 
 TURNS = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes"}]
@@ -38,12 +38,12 @@ def prepared(*flags):
 )
 def test_a_template_that_runs_away_is_stopped_and_the_next_one_works(source, cause):
     with pytest.raises(UserError, match=f"the chat template .*{cause}"):
-        templates.Template(replace(BYTES, chat_template=source)).scored(TURNS)
-    assert templates.Template(BYTES).scored(TURNS)[1].sum() == 4
+        chats.Template(replace(BYTES, chat_template=source)).scored(TURNS)
+    assert chats.Template(BYTES).scored(TURNS)[1].sum() == 4
 
 
 def test_a_conversation_of_very_many_turns_has_all_its_targets():
-    assert templates.Template(BYTES).scored(TURNS * 20_000)[1].sum() == 4 * 20_000
+    assert chats.Template(BYTES).scored(TURNS * 20_000)[1].sum() == 4 * 20_000
 
 
 @pytest.mark.parametrize("ending", [".csv.gz", ".tsv.gz"])
@@ -52,7 +52,7 @@ def test_a_cell_that_never_ends_is_refused(ending, filler):
     block = gzip.compress(filler * (10**7 // len(filler)))
     Path(f"a{ending}").write_bytes(gzip.compress(b'"text"\n"') + block * 1000)
     with pytest.raises(UserError, match=r"line 2.*limit"):
-        list(readers.read_documents([Path(f"a{ending}")]))
+        list(read_documents([Path(f"a{ending}")]))
 
 
 @pytest.mark.parametrize(("ending", "mark"), [(".csv", ","), (".tsv", "\t")])
@@ -60,7 +60,7 @@ def test_a_very_wide_table_is_read(ending, mark):
     names = [f"c{number}" for number in range(40_000)]
     rows = [[*names, "text"], [f'"{name},"' for name in [*names, "Last"]]]
     Path(f"a{ending}").write_text("\n".join(map(mark.join, rows)))
-    assert list(readers.read_documents([Path(f"a{ending}")])) == ["Last,"]
+    assert list(read_documents([Path(f"a{ending}")])) == ["Last,"]
 
 
 @pytest.mark.parametrize("depth", [400, 5000])
@@ -95,7 +95,7 @@ def test_an_empty_first_shard_does_not_decide_the_kind(empty):
 def test_absurd_sizes_are_refused_before_anything_is_compiled(flags, cause, monkeypatch):
     net = replace(FAMILIES["llama"], max_positions=2**20)
     convert.export(Path("model"), random_params(net), net, BYTES)
-    monkeypatch.setattr("utils.host_bytes", lambda: 2**32)
+    monkeypatch.setattr("plaintrain.system.hosts.host_bytes", lambda: 2**32)
     monkeypatch.delattr(generate, "_loop")
     with pytest.raises(SystemExit, match=cause):
         generate.main(["model", *flags.split()])

@@ -29,7 +29,6 @@ from helpers import (
     uneven_batch,
     untimed,
 )
-from plaintrain.hf import adapters
 from plaintrain.inputs.tokenizer import load_tokenizer
 from plaintrain.nn import lora
 
@@ -58,12 +57,12 @@ def test_the_loss_and_the_gradients_are_pefts_and_the_export_is_merged(family, t
     cfg, mesh = Config(model=net, accum=2), utils.make_mesh(jax.devices()[:4], fsdp=2)
     gradients = jax.jit(lambda w: train.gradients(cfg, mesh, w, batch, jax.random.key(0)))
     grads, metrics = gradients(params)
-    assert not any(map(np.any, jax.tree.leaves(lora.without_adapters(grads))))
+    assert not jax.tree.leaves(lora.without_adapters(grads))
 
     convert.export(Path("base"), lora.without_adapters(params), lora.base(net), BYTES)
     convert.export(Path("merged"), params, net, BYTES)
-    adapters.export(Path("adapter"), params, net, "base")
-    adapters.export(Path("grads"), grads, net, "base")
+    convert.export_adapters(Path("adapter"), params, net, "base")
+    convert.export_adapters(Path("grads"), grads, net, "base")
     kind = AutoModelForSeq2SeqLM if net.encoder_layers else AutoModelForCausalLM
     theirs, ours = (
         peft.PeftModel.from_pretrained(

@@ -22,6 +22,7 @@ from helpers import (
     loss_sums,
     norm,
     random_params,
+    state_shapes,
     uneven_batch,
 )
 
@@ -37,7 +38,9 @@ def without_a_mesh(cfg):
     batch = uneven_batch(cfg)
 
     def mean_loss(params):
-        total, sums = model.objective(params, cfg, batch, dropout_keys=jax.random.split(KEY, 16))
+        total, sums = model.objective(
+            params, cfg, batch, model.Compute(), dropout_keys=jax.random.split(KEY, 16)
+        )
         counts = model.count_targets(cfg, batch)
         over = {name: counts.get(f"{name.split('_')[0]}_tokens", 206) for name in sums}
         return total / 206, counts | {name: sums[name] / over[name] for name in sums}
@@ -163,7 +166,7 @@ def deep(family, **changes):
 )
 def test_no_step_gathers_all_layers_at_once(cfg):
     mesh = utils.make_mesh(fsdp=8)
-    shapes = train.state_shapes(cfg, mesh)
+    shapes = state_shapes(cfg, mesh)
     batch = jax.tree.map(lambda array: array[:, :4], uneven_batch(cfg.model))
     compiled = train.make_train_step(cfg, mesh, 10).lower(shapes, batch).compile()
 
@@ -178,7 +181,7 @@ def test_no_step_gathers_all_layers_at_once(cfg):
 def test_fresh_weights_never_exist_whole():
     cfg, mesh = deep("llama"), utils.make_mesh(fsdp=8)
     memory = jax.jit(lambda: train.init_state(cfg, mesh)).lower().compile().memory_analysis()
-    whole = size(train.state_shapes(cfg, mesh))
+    whole = size(state_shapes(cfg, mesh))
     assert memory.output_size_in_bytes < 0.13 * whole and memory.temp_size_in_bytes < 0.1 * whole
 
 
@@ -187,7 +190,7 @@ def test_rematerialisation_and_accumulation_each_lower_the_memory():
         cfg = Config(model=replace(FAMILIES["gpt"], decoder_layers=16, remat=remat), accum=accum)
         mesh = utils.make_mesh(jax.devices()[:1])
         step = train.make_train_step(cfg, mesh, 10)
-        compiled = step.lower(train.state_shapes(cfg, mesh), uneven_batch(cfg.model)).compile()
+        compiled = step.lower(state_shapes(cfg, mesh), uneven_batch(cfg.model)).compile()
         return compiled.memory_analysis().temp_size_in_bytes
 
     none, light, full = map(temporaries, ("none", "light", "full"))

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from benchmarks.shapes import describe
 from PIL import Image
 
 import convert
@@ -17,7 +18,6 @@ import generate
 import model
 import train
 import utils
-from benchmarks.shapes import describe
 from config import PRESETS, Config, UserError, parse_args
 from helpers import (
     BYTES,
@@ -25,6 +25,7 @@ from helpers import (
     LWM,
     OPTIMISED,
     assert_trees_close,
+    count_params,
     loaded_whole,
     metrics_of,
     prose,
@@ -34,7 +35,7 @@ from helpers import (
     uneven_batch,
     write_jsonl,
 )
-from plaintrain.inputs import codebook, footage
+from plaintrain.inputs import codebook
 from plaintrain.runs.setup import open_run
 
 LLAMA = FAMILIES["llama"]
@@ -89,7 +90,7 @@ def test_the_loss_is_half_of_each_mean_with_uneven_counts_on_devices_and_micro_b
 def test_lwm_7b_has_the_published_vision_sizes():
     cfg = PRESETS["lwm_7b"].model
     assert (cfg.vision_codes, cfg.frame_codes, cfg.rope_base) == (8192, 256, 5e7)
-    assert model.count_params(cfg) == 6_738_415_616 + 2 * 8448 * 4096
+    assert count_params(cfg) == 6_738_415_616 + 2 * 8448 * 4096
 
 
 def test_a_text_llama_gets_vision_tables_and_its_export_loads_here_and_in_transformers(tmp_path):
@@ -163,10 +164,10 @@ def test_lwm_tiny_learns_to_caption_and_to_draw(capsys):
     )
     assert done.returncode == 0, done.stderr
     lwm = generate.load("run")
-    names = [(colour, shape) for colour in footage.COLOURS for shape in footage.SHAPES]
+    names = [(colour, shape) for colour in codebook.COLOURS for shape in codebook.SHAPES]
     files = [f"{n}.png" for n in range(16)]
     for n, name in enumerate(names):
-        Image.fromarray(footage.draw_frame(*name, n % 4, 1)).save(files[n])
+        Image.fromarray(codebook.draw_frame(*name, n % 4, 1)).save(files[n])
     captions = [f"a {colour} {shape}" for colour, shape in names]
     assert np.equal(generate.complete(lwm, [""] * 16, files), captions).sum() >= 14
     sampling = replace(lwm, decoding=replace(lwm.decoding, temperature=0.7))

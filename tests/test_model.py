@@ -12,6 +12,7 @@ from helpers import (
     MODEL,
     assert_trees_close,
     batch_of,
+    count_params,
     loss_sums,
     random_document,
     random_params,
@@ -37,7 +38,7 @@ def token_losses(params, batch):
 
 def loss_and_grads(cfg, batch, **options):
     def loss(params):
-        return loss_sums(params, cfg, batch, **options)["loss"] / batch.weights.sum()
+        return loss_sums(params, cfg, batch, **options)["objective"] / batch.weights.sum()
 
     return jax.jit(jax.value_and_grad(loss))(PARAMS)
 
@@ -54,7 +55,7 @@ def loss_and_grads(cfg, batch, **options):
     ],
 )
 def test_presets_have_the_published_number_of_parameters(preset, count):
-    assert model.count_params(PRESETS[preset].model) == count
+    assert count_params(PRESETS[preset].model) == count
 
 
 def test_fresh_weights_follow_their_roles():
@@ -137,7 +138,7 @@ def test_accuracy_counts_right_guesses_outside_the_padding():
 def test_no_array_of_all_logits_exists_in_the_gradient():
     cfg = replace(MODEL, vocab_size=20_000, loss_chunk=64)
     batch = batch_of([pairs((60, 60))] * 32, 64)
-    grad = jax.jit(jax.grad(lambda params: loss_sums(params, cfg, batch)["loss"]))
+    grad = jax.jit(jax.grad(lambda params: loss_sums(params, cfg, batch)["objective"]))
     memory = grad.lower(random_params(cfg)).compile().memory_analysis()
     assert memory.temp_size_in_bytes < batch.targets.size * cfg.vocab_size * 4 / 2
 

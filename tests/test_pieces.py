@@ -20,7 +20,7 @@ import prepare as command
 from bucket import serve_bucket
 from config import Config, UserError
 from helpers import BYTES, ROOT, SMALL, prose, published, run_script, texts_of, write_jsonl
-from plaintrain.inputs import cache, marks, pieces, spans, token_store
+from plaintrain.inputs import cache, encoder, pieces, readers, token_store
 from plaintrain.inputs.encoder import Encoder
 from plaintrain.inputs.tokenizer import _wrap, load_tokenizer, train_bpe, with_control_ids
 from prepare import prepare
@@ -65,8 +65,8 @@ def plain_marks(text, encoding):
     """One text at a time, by searching all of it."""
     spans, found = encoding.offsets, [0] * len(encoding)
     whole = [n for n in range(1, len(spans)) if spans[n][0] >= spans[n - 1][1]]
-    word_ends = regex.finditer(rf"\S(?=\s|{marks._CLASSES[marks._UNSPACED]})", text)
-    for mark, ends in (1, word_ends), (2, marks._SENTENCE_END.finditer(text)):
+    word_ends = regex.finditer(rf"\S(?=\s|{encoder._CLASSES[encoder._UNSPACED]})", text)
+    for mark, ends in (1, word_ends), (2, encoder._SENTENCE_END.finditer(text)):
         for end in ends:
             for n in [n for n in whole if spans[n][0] >= end.end()][:1]:
                 found[n] = mark
@@ -118,14 +118,14 @@ def test_pieces_join_to_the_tokens_and_the_split_of_one_store(name, between, mon
     pyarrow.parquet.write_table(pyarrow.table({"text": texts}), "a.parquet", row_group_size=10)
     Path("a.txt").write_text(between.join(texts))
     whole = prepare(replace(CFG, data=("a.jsonl",), cache_dir="other"))
-    monkeypatch.setattr(spans, "PART_BYTES", 2000)
+    monkeypatch.setattr(readers, "PART_BYTES", 2000)
     assert content(prepare(replace(CFG, data=(name,)))) == content(whole)
     assert len(stores()) > 5
 
 
 def test_workers_make_the_same_tokens_and_name_a_faults_line(corpus_file, monkeypatch):
     alone = prepare(replace(CFG, cache_dir="other"))
-    monkeypatch.setattr(spans, "PART_BYTES", 1000)
+    monkeypatch.setattr(readers, "PART_BYTES", 1000)
     monkeypatch.setattr(pieces, "_LEAST_FOR_WORKERS", 0)
     monkeypatch.delattr(token_store, "write")  # The workers have their own.
     assert content(prepare(CFG)) == content(alone)
@@ -190,9 +190,9 @@ def test_a_file_that_changes_while_it_is_read_leaves_nothing_under_its_hash(
 
 
 @pytest.mark.parametrize("at_once", [0, 2**26])
-@pytest.mark.parametrize("name", ["tokens.bin", "marks.bin", "ends.bin", "tokens.crc"])
+@pytest.mark.parametrize("name", ["tokens.bin", "encoder.bin", "ends.bin", "tokens.crc"])
 def test_a_flipped_bit_is_blamed_on_the_store(name, at_once, corpus_file, monkeypatch):
-    monkeypatch.setattr(token_store, "_MOST_CHECKED_AT_ONCE", at_once)
+    monkeypatch.setattr(token_store, "MOST_CHECKED_AT_ONCE", at_once)
     prepare(CFG)
     (store,) = stores()
     (store / name).write_bytes(bytes([(old := (store / name).read_bytes())[0] ^ 1]) + old[1:])

@@ -16,23 +16,23 @@ import transformers
 from torch.utils.flop_counter import FlopCounterMode
 
 import data
-import model
 import train
 import utils
-from config import parse_args
+from config import UserError, parse_args
 from helpers import (
     BYTES,
     FAMILIES,
     ROOT,
     SMALL,
     SMALL_GPT,
+    count_params,
     metrics_of,
     run_gpt,
     run_script,
     uneven_batch,
 )
-from plaintrain.hf import configs
-from plaintrain.perf import flops, h100, hlo, plan
+from plaintrain.hf import families
+from plaintrain.perf import memory, plan
 from plaintrain.runs.setup import open_run
 
 needs_the_compiler = pytest.mark.skipif(
@@ -89,11 +89,11 @@ def test_in_a_scan_cudnn_runs_forwards_once_and_gives_the_mask_no_gradient():
     done, text = on_h100s("gpt_tiny --model.decoder-layers 3 --model.no-unroll --plan h100:1")
     assert "layers scanned, remat light" in done.stdout, done
     forwards, backwards = sorted(
-        (op for op in hlo.operations(text) if "__cudnn$fmha" in op.line),
+        (op for op in plan.operations(text) if "__cudnn$fmha" in op.line),
         key=lambda op: "Backward" in op.line,
     )
     assert forwards.times == backwards.times == 3
-    assert [axes for _, axes in hlo.arrays(backwards.result)][:-1] == [[4, 4, 128, 16]] * 3
+    assert [axes for _, axes in plan.arrays_in(backwards.result)][:-1] == [[4, 4, 128, 16]] * 3
 
 
 @needs_nvidias
@@ -109,7 +109,7 @@ def test_a_plan_that_does_not_fit_a_card_fails_with_one_message_and_its_advice_w
 def test_without_nvidias_compiler_a_plan_says_what_to_install(monkeypatch):
     monkeypatch.setattr(jax._src.xla_bridge, "_topology_factories", {})
     monkeypatch.setattr(os, "environ", dict(os.environ))
-    with pytest.raises(train.UserError, match=r'pip install "jax\[cuda13\]"'), h100.stand_ins(1):
+    with pytest.raises(UserError, match=r'pip install "jax\[cuda13\]"'), plan._h100s(1):
         pass
 
 
@@ -142,7 +142,7 @@ ENTRY %main (w: f32[1000,1000]) -> f32[1000] {
 def test_the_floor_of_a_small_program_is_what_a_pencil_gives():
     products = 7 * (2 * 5000 * 5000 * 3000 / 750e12 + 2e-6)
     rest = (8e6 + 8000) / 3e12 + 2 * 2e-6
-    assert h100.floor(LOOP) == pytest.approx(
+    assert plan.h100_floor(LOOP) == pytest.approx(
         {"products": products, "attention": 0, "the rest": rest}
     )
 
@@ -203,7 +203,7 @@ def test_a_loops_collectives_count_once_for_each_trip():
         return jax.lax.map(lambda row: row * jax.lax.all_gather(row, "fsdp").prod(), x)
 
     text = jax.jit(five_gathers).lower(jnp.ones((5, 24))).compile().as_text()
-    assert hlo.collectives(text) == {"all-gather": (5, 5 * 24 * 4)}
+    assert plan.collectives(text) == {"all-gather": (5, 5 * 24 * 4)}
 
 
 def test_a_real_run_that_is_out_of_memory_gets_the_same_advice(corpus_file):
@@ -224,27 +224,27 @@ def test_a_real_run_that_is_out_of_memory_gets_the_same_advice(corpus_file):
 @pytest.mark.parametrize("family", ["bart", "gpt", "llama"])
 def test_model_flops_are_what_pytorch_counts_less_the_masked_half(family):
     cfg = FAMILIES[family]
-    settings = configs.write_configs(cfg, BYTES)["config.json"]
+    settings = families.write_configs(cfg, BYTES, families.model_type(cfg))["config.json"]
     config = transformers.AutoConfig.for_model(**settings, attn_implementation="eager")
     theirs, ids = getattr(transformers, config.architectures[0])(config), torch.full((1, 32), 7)
     with FlopCounterMode(display=False) as counter:
         theirs(ids, labels=ids).loss.backward()
     masked = cfg.decoder_layers * 6 * 32 * 32 * cfg.width
     expected = counter.get_total_flops() - masked
-    assert flops.per_row(cfg, uneven_batch(cfg)) == pytest.approx(expected, rel=1e-4)
+    assert memory.per_row(cfg, uneven_batch(cfg)) == pytest.approx(expected, rel=1e-4)
 
 
 def test_only_the_experts_that_a_token_goes_to_count():
     moe = FAMILIES["moe"]
     dense, batch = replace(moe, experts=0, mlp_width=2 * moe.mlp_width), uneven_batch(moe)
-    assert flops.per_row(moe, batch) == pytest.approx(flops.per_row(dense, batch), rel=0.01)
-    assert model.count_params(moe) > 2 * model.count_params(dense)
+    assert memory.per_row(moe, batch) == pytest.approx(memory.per_row(dense, batch), rel=0.01)
+    assert count_params(moe) > 2 * count_params(dense)
 
 
 def test_mfu_counts_real_targets_and_appears_only_where_the_peak_is_known(corpus_file, monkeypatch):
     run_gpt("--steps", 2, "--out", "unknown")
     assert not metrics_of("unknown", "mfu")
-    monkeypatch.setitem(flops._CHIPS, "cpu", flops.Chip(1e9))
+    monkeypatch.setitem(memory._CHIPS, "cpu", memory.Chip(1e9))
     run_gpt("--steps", 2, "--out", "known", "--profile", 1)
     a_token = 6 * (4 * 16 * 16 + 2 * 16 * 32 + 48 * 16 + 261 * 16)
     first, second = metrics_of("known", "mfu")
@@ -263,7 +263,7 @@ def test_a_restart_takes_its_step_from_the_cache(corpus_file):
 
 
 def test_a_config_with_a_plan_does_not_train():
-    with pytest.raises(train.UserError, match="not for training"):
+    with pytest.raises(UserError, match="not for training"):
         train.train(parse_args([*SMALL, "--plan", "v5e:2x2"]))
 
 
@@ -283,7 +283,7 @@ def test_a_config_with_a_plan_does_not_train():
     ],
 )
 def test_a_devices_peak_goes_by_its_whole_name(kind, teraflops):
-    chip = flops.chip(SimpleNamespace(device_kind=kind))
+    chip = memory.chip(SimpleNamespace(device_kind=kind))
     assert (chip and chip.flops / 1e12) == teraflops
 
 

@@ -8,9 +8,9 @@ import pytest
 from numpy.random import default_rng
 
 import data
-from config import NoiseConfig
-from helpers import BYTES, split_store, store_of, texts_of
-from plaintrain.inputs import joined, token_store
+from helpers import BYTES, open_store, split_store, store_of, texts_of
+from plaintrain.inputs import token_store
+from plaintrain.settings import NoiseConfig
 
 SEEDS = pytest.mark.parametrize("seed", range(40))
 
@@ -79,10 +79,10 @@ def test_a_store_of_ten_billion_tokens_gives_batches_from_its_far_end():
     header = f'{{"format": 1, "dtype": "<u2", "tokens": {tokens}, "documents": {documents}}}'
     Path(folder, "store.json").write_text(header)
     np.arange(documents, dtype="<u8").tofile(folder / "keys.bin")
-    (folder / "keys.crc").write_bytes(joined.sums_of(folder / "keys.bin"))
+    (folder / "keys.crc").write_bytes(token_store.sums_of(folder / "keys.bin"))
 
     train, held_out = split_store(folder, 0.02)
     assert len(train) + len(held_out) == tokens and len(held_out) <= 10**6
-    rows = data.next_token_rows(token_store.open_store(folder), BYTES, 2048)
+    rows = data.next_token_rows(open_store(folder), BYTES, 2048)
     assert data.train_batch(rows, 8, 0, 10**6).tokens.shape == (8, 2048)
     assert BYTES.backend.decode(data.eval_row(rows, rows.count - 1).targets.tolist()) == "The end."

@@ -13,8 +13,8 @@ import pyarrow.parquet
 import pytest
 
 from config import Config, UserError
-from helpers import write_jsonl
-from plaintrain.inputs import parsers, readers, sources
+from helpers import read_documents, read_records, write_jsonl
+from plaintrain.inputs import parsers, sources
 
 TEXTS = ["Früh am Morgen.", "A line\u2028separator stays.", "川 and 🙂, with </s>."]
 JSONL = "".join(json.dumps({"id": 1, "text": text}, ensure_ascii=False) + "\n" for text in TEXTS)
@@ -39,9 +39,7 @@ def parquet(**columns):
 def read(name, content=None, **options):
     if content is not None:
         Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    return list(
-        readers.read_documents(sources.find(Config(), [name], held_out=False).train, **options)
-    )
+    return list(read_documents(sources.find(Config(), [name], held_out=False).train, **options))
 
 
 @pytest.mark.parametrize(
@@ -109,7 +107,7 @@ def test_arrow_is_read_as_a_stream_or_as_a_file(writer):
 def pairs(name, content, source="source", target="target"):
     Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
     fields = {source: "--source-field", target: "--target-field"}
-    return [texts for _, _, texts in readers.read_records([Path(name)], fields)]
+    return list(read_records([Path(name)], fields))
 
 
 @pytest.mark.parametrize(
@@ -152,7 +150,7 @@ def test_quotes_that_may_or_may_not_join_lines_get_a_message():
 def test_long_cells_of_a_small_parquet_file_are_unpacked_a_few_at_a_time():
     cells = pyarrow.DictionaryArray.from_arrays([0] * 100, ["a" * 9_000_000])
     pyarrow.parquet.write_table(pyarrow.table({"text": cells}), "a.parquet", store_schema=False)
-    next(documents := readers.read_documents([Path("a.parquet")]))
+    next(documents := read_documents([Path("a.parquet")]))
     assert documents and pyarrow.total_allocated_bytes() < 200_000_000
 
 

@@ -16,10 +16,12 @@ from helpers import (
     FAMILIES,
     ONE_STAGE,
     assert_trees_close,
+    count_params,
     loss_sums,
     metrics_of,
     random_params,
     run_gpt,
+    state_shapes,
     uneven_batch,
 )
 
@@ -65,13 +67,13 @@ def test_release_lowers_the_peak_by_most_of_the_gradients():
     def peak(release):
         cfg = Config(model=network, optim=RECIPE, gradient_release=release)
         lowered = train.make_train_step(cfg, mesh, 10).lower(
-            train.state_shapes(cfg, mesh), jax.tree.map(lambda array: array[-1:], batch)
+            state_shapes(cfg, mesh), jax.tree.map(lambda array: array[-1:], batch)
         )
         memory = lowered.compile().memory_analysis()
         held = memory.argument_size_in_bytes + memory.output_size_in_bytes
         return held - memory.alias_size_in_bytes + memory.temp_size_in_bytes
 
-    assert peak(False) - peak(True) > 0.5 * 4 * model.count_params(network)
+    assert peak(False) - peak(True) > 0.5 * 4 * count_params(network)
 
 
 def test_optimizer_accumulation_is_adam_with_one_move_in_numpy():
@@ -79,7 +81,7 @@ def test_optimizer_accumulation_is_adam_with_one_move_in_numpy():
     cfg = Config(model=network, optim=recipe, gradient_release=True)
     state, _ = after_two_steps(cfg, utils.make_mesh(jax.devices()[:4], fsdp=2))
 
-    gradient = jax.jit(jax.grad(lambda p, rows: loss_sums(p, network, rows)["loss"]))
+    gradient = jax.jit(jax.grad(lambda p, rows: loss_sums(p, network, rows)["objective"]))
     weights, shape = jax.tree.flatten(random_params(network))
     specs, batch = jax.tree.leaves(model.param_table(network)), uneven_batch(network)
     mu, nu, count = [0] * len(weights), [0] * len(weights), 0

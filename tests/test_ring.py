@@ -27,15 +27,15 @@ from helpers import (
     run_gpt,
     run_script,
     run_small,
+    state_shapes,
     write_jsonl,
 )
-from plaintrain.nn import long_rows, tiles
+from plaintrain.nn import long_rows
 
 
 def attend(*arrays, causal, block=10**6, ring=1, kernel="xla"):
-    cfg = ModelConfig(attention_block=block)
-    mask = partial(model.visible, cfg, causal=causal)
-    return model._attend(cfg, model.Compute(seq=ring, kernel=kernel), mask, *arrays)
+    cfg, kind = ModelConfig(attention_block=block), "causal" if causal else "both ways"
+    return model.attend(cfg, model.Compute(seq=ring, kernel=kernel), kind, *arrays)
 
 
 def segments_of(*rows):
@@ -109,12 +109,16 @@ def tiles_of_each_device(segments, mask=None):
 
     def forward(*arguments):
         jax.debug.callback(lambda device: done.update([int(device)]), lax.axis_index("seq"))
-        return tiles.PLAIN.forward(*arguments)
+        return long_rows.PLAIN.forward(*arguments)
 
     def counting(*arrays, causal, ring):
-        reach = attention._reach(mask or partial(model.visible, FAMILIES["gpt"], causal=causal), 64)
-        kernel = tiles.PLAIN._replace(forward=forward)
-        return long_rows.attend(reach, *arrays, block=4, ring=ring, kernel=kernel)
+        visible = (lambda _, *pair, causal: mask(*pair)) if mask else model.visible
+        kind = "causal" if causal else "both ways"
+        reach = attention._reach(
+            attention.Definition(FAMILIES["gpt"], kind, visible, model.score, None), 64
+        )
+        kernel = long_rows.PLAIN._replace(forward=forward)
+        return long_rows.attend(reach, *arrays, None, block=4, ring=ring, kernel=kernel)
 
     qkv, _ = inputs(segments, segments)
     jax.block_until_ready(jax.jit(around_a_ring(4, counting))(*qkv, segments, segments))
@@ -135,7 +139,7 @@ def activation_memory(length, devices=1, **changes):
     network = replace(FAMILIES["llama"], attention_block=128, mlp_chunk=256, **changes)
     cfg, mesh = Config(model=network), utils.make_mesh(jax.devices()[:devices], seq=devices)
     step = train.make_train_step(cfg, mesh, 10)
-    compiled = step.lower(train.state_shapes(cfg, mesh), decoder_batch([[]], length)).compile()
+    compiled = step.lower(state_shapes(cfg, mesh), decoder_batch([[]], length)).compile()
     return compiled.memory_analysis().temp_size_in_bytes
 
 

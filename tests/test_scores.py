@@ -14,7 +14,6 @@ import train
 import utils
 from config import Config, UserError, parse_args
 from helpers import BYTES, FAMILIES, metrics_of, prose, random_params, run_gpt, write_jsonl
-from plaintrain.inputs import questions
 from plaintrain.inputs.tokenizer import load_tokenizer
 from plaintrain.runs import scores
 from plaintrain.runs.setup import open_run
@@ -82,13 +81,15 @@ def test_every_continuation_scores_as_in_transformers(family, mesh):
 
     run = open_run(cfg, mesh := utils.make_mesh(fsdp=cfg.mesh.fsdp, seq=cfg.mesh.seq))
     requests = [pair for question in run.benchmarks["quiz"] for pair in question.continuations]
-    actual = scores.likelihoods(run, mesh, state.params, requests, lambda: False)
+    actual = scores.Scorer(run.cfg, mesh, run.text.tokenizer, state.params).likelihoods(
+        requests, lambda: False
+    )
     np.testing.assert_allclose(actual, np.concatenate(expected), atol=1e-4)
 
 
 def read(*records):
     write("a.jsonl", records)
-    return questions.read(Config(model=FAMILIES["gpt"]), Path("a.jsonl"), BYTES)
+    return scores.read_questions(Config(model=FAMILIES["gpt"]), Path("a.jsonl"), BYTES)
 
 
 def test_each_form_of_a_question_is_the_same_one():

@@ -23,6 +23,8 @@ from helpers import (
     norm,
     random_document,
     random_params,
+    state_shapes,
+    summed_loss,
     uneven_batch,
 )
 from plaintrain.nn import tuning
@@ -78,7 +80,7 @@ def test_eos_is_learned_and_padding_is_not():
 def test_the_precision_reaches_every_product_with_a_weight(precision, marks):
     cfg, mesh = Config(model=FAMILIES["llama"], precision=precision), mesh_of(1)
     step = train.make_train_step(cfg, mesh, 10)
-    text = step.lower(train.state_shapes(cfg, mesh), uneven_batch(cfg.model)).as_text()
+    text = step.lower(state_shapes(cfg, mesh), uneven_batch(cfg.model)).as_text()
     products = [line for line in text.splitlines() if "dot_general" in line]
     if precision == "fp16":  # The gradient of the attention scores stays float32.
         products = [line for line in products if "batching_dims" not in line]
@@ -101,9 +103,7 @@ def test_fp16_keeps_the_gradient_of_improbable_tokens():
     head = np.zeros((3, 2), np.float32)
     head[1:, 0] = -19  # A probability of 6e-9 rounds to 0 in float16.
     x, targets = np.ones((1, 1, 2), np.float16), np.zeros((1, 1), np.int32)
-    grad = jax.grad(lambda w: model._summed_loss(MODEL, w, x, targets, np.ones((1, 1), "f"))[0])(
-        head
-    )
+    grad = jax.grad(lambda w: summed_loss(MODEL, w, x, targets, np.ones((1, 1), "f"))[0])(head)
     np.testing.assert_allclose(grad[1:], np.exp(-19), rtol=0.01)
 
 

@@ -9,8 +9,8 @@ import pytest
 
 import convert
 import generate
-import train
 from helpers import BYTES, assert_trees_close, metrics_of, run_gpt, run_small, snapshot
+from plaintrain.runs import progress
 
 pytestmark = pytest.mark.usefixtures("corpus_file")
 EVERY_STEP = ("--eval-every", 1, "--save-every", 0, "--optim.schedule", "constant")
@@ -20,13 +20,13 @@ EVERY_STEP = ("--eval-every", 1, "--save-every", 0, "--optim.schedule", "constan
 def planted(monkeypatch):
     """The held-out loss after each step is the one listed here."""
     losses = [0.5, 3.0, 1.0, 2.0, 1.0, 1.5, 0.9, 2.0, 2.0, 2.0, 2.0, 2.0]
-    real = train.checked
+    real = progress.checked
 
     def checked(run, step, *others, held_out=False):
         metrics = real(run, step, *others, held_out=held_out)
         return metrics | {"loss": losses[step]} if held_out else metrics
 
-    monkeypatch.setattr(train, "checked", checked)
+    monkeypatch.setattr(progress, "checked", checked)
 
 
 def exported(out):

@@ -13,7 +13,15 @@ import generate
 import train
 import utils
 from config import PRESETS, UserError, parse_args
-from helpers import assert_trees_close, metrics_of, snapshot, store_of, texts_of, write_jsonl
+from helpers import (
+    assert_trees_close,
+    metrics_of,
+    open_store,
+    snapshot,
+    store_of,
+    texts_of,
+    write_jsonl,
+)
 from plaintrain.inputs import codebook, images, token_store
 from plaintrain.runs import folders
 from plaintrain.runs.setup import open_run
@@ -137,10 +145,10 @@ def test_a_store_without_keys_gets_those_of_a_new_one(second_release):
 
 def test_a_token_store_with_checksums_opens_and_is_checked(second_release):
     texts = [json.loads(line)["text"] for line in Path("data.jsonl").read_bytes().splitlines()]
-    assert texts_of(token_store.open_store(Path("store"))) == texts
+    assert texts_of(open_store(Path("store"))) == texts
     Path("store/tokens.bin").write_bytes(Path("store/tokens.bin").read_bytes()[::-1])
     with pytest.raises(UserError, match="fails its checksum"):
-        token_store.open_store(Path("store"))
+        open_store(Path("store"))
 
 
 def test_every_preset_of_the_second_release_keeps_its_default_folder():
@@ -152,7 +160,7 @@ def test_a_token_store_of_format_1_opens():
     texts = [
         json.loads(line)["text"] for line in Path("data.jsonl").read_text("utf-8").splitlines()
     ]
-    corpus = token_store.open_store(Path("store"))
+    corpus = open_store(Path("store"))
     assert texts_of(corpus) == texts
     assert corpus.read(0, 11)[1].tolist() == [3, 0, 0, 0, 0, 2, 0, 0, 0, 1, 0]
 

@@ -11,7 +11,6 @@ import pytest
 
 import convert
 import generate
-import model
 import train
 import utils
 from config import PRESETS, Config, OptimConfig, UserError, parse_args
@@ -21,11 +20,13 @@ from helpers import (
     LWM,
     ONE_STAGE,
     assert_trees_close,
+    count_params,
     random_params,
     run_gpt,
+    state_shapes,
     uneven_batch,
 )
-from plaintrain.perf import advice, hlo
+from plaintrain.perf import memory, plan
 from plaintrain.runs import folders
 from test_hosts import FLAGS, assert_same_run, on_two_hosts, succeeded
 from test_mesh import KEY, on_a_mesh, with_dropout, without_a_mesh
@@ -69,11 +70,11 @@ def test_gradient_release_takes_the_same_step():
 def test_a_branch_takes_one_all_reduce_each_way_and_no_weight_is_gathered():
     cfg = Config(model=replace(FAMILIES["llama"], decoder_layers=5))
     mesh = utils.make_mesh(jax.devices()[:2], tensor=2)
-    arguments = train.state_shapes(cfg, mesh).params, uneven_batch(cfg.model), KEY
+    arguments = state_shapes(cfg, mesh).params, uneven_batch(cfg.model), KEY
     text = jax.jit(partial(train.gradients, cfg, mesh)).lower(*arguments).compile().as_text()
 
-    assert list(hlo.collectives(text)) == ["all-reduce"]
-    reduced = [op for op in hlo.operations(text) if op.kind == "all-reduce"]
+    assert list(plan.collectives(text)) == ["all-reduce"]
+    reduced = [op for op in plan.operations(text) if op.kind == "all-reduce"]
     assert sum(op.times * op.result.count("[16,32,32]") for op in reduced) == 5 * 2 * 2
 
 
@@ -86,9 +87,9 @@ def test_the_closest_devices_split_a_layer_and_share_their_rows():
 
 def test_llama_70b_has_the_published_size_and_each_device_its_share():
     cfg = PRESETS["llama_70b"]
-    assert model.count_params(cfg.model) == 68_976_648_192
-    state = train.state_shapes(cfg, utils.make_mesh(**vars(cfg.mesh)))
-    assert advice.bytes_a_device(state) == pytest.approx(12 * 68_976_648_192 / 8, rel=0.025)
+    assert count_params(cfg.model) == 68_976_648_192
+    state = state_shapes(cfg, utils.make_mesh(**vars(cfg.mesh)))
+    assert memory.bytes_a_device(state) == pytest.approx(12 * 68_976_648_192 / 8, rel=0.025)
 
 
 @pytest.mark.parametrize(
@@ -136,6 +137,6 @@ def test_a_split_model_generates_the_same_text_and_is_never_gathered(family, mon
     assert texts[0] == texts[1] and texts[0].strip()
     up = calls[1][0]["decoder"]["layers"][0]["mlp"]["up"]["weight"]
     assert [np.shape(shard.data)[-1] for shard in up.addressable_shards] == [24, 24]
-    assert list(hlo.collectives(real.lower(*calls[1]).compile().as_text())) == ["all-reduce"]
+    assert list(plan.collectives(real.lower(*calls[1]).compile().as_text())) == ["all-reduce"]
     with pytest.raises(SystemExit, match=r"--mesh\.tensor 8 does not divide --model\.heads 4"):
         generate.main(["model", "--mesh.tensor", "8"])

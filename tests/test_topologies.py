@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import utils
-from config import HostsConfig
+from plaintrain.settings import HostsConfig
 from plaintrain.system import hosts
 
 

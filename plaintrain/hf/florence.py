@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from config import ModelConfig, UserError
+from plaintrain.settings import ModelConfig, UserError
 
 IMAGE_TOKEN = "<image>"
 

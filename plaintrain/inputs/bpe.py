@@ -17,11 +17,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from config import Config, UserError
-from plaintrain.inputs import cache, chats, clips, held_out, parsers, spans, text
+from plaintrain.inputs import cache, chats, clips, held_out, parsers, readers, text
 from plaintrain.inputs.held_out import Past, Pool
 from plaintrain.inputs.pieces import Found
 from plaintrain.inputs.tokenizer import Tokenizer, load_tokenizer, save_tokenizer, train_bpe
+from plaintrain.settings import Config, UserError
 from plaintrain.system import storage, workers
 
 _SIZE, _LARGEST = 8192, 2**21
@@ -60,9 +60,9 @@ def _sample(cfg: Config, found: Found, characters: int) -> _Sample:
     with cache.unchanged(cfg, {file: found.hashes[file] for file in files}):
         for file in files:
             reading = kind.reading(cfg, _EOS)
-            for span in spans.of_file(reading, file):
+            for span in readers.spans_of(reading, file):
                 share = characters * span.share * file.stat().st_size / total
-                with spans.naming_lines(kind.records, cfg, reading, span):
+                with readers.naming_lines(kind.records, cfg, reading, span):
                     for record in kind.records(cfg, reading, [span]):
                         records.append(record)
                         if (share := share - len(kind.contents(record)[1]) - 20) < 0:
@@ -129,7 +129,7 @@ def _write(
     barred = {key for aside in asides.values() for key in aside.keys.tolist()}
     theirs = set[int]()
     for found in given:
-        parts = list(map(spans.Span, found.files))
+        parts = list(map(readers.Span, found.files))
         records = found.records or found.kind.records(cfg, found.kind.reading(cfg, _EOS), parts)
         theirs |= {_key(found.kind.contents(record)[1]) for record in records}
     if not all(theirs.issuperset(sample.pool.keys.tolist()) for sample in samples):

@@ -7,6 +7,7 @@ bucket stands behind the one on this machine, which gets a copy of each entry th
 
 import hashlib
 import json
+import os
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -16,13 +17,23 @@ from typing import Any
 
 import filelock
 
-from config import Config, UserError
-from plaintrain.inputs import remote
+from plaintrain.hf import hub
+from plaintrain.settings import Config, UserError
 from plaintrain.system import storage
-from utils import _cache_name, cache_folder
 
 _INDEX = "entry.json"  # In a bucket, an entry is whole once it has this list of its files.
 _CLAIM_SECONDS = 60
+
+
+def cache_name(cfg: Config) -> str:
+    return cfg.cache_dir or os.environ.get("PLAINTRAIN_CACHE", "")
+
+
+def cache_folder(cfg: Config) -> Path:
+    """Where all that can be made again is kept on this machine."""
+    home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "plaintrain"
+    name = cache_name(cfg)
+    return Path(name if name and not name.startswith("gs://") else home).expanduser()
 
 
 def digest(*parts: object) -> str:
@@ -31,7 +42,7 @@ def digest(*parts: object) -> str:
 
 
 def _in_bucket(cfg: Config, name: str) -> Path | None:
-    shared = _cache_name(cfg)
+    shared = cache_name(cfg)
     return storage.locate(shared) / name if storage.in_bucket(shared) else None
 
 
@@ -115,7 +126,7 @@ def noted(cfg: Config, name: str, find: Callable[[], Any], *, share: bool = True
 
 
 def _signature(path: Any) -> list[Any]:
-    if isinstance(path, remote.File):
+    if isinstance(path, hub.File):
         return [path.url, path.size, path.content]
     stat = path.stat()
     return [str(path.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
@@ -124,7 +135,7 @@ def _signature(path: Any) -> list[Any]:
 def remembered(cfg: Config, path: Any, kind: str, read_through: Callable[[], Any]) -> Any:
     """What reading all of the file `path` finds. A large one is read again only once it changes."""
     name = f"{kind}-{digest(*_signature(path))}"
-    if isinstance(path, remote.File):
+    if isinstance(path, hub.File):
         return noted(cfg, name, read_through)
     if (stat := path.stat()).st_size < 2**20:
         return read_through()
@@ -138,14 +149,14 @@ def remembered(cfg: Config, path: Any, kind: str, read_through: Callable[[], Any
     return noted(cfg, name, once_settled, share=False)
 
 
-def _sha256(path: Any) -> str:
+def sha256_of(path: Any) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def file_hash(cfg: Config, path: Any) -> str:
     """Of all its bytes."""
-    return getattr(path, "sha256", None) or remembered(cfg, path, "hash", lambda: _sha256(path))
+    return getattr(path, "sha256", None) or remembered(cfg, path, "hash", lambda: sha256_of(path))
 
 
 @contextmanager

@@ -15,7 +15,6 @@ from numpy.random import default_rng
 from PIL import Image, ImageDraw
 from xxhash import xxh3_64_intdigest
 
-from config import Config, UserError
 from plaintrain.hf import florence
 from plaintrain.inputs import images, pairs, readers, sources
 from plaintrain.inputs.cache import cached, digest, noted
@@ -24,9 +23,9 @@ from plaintrain.inputs.held_out import Pool
 from plaintrain.inputs.pieces import Found
 from plaintrain.inputs.readers import some
 from plaintrain.inputs.tokenizer import Tokenizer
+from plaintrain.settings import Config, UserError
 from plaintrain.system import workers
-from plaintrain.system.console import say
-from utils import progress_bar
+from plaintrain.system.console import progress_bar, say
 
 PAIRED = True
 SAMPLE = (
@@ -88,10 +87,9 @@ def read(files: Sequence[Path], field: str, prompt: str) -> list[Caption]:
     tables = [file for file in files if readers.file_format(file) in readers.TABLES]
     pictures = [file for file in files if readers.file_format(file) not in readers.TABLES]
     captions = list(_beside(pictures, florence.spell_out(prompt)))
-    fields = {field: "--text-field", "image": ""}
-    for table, place, (text, name, own) in readers.read_records(
-        tables, fields, optional=["prompt"]
-    ):
+    reading = readers.Reading(fields={field: "--text-field", "image": "", "prompt": None})
+    found = ((t, readers.read_spans(readers.texts, reading, [readers.Span(t)])) for t in tables)
+    for table, (place, (text, name, own)) in ((t, row) for t, rows in found for row in rows):
         picture = table.parent / name
         if not picture.exists():  # A table from Windows has backslashes.
             picture = table.parent / name.replace("\\", "/")
@@ -99,6 +97,7 @@ def read(files: Sequence[Path], field: str, prompt: str) -> list[Caption]:
             captions.append(Caption(picture, florence.spell_out(own or prompt), text))
         except UserError as error:
             raise UserError(f"{place}: {error}") from error
+    readers.say_remarks(reading.remarks)
     if not captions:
         raise UserError(f"there is no caption in {some(files)}; give other data.")
     return captions

@@ -16,13 +16,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import data
-from config import Config, ModelConfig, UserError
 from data import CODE, DOCUMENT, UNSCORED, Corpus
-from plaintrain.inputs import pieces, readers, spans, text, token_store
+from plaintrain.inputs import held_out, pieces, readers, text
 from plaintrain.inputs.encoder import Documents, Encoder
 from plaintrain.inputs.held_out import Pool
 from plaintrain.inputs.readers import Reading
 from plaintrain.inputs.tokenizer import Tokenizer, encode
+from plaintrain.settings import Config, ModelConfig, UserError
 
 PAIRED = False
 SAMPLE = (
@@ -108,18 +108,18 @@ def reading(cfg: Config, eos: str = "") -> Reading:
     return Reading(fields={})
 
 
-def records(cfg: Config, _: Reading, parts: Sequence[spans.Span]) -> Iterator[list[_Field]]:
+def records(cfg: Config, reading: Reading, parts: Sequence[readers.Span]) -> Iterator[list[_Field]]:
     """Files of plain text may lie among the others."""
-    files = [span.file for span in parts]
-    of_records = list(filter(holds_records, files))
-    for place, record in readers.read_objects(of_records, label="reading"):
-        try:
-            yield list(_fields(cfg, record))
-        except UserError as error:
-            raise UserError(f"{place}: {error}.") from error
-    plain = [file for file in files if file not in of_records]
-    options = {"field": cfg.text_field, "txt_document": cfg.txt_document}
-    yield from ([_Field(document)] for document in readers.read_documents(plain, **options))
+    plain = [span for span in parts if not holds_records(span.file)]
+    for span in (span for span in parts if span not in plain):
+        with readers.opened(span.file) as raw:
+            for place, record in readers.objects(span.file, raw, ["text"]):
+                try:
+                    yield list(_fields(cfg, record))
+                except UserError as error:
+                    raise UserError(f"{place}: {error}.") from error
+    as_text = replace(text.reading(cfg, ""), remarks=reading.remarks)
+    yield from ([_Field(document)] for document in text.records(cfg, as_text, plain))
 
 
 def contents(record: list[_Field]) -> tuple[list[str], str, str]:
@@ -164,7 +164,7 @@ def rows(cfg: Config, corpus: Corpus, tokenizer: Tokenizer, whole: bool) -> data
     return data.text_rows(cfg, corpus, tokenizer, whole=True)
 
 
-def notes(cfg: Config, train: Corpus, held_out: Corpus) -> list[str]:
+def notes(cfg: Config, train: Corpus, apart: Corpus) -> list[str]:
     """How many records are longer than a row."""
     lengths = np.diff(sorted({0, *data.document_starts(train), len(train)})) - 1
     note = (
@@ -178,5 +178,5 @@ def notes(cfg: Config, train: Corpus, held_out: Corpus) -> list[str]:
 def open(cfg: Config, found: pieces.Found, tokenizer: Tokenizer) -> Pool:
     """All of it, tokenised. No clip is cut in two for the split."""
     return replace(
-        token_store.pool(pieces.store(cfg, found, tokenizer, reading(cfg))), by_end=False
+        held_out.of_store(pieces.store(cfg, found, tokenizer, reading(cfg))), by_end=False
     )

@@ -2,19 +2,21 @@
 
 import json
 import re
+import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cache, cached_property
 from typing import NamedTuple
 
 import fastokens
 import numpy as np
+import regex
 
-from config import UserError
-from data import DOCUMENT
-from plaintrain.inputs import marks, parsers
+from data import DOCUMENT, SENTENCE, WORD
+from plaintrain.inputs import parsers
 from plaintrain.inputs.tokenizer import Tokenizer
+from plaintrain.settings import UserError
 
 _BATCH_CHARACTERS = 500_000
 _PROBE = [
@@ -109,7 +111,7 @@ class Encoder:
             whole = np.append(True, starts[1:] >= ends[:-1])[: len(ids)]
         firsts = (counts.cumsum() - counts)[counts > 0]
         whole[firsts] = True
-        found = marks.of_tokens(texts, starts, whole)
+        found = _marks_of(texts, starts, whole)
         found[firsts] = 0
         return ids, counts, found
 
@@ -154,3 +156,72 @@ def framed(
     tokens[inside], tokens[firsts] = ids, tokenizer.bos
     all_marks[inside], all_marks[firsts] = marks, DOCUMENT
     return Documents(tokens, all_marks, counts + 2)
+
+
+# --- Where words and sentences start, for BART's noise ---
+
+
+# A match ends where the next sentence starts. A space belongs to the word after it.
+_SENTENCE_END = regex.compile(
+    r"""(?: (?<!\b\p{Lu}|\b(?:Mr|Mrs|Ms|Dr|Prof|St))\. | [!?…] )  # not an initial or a title,
+        [\p{Pe}\p{Pf}"']* (?=\s++\P{Ll})                          # then a space and no lower case
+    | (?:(?![.!?])[\p{Sentence_Terminal}།])++ [\p{Pe}\p{Pf}]*     # 。 । ؟ ። need no space
+    | \S(?=[^\S\n]*+\n\s*+\P{Ll})                                 # a heading or an item of a list
+    | [\p{Thai}\p{Lao}](?=\s+[\p{Thai}\p{Lao}])                   # these end a sentence by a space
+    """,
+    regex.VERBOSE | regex.VERSION1,
+)
+_SPACE, _UNSPACED, _TERMINAL, _THAI = 1, 2, 4, 8
+_CLASSES = {
+    _SPACE: r"\s",
+    # Scripts without spaces between words: each of their characters may start one.
+    _UNSPACED: r"(?!\p{M})[\p{Han}\p{Hiragana}\p{Katakana}\p{Tibetan}\p{Line_Break=SA}]",
+    _TERMINAL: r"[\p{Sentence_Terminal}…།]",
+    _THAI: r"[\p{Thai}\p{Lao}]",
+}
+
+
+@cache
+def _classes() -> np.ndarray:
+    """Those of each code point. A look-up is far quicker than a search."""
+    codes = np.arange(sys.maxunicode + 1, dtype="<u4")
+    everything = codes.tobytes().decode("utf-32-le", "surrogatepass")
+    table = np.zeros(len(codes), np.uint8)
+    for bit, pattern in _CLASSES.items():
+        for match in regex.finditer(f"(?:{pattern})+", everything):
+            table[slice(*match.span())] |= bit
+    return table
+
+
+def _sentence_starts(texts: Sequence[str], firsts: np.ndarray, places: np.ndarray) -> list[int]:
+    """A search would take most of all the time, so only these `places` are tried."""
+    starts, numbers = [0], firsts.searchsorted(places, "right") - 1
+    for place, number, first in zip(
+        *(x.tolist() for x in (places, numbers, firsts[numbers])), strict=True
+    ):
+        if place >= starts[-1] and (match := _SENTENCE_END.match(texts[number], place - first)):
+            starts.append(first + match.end())
+    return starts[1:]
+
+
+def _marks_of(texts: Sequence[str], starts: np.ndarray, whole: np.ndarray) -> np.ndarray:
+    """A mark for each token, which `starts` at that character of the joined `texts`.
+
+    A character of several bytes can span tokens, so a unit starts only at one that is `whole`.
+    """
+    codes = np.frombuffer("".join(texts).encode("utf-32-le"), "<u4")
+    classes, firsts = _classes().take(codes), np.cumsum([0, *map(len, texts)])[:-1]
+    space = (classes & _SPACE).view(bool)
+    words = 1 + np.flatnonzero(~space[:-1] & (classes[1:] & (_SPACE | _UNSPACED) > 0))
+
+    may_end = classes & _TERMINAL > 0
+    may_end[:-1] |= (classes[:-1] & _THAI > 0) & space[1:]
+    before_lines = words.searchsorted(np.flatnonzero(codes == ord("\n")), "right") - 1
+    may_end[words[before_lines[before_lines >= 0]] - 1] = True
+    sentences = _sentence_starts(texts, firsts, np.flatnonzero(may_end))
+
+    marks, at = np.zeros(len(starts), np.uint8), np.flatnonzero(whole)
+    for mark, places in (WORD, words), (SENTENCE, sentences):
+        following = starts[at].searchsorted(places)
+        marks[at[following[following < len(at)]]] = mark
+    return marks

@@ -16,8 +16,9 @@ import xxhash
 from numpy.random import default_rng
 
 import data
-from config import UserError
-from plaintrain.inputs.joined import Flat, Joined
+from plaintrain.inputs import token_store
+from plaintrain.inputs.token_store import Flat, Joined
+from plaintrain.settings import UserError
 
 MOST_TOKENS, MOST_EXAMPLES = 1_000_000, 2000  # that are drawn
 CANDIDATES = 100_000  # documents
@@ -55,6 +56,11 @@ class Pool:
         for keys in _blocks(self.keys):
             digest.update(keys.data)
         return f"{len(self.keys)}-{digest.hexdigest()}"
+
+
+def of_store(store: token_store.Store) -> Pool:
+    """All its documents."""
+    return Pool(token_store.whole(store), store.keys(), store.ends)
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,14 +9,14 @@ from pathlib import Path
 
 import numpy as np
 
-from config import Config, UserError
 from data import DOCUMENT, SENTENCE, WORD, Corpus
 from plaintrain.inputs import cache, text, token_store
 from plaintrain.inputs.held_out import Pool
-from plaintrain.inputs.joined import Flat, Joined
+from plaintrain.inputs.parsers import PACKED
 from plaintrain.inputs.pieces import Found
-from plaintrain.inputs.streams import PACKED
+from plaintrain.inputs.token_store import Flat, Joined
 from plaintrain.inputs.tokenizer import Tokenizer
+from plaintrain.settings import Config, UserError
 
 PAIRED = False
 rows, describe, notes = text.rows, text.describe, text.notes

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageCms, ImageOps
 
-from config import UserError
+from plaintrain.settings import UserError
 
 ENDINGS = (".png", ".jpg", ".jpeg", ".webp")
 _MOST_PIXELS = 400_000_000  # Phones take pictures of 200 million.
@@ -103,7 +103,7 @@ def squeezed(picture: Image.Image, size: int) -> np.ndarray:
     return np.asarray(picture.resize((size, size), Image.Resampling.BICUBIC))
 
 
-def _cropped(picture: Image.Image, size: int) -> np.ndarray:
+def cropped(picture: Image.Image, size: int) -> np.ndarray:
     """The same of the largest square in the picture's middle."""
     side = min(picture.size)
     left, top = (picture.width - side) // 2, (picture.height - side) // 2

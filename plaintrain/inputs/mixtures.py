@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from fractions import Fraction
 from pathlib import Path
@@ -12,11 +12,11 @@ import jax
 import numpy as np
 from numpy.random import Generator
 
-from config import Config
 from data import Rows, eval_row
 from model import Batch
 from plaintrain.inputs.held_out import Split
 from plaintrain.inputs.tokenizer import Tokenizer
+from plaintrain.settings import Config
 
 PREFIX = "loss_"  # of a source's own held-out loss
 
@@ -111,15 +111,8 @@ def describe_each(sources: Sequence[Source], rows: Rows, drawn: int | None = Non
     return lines
 
 
-def held_out_means(
-    sources: Sequence[Source], rows: Rows, means_of: Callable[[Rows], dict | None]
-) -> dict[str, Any] | None:
+def overall(sources: Sequence[Source], each: list[dict[str, Any]]) -> dict[str, Any]:
     """Each source's loss, beside the means of --eval-data or else those of all, by their shares."""
-    each = []
-    for _, own in rows.mixed:
-        if (means := means_of(own)) is None:
-            return None
-        each.append(means)
     overall = each[-1]
     if sources[-1].name:
         shares = np.array([source.weight for source in sources], float)

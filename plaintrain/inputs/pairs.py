@@ -1,22 +1,27 @@
 """Pairs of a source and a target, with a picture or without."""
 
-from collections import Counter
+import math
+from bisect import bisect_right
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
+import jax
 import numpy as np
 from numpy.random import Generator
 
 import data
-from config import Config, ModelConfig, UserError
+from data import Rows
 from model import Batch
-from plaintrain.inputs import images, packing, pieces, readers, spans, token_store
+from plaintrain.inputs import images, pieces, readers, token_store
 from plaintrain.inputs.encoder import Documents, Encoder, batches, framed
 from plaintrain.inputs.held_out import Pool
 from plaintrain.inputs.readers import Reading
 from plaintrain.inputs.tokenizer import Tokenizer, with_markup
+from plaintrain.settings import Config, ModelConfig, UserError
 
 PAIRED = True
 
@@ -25,31 +30,31 @@ PAIRED = True
 class Examples:
     """Some of the examples in a token store, whose documents are sources and targets in turn."""
 
-    _corpus: data.Corpus
-    _bounds: np.ndarray  # for each example, where its source starts, its target starts and ends
+    corpus: data.Corpus
+    bounds: np.ndarray  # for each example, where its source starts, its target starts and ends
     pictures: list[Path]  # one for each example, or none
-    _is_chat: bool = False  # Then the two make one text, which has all its own control tokens.
+    is_chat: bool = False  # Then the two make one text, which has all its own control tokens.
 
     def __len__(self) -> int:
-        return len(self._bounds)
+        return len(self.bounds)
 
     @property
     def lengths(self) -> np.ndarray:
         """The tokens of each source and target, (examples, 2), without BOS and EOS."""
-        return np.diff(self._bounds) - 2
+        return np.diff(self.bounds) - 2
 
     def read(self, index: int) -> tuple[list[int], list[int]]:
         """An example's source and target, without BOS and EOS."""
-        start, middle, end = self._bounds[index]
+        start, middle, end = self.bounds[index]
         return self._ids(start + 1, middle - 1), self._ids(middle + 1, end - 1)
 
     def _ids(self, start: int, end: int) -> list[int]:
-        return self._corpus.read(start, end)[0].tolist()
+        return self.corpus.read(start, end)[0].tolist()
 
     def only(self, numbers: np.ndarray) -> "Examples":
         """Those of these `numbers`."""
         pictures = [self.pictures[number] for number in numbers] if self.pictures else []
-        return replace(self, _bounds=self._bounds[numbers], pictures=pictures)
+        return replace(self, bounds=self.bounds[numbers], pictures=pictures)
 
 
 # --- From files to a store ---
@@ -68,9 +73,9 @@ def reading(cfg: Config, eos: str = "") -> Reading:
     return Reading(fields=fields(cfg) | ({"input": None} if more else {}))
 
 
-def records(cfg: Config, reading: Reading, parts: Sequence[spans.Span]) -> Iterator[list[str]]:
+def records(cfg: Config, reading: Reading, parts: Sequence[readers.Span]) -> Iterator[list[str]]:
     """Each source with its target."""
-    for _, (source, target, *more) in spans.records(readers.texts, reading, parts):
+    for _, (source, target, *more) in readers.read_spans(readers.texts, reading, parts):
         yield ["\n\n".join([source, *filter(str.strip, more)]), target]
 
 
@@ -118,14 +123,14 @@ def kept_lengths(examples: Examples, cfg: ModelConfig, seq_len: int) -> np.ndarr
     if cfg.encoder_layers:  # Each side has a row, and its own BOS and EOS.
         room = min(seq_len, cfg.max_positions - cfg.image_tokens)
         return np.stack([np.minimum(source, room - 2), np.minimum(target, seq_len - 2)], axis=1)
-    if examples._is_chat:  # It loses its end.
+    if examples.is_chat:  # It loses its end.
         return np.stack([source, np.clip(seq_len + 1 - source, 0, target)], axis=1)
     room = seq_len - 1  # They share a row after the BOS, and the longer one gives way first.
     target = np.minimum(target, np.maximum(room - source, room // 2))
     return np.stack([np.minimum(source, room - target), target], axis=1)
 
 
-def _decoder_row(ids: np.ndarray, is_target: np.ndarray, length: int) -> Batch:
+def decoder_row(ids: np.ndarray, is_target: np.ndarray, length: int) -> Batch:
     packed = data.pack([ids[:-1].tolist()], length, pad=0)
     return Batch(
         tokens=packed.tokens,
@@ -141,7 +146,7 @@ def places(examples: Examples, cfg: ModelConfig, seq_len: int) -> np.ndarray:
     kept = kept_lengths(examples, cfg, seq_len)
     if cfg.encoder_layers:
         return kept + np.array([cfg.image_tokens + 2, 2])
-    return (kept.sum(1, keepdims=True) + (-1 if examples._is_chat else 1)) * np.array([0, 1])
+    return (kept.sum(1, keepdims=True) + (-1 if examples.is_chat else 1)) * np.array([0, 1])
 
 
 def example_rows(
@@ -152,14 +157,14 @@ def example_rows(
     source_length, length = places(examples, cfg, seq_len).max(0)
 
     def build(index: int, _: Generator) -> Batch:
-        (start, middle, end), (S, T) = examples._bounds[index], kept[index]
-        target, marks = examples._corpus.read(middle + 1, min(middle + T + 2, end))  # and one more
-        if examples._is_chat:
+        (start, middle, end), (S, T) = examples.bounds[index], kept[index]
+        target, marks = examples.corpus.read(middle + 1, min(middle + T + 2, end))  # and one more
+        if examples.is_chat:
             ids = np.append(examples._ids(start + 1, middle - 1), target[:T])
-            return _decoder_row(ids, np.append([False] * S, marks[:T] == 0), length)
+            return decoder_row(ids, np.append([False] * S, marks[:T] == 0), length)
         if not cfg.encoder_layers:  # A source loses its start, for its end leads into the target.
             ids = np.append([bos, *examples._ids(middle - 1 - S, middle - 1)], target)
-            return _decoder_row(ids, np.arange(len(ids)) > S, length)
+            return decoder_row(ids, np.arange(len(ids)) > S, length)
         row = data.pack_pairs([], [[bos, *target[:T], eos]], length, tokenizer)
         source = [*[tokenizer.pad] * cfg.image_tokens, *examples._ids(start, start + S + 1), eos]
         packed = data.pack([source], source_length, tokenizer.pad)
@@ -176,7 +181,7 @@ def rows(cfg: Config, examples: Examples, tokenizer: Tokenizer, whole: bool) -> 
     singly = example_rows(examples, tokenizer, cfg.model, cfg.seq_len)
     if not cfg.pack:
         return singly
-    return packing.packed(singly, places(examples, cfg.model, cfg.seq_len), cfg.seq_len)
+    return packed(singly, places(examples, cfg.model, cfg.seq_len), cfg.seq_len)
 
 
 def describe(examples: Examples, rows: int) -> str:
@@ -203,3 +208,66 @@ def notes(cfg: Config, train: Examples, held_out: Examples) -> list[str]:
 def open(cfg: Config, found: pieces.Found, tokenizer: Tokenizer) -> Pool:
     """All of it, tokenised."""
     return pool(pieces.store(cfg, found, with_markup(tokenizer), reading(cfg)))
+
+
+# --- --pack: several whole examples in a row, each with a segment of its own ---
+
+
+_SPARE = 1.15  # on the shorter side, so that it seldom keeps the longer one from filling
+
+
+def _row_lengths(places: np.ndarray, seq_len: int) -> np.ndarray:
+    """Of the encoder's row and the decoder's. The side with less in it is shorter in proportion."""
+    totals = places.sum(0)
+    lengths = np.ceil(_SPARE * seq_len * totals / totals.max() / 16) * 16
+    return np.maximum(places.max(0), np.minimum(lengths, totals.clip(max=seq_len))).astype(int)
+
+
+def _groups(places: np.ndarray, lengths: np.ndarray) -> list[list[int]]:
+    """Each row takes the longest example that still fits, until none does."""
+    if places[:, 0].sum() < places[:, 1].sum():  # The fuller side goes first.
+        places, lengths = places[:, ::-1], lengths[::-1]
+    by_length = defaultdict(list)  # the other side's length and the number of each, in order
+    for number, (length, other) in sorted(enumerate(places.tolist()), key=lambda item: item[1]):
+        by_length[length].append((other, number))
+    left, groups = list(by_length), list[list[int]]()
+    while left:
+        (room, other_room), group = lengths.tolist(), []
+        at = len(left)
+        while at := bisect_right(left, room, hi=at):
+            alike = by_length[left[at - 1]]
+            if not (fitting := bisect_right(alike, (other_room, math.inf))):
+                at -= 1
+                continue
+            other, number = alike.pop(fitting - 1)
+            room, other_room = room - left[at - 1], other_room - other
+            group.append(number)
+            if not alike:
+                del left[(at := at - 1)]
+        groups.append(group)
+    return groups
+
+
+def _side_by_side(parts: list[Any], counts: np.ndarray, length: int) -> Any:
+    """The first `counts` places of each of these Batches or Sources, in one row."""
+
+    def join(*arrays: np.ndarray) -> np.ndarray:
+        row = np.concatenate([array[:count] for array, count in zip(arrays, counts, strict=True)])
+        return np.pad(row, (0, length - len(row)))
+
+    numbered = [replace(part, segments=part.segments * n) for n, part in enumerate(parts, 1)]
+    return jax.tree.map(join, *numbered)
+
+
+def packed(singly: Rows, places: np.ndarray, seq_len: int) -> Rows:
+    """The examples of `singly`, which take so many `places`. Every epoch has the same rows."""
+    lengths = _row_lengths(places, seq_len)
+    groups = _groups(places, lengths)
+
+    def build(index: int, rng: Generator) -> Batch:
+        rows, (S, T) = [singly.build(n, rng) for n in groups[index]], places[groups[index]].T
+        row = _side_by_side([replace(row, source=None) for row in rows], T, lengths[1])
+        sources = [row.source for row in rows if row.source]
+        return replace(row, source=_side_by_side(sources, S, lengths[0]) if sources else None)
+
+    return Rows(count=len(groups), build=build)

@@ -3,19 +3,91 @@
 Everything streams, so only one record has to fit in memory. A fault is named with its place.
 """
 
+import bz2
 import csv
+import gzip
 import io
 import itertools
 import json
+import lzma
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
-from config import UserError
-from plaintrain.inputs.streams import head, unpacked
+from plaintrain.settings import UserError
+
+# --- Bytes ---
+
+
+PACKED = (".gz", ".zst", ".zstd", ".bz2", ".xz")
+
+
+class _Stream(io.RawIOBase):
+    """Up to `size` bytes of what `start` opens. It seeks only back to its start."""
+
+    def __init__(self, start: Callable[[], Any], size: int = 2**62) -> None:
+        self._start, self._size = start, size
+        self.seek(0)
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._done
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        if offset or whence:
+            raise OSError("it cannot be read while it is packed")
+        self._source, self._done = self._start(), 0
+        return 0
+
+    def readinto(self, buffer: Any) -> int:
+        block = self._source.read(min(len(buffer), self._size - self._done))
+        buffer[: len(block)] = block
+        self._done += len(block)
+        return len(block)
+
+
+def within(raw: IO[bytes], places: range) -> IO[bytes]:
+    """Those bytes of `raw`. Closing them leaves it open."""
+
+    def start() -> IO[bytes]:
+        raw.seek(places.start)
+        return raw
+
+    return io.BufferedReader(_Stream(start, len(places)), 2**16)
+
+
+def head(stream: IO[bytes], size: int = 4) -> bytes:
+    """The first bytes, which can then be read again."""
+    start = stream.read(size)
+    stream.seek(0)
+    return start
+
+
+def _unzstd(raw: IO[bytes]) -> IO[bytes]:
+    import pyarrow
+
+    return pyarrow.CompressedInputStream(within(raw, range(2**62)), "zstd")
+
+
+def unpacked(raw: IO[bytes]) -> Any:
+    """`raw` itself, unless its first bytes say that it is packed."""
+    start = head(raw, 10)
+    if start[:4] == b"\x28\xb5\x2f\xfd" or start[:4] == b"\x50\x2a\x4d\x18":  # pzstd's
+        return io.BufferedReader(_Stream(lambda: _unzstd(raw)), 2**16)
+    if start.startswith(b"BZh") and start.endswith(b"1AY&SY"):
+        return bz2.BZ2File(raw)
+    if start.startswith(b"\xfd7zXZ"):
+        return lzma.LZMAFile(raw)
+    return gzip.GzipFile(fileobj=raw) if start.startswith(b"\x1f\x8b") else raw
+
 
 LONGEST_RECORD = 100_000_000  # characters
 # A tokenizer needs hundreds of bytes for each character that it holds, so a document past this
@@ -100,7 +172,7 @@ def cut(text: str) -> list[str]:
     return [*parts, text[start:]]
 
 
-def _opening(path: Path, raw: IO[bytes]) -> str:
+def opening_text(path: Path, raw: IO[bytes]) -> str:
     """The text that a file's layout is told from."""
     file = _decoded(path, raw)
     text = file.read(_BLOCK)
@@ -113,7 +185,7 @@ def _eos_line(eos: str) -> str:
     return rf"(?m:^[^\S\n]*{re.escape(eos)}[^\S\n]*\n)"
 
 
-def _txt_document(opening: str, eos: str) -> str:
+def document_in(opening: str, eos: str) -> str:
     """What "auto" means in a file that starts so."""
     if eos and re.search(_eos_line(eos), opening.strip().removesuffix(eos)):
         return "file"
@@ -127,7 +199,7 @@ def from_txt(path: Path, raw: IO[bytes], document: str, eos: str = "") -> Iterat
         _check_text(path, line, block)
         line += block.count("\n")
         if document == "auto":
-            document = _txt_document(block, eos)
+            document = document_in(block, eos)
         marked = f"{_eos_line(eos)}|" if eos and eos in rest + block else ""
         *finished, rest = re.split(marked + _SEPARATORS[document], rest + block)
         *parts, rest = cut(rest)
@@ -280,7 +352,7 @@ def _folded(cells: Collection[str]) -> list[str]:
     return [cell.strip(' \n"\ufeff').casefold() for cell in cells]
 
 
-def _find_header(lines: Iterator[str], headers: _Headers, marks: str) -> tuple[int, str] | None:
+def find_header(lines: Iterator[str], headers: _Headers, marks: str) -> tuple[int, str] | None:
     """The number of lines above the first that is one of `headers`, and its separator."""
     for number, line in enumerate(itertools.islice(lines, _TITLE_LINES)):
         line = line[: 10 * _MOST_COLUMNS]
@@ -294,7 +366,7 @@ def from_csv(path: Path, raw: IO[bytes], *, tabs: bool, headers: _Headers = ()) 
     """The rows under the first line that is one of `headers`, else under the first of all."""
     file = _decoded(path, raw)
     first = re.sub('"[^"]*"', "", next(filter(str.strip, _lines(path, file)), "")[:_BLOCK])
-    found = _find_header(_lines(path, file), headers, "\t,;|" if tabs else ",;\t|")
+    found = find_header(_lines(path, file), headers, "\t,;|" if tabs else ",;\t|")
     titles, mark = found or (0, "\t" if tabs else max(",;\t", key=first.count))
     if tabs and mark == "\t":
         quoting = _has_quoting(path, file, titles)
@@ -335,7 +407,7 @@ def from_parquet(
             yield from ((f"{path}, row {next(rows)}", unread | row) for row in batch.to_pylist())
 
 
-def _from_arrow(path: Path, raw: IO[bytes], wanted: Collection[str]) -> Records:
+def from_arrow(path: Path, raw: IO[bytes], wanted: Collection[str]) -> Records:
     """The rows of a stream, as `save_to_disk` writes it, or of a file, which has one inside."""
     import pyarrow.ipc
 

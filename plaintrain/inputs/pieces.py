@@ -18,14 +18,14 @@ import jax
 import loky
 import tokenizers
 
-from config import Config, UserError
-from plaintrain.inputs import cache, readers, remote, token_store
+from plaintrain.hf import hub
+from plaintrain.inputs import cache, readers, token_store
 from plaintrain.inputs.encoder import Documents, Encoder
-from plaintrain.inputs.readers import Reading
-from plaintrain.inputs.spans import PART_BYTES, Span, naming_lines, of_file
+from plaintrain.inputs.readers import PART_BYTES, Reading, Span, naming_lines, spans_of
 from plaintrain.inputs.tokenizer import Tokenizer, with_control_ids
+from plaintrain.settings import Config, UserError
 from plaintrain.system import workers
-from utils import progress_bar
+from plaintrain.system.console import progress_bar
 
 _READING = 2  # It is in every store's name: raise it when the same file gives other tokens.
 _LEAST_FOR_WORKERS = 2**24  # bytes; for less, starting them takes longer than it saves
@@ -151,14 +151,14 @@ def _divide(cfg: Config, makers: Mapping[str, Callable], slots: Any, threads: in
 
 
 @contextmanager
-def _fetched(file: remote.File, content: str) -> Iterator[remote.File]:
+def _fetched(file: hub.File, content: str) -> Iterator[hub.File]:
     try:
         copy = replace(file, copy=file.fetch().absolute())
-        if cache._sha256(copy) != content:
+        if cache.sha256_of(copy) != content:
             raise cache.changed(file)
         yield copy
     finally:
-        remote.forget([file])
+        hub.forget([file])
 
 
 class _Corpus:
@@ -185,7 +185,7 @@ class _Corpus:
         makers = {self.name(spans): partial(self.store, spans) for spans in pieces}
         _divide(self._job.cfg, makers, self._workers.free, self._workers.count)
 
-    def parts_name(self, file: remote.File) -> str:
+    def parts_name(self, file: hub.File) -> str:
         return self.name([Span(file)]).replace("tokens", "parts")
 
     def spans(self, file: Any) -> list[Span]:
@@ -193,12 +193,12 @@ class _Corpus:
 
         def fetch_and_make() -> list[Any]:
             with _fetched(file, self._hashes[str(file)]) as copy:
-                spans = of_file(self._job.reading, copy)
+                spans = spans_of(self._job.reading, copy)
                 self.make([[span] for span in spans])
             return [[part and (part.start, part.stop), *rest] for _, part, *rest in spans]
 
-        if not isinstance(file, remote.File):
-            return of_file(self._job.reading, file)
+        if not isinstance(file, hub.File):
+            return spans_of(self._job.reading, file)
         parts = cache.noted(self._job.cfg, self.parts_name(file), fetch_and_make)
         return [Span(file, part and range(*part), *rest) for part, *rest in parts]
 
@@ -216,7 +216,7 @@ def _tokenise(job: Job, hashes: dict[Any, str]) -> list[Path]:
     bar = progress_bar("tokenising", sum(sizes), unit="B", unit_scale=True, leave=False)
     with bar, ExitStack() as stack:
         corpus = _Corpus(job, hashes, _Workers(job, count, stack), bar)
-        far = [file for file in hashes if isinstance(file, remote.File)]
+        far = [file for file in hashes if isinstance(file, hub.File)]
         fetchers = {corpus.parts_name(file): partial(corpus.spans, file) for file in far}
         at_once = min(max(_FETCHED_BYTES // max(*sizes, 1), 2), count + 2)
         _divide(job.cfg, fetchers, nullcontext(), at_once)

@@ -4,19 +4,18 @@ import json
 import lzma
 import re
 import zlib
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from decimal import Decimal
-from functools import partial
+from itertools import pairwise
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
-from config import UserError
-from plaintrain.inputs import parsers, streams
+from plaintrain.inputs import parsers
+from plaintrain.settings import Config, UserError
 from plaintrain.system.console import say
-from utils import progress_bar
 
 TABLES = (".jsonl", ".json", ".csv", ".tsv", ".parquet")  # with .arrow, those that have fields
 LONGEST_EXAMPLE = 10_000_000  # characters of a text that is tokenised whole, such as a source
@@ -48,7 +47,7 @@ class Reading:
 def file_format(path: Path) -> str:
     """The ending that says how to read `path`, such as ".jsonl" for "Train.JSONL.gz"."""
     name = Path(path.name.lower())
-    suffix = Path(name.stem).suffix or ".txt" if name.suffix in streams.PACKED else name.suffix
+    suffix = Path(name.stem).suffix or ".txt" if name.suffix in parsers.PACKED else name.suffix
     return _ALSO_CALLED.get(suffix, suffix)
 
 
@@ -61,58 +60,6 @@ def say_remarks(remarks: Counter[str]) -> None:
     """Each once."""
     for remark, count in remarks.items():
         say(remark.replace("{}", f"{count:,}", 1))
-
-
-# --- Several files, with a progress bar ---
-
-
-def read_documents(
-    files: Sequence[Path],
-    *,
-    field: str = "text",
-    txt_document: str = "auto",
-    label: str = "reading",
-) -> Iterator[str]:
-    """Every document of `files` that has any text."""
-    fields = {field: "--text-field"}
-    for _, _, (text,) in read_records(files, fields, txt_document=txt_document, label=label):
-        yield from parsers.cut(text)
-
-
-def read_records(
-    files: Sequence[Path],
-    fields: dict[str, str],
-    *,
-    optional: Sequence[str] = (),
-    txt_document: str = "auto",
-    label: str = "reading",
-) -> Iterator[tuple[Path, str, list[str]]]:
-    """The file, the place and the texts of every record in which none of `fields` is empty.
-
-    `fields` has for each the flag that names it, if there is one. The `optional` ones follow them.
-    """
-    wanted = {**fields, **dict.fromkeys(optional)}
-    how = Reading(fields=wanted, txt_document=txt_document)
-    for file, (place, found) in _read_files(files, partial(texts, how), label):
-        yield file, place, found
-    say_remarks(how.remarks)
-
-
-def read_objects(files: Sequence[Path], *, label: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    """The place of every record of JSON `files`, and the record as it is."""
-    return (record for _, record in _read_files(files, partial(objects, wanted=["text"]), label))
-
-
-def _read_files(files: Sequence[Path], read: Callable, label: str) -> Iterator[tuple[Path, Any]]:
-    size = sum(file.stat().st_size for file in files)
-    with progress_bar(label, size, unit="B", unit_scale=True, leave=False) as bar:
-        for file in files:
-            start = bar.n
-            with opened(file) as raw:
-                for record in read(file, raw):
-                    yield file, record
-                    if not raw.closed:
-                        bar.update(start + raw.tell() - bar.n)
 
 
 # --- One file ---
@@ -146,7 +93,7 @@ def first_fields(path: Path, headers: Sequence[Collection[str]] = ()) -> list[st
     with path.open("rb") as raw:
         try:
             if is_plain(path, raw, headers):
-                return [] if parsers._opening(path, raw).strip() else None
+                return [] if parsers.opening_text(path, raw).strip() else None
             return next((list(record) for _, record in objects(path, raw, ["text"], headers)), None)
         except Exception:
             return []
@@ -156,8 +103,8 @@ def is_plain(path: Path, raw: IO[bytes], headers: Sequence[Collection[str]]) -> 
     """Whether it is plain text. Spreadsheets save tables as .txt too, with tabs."""
     if file_format(path) != ".txt":
         return False
-    lines = (line for line in parsers._opening(path, raw).split("\n", 9)[:9] if "\t" in line)
-    return not parsers._find_header(lines, headers, "\t")
+    lines = (line for line in parsers.opening_text(path, raw).split("\n", 9)[:9] if "\t" in line)
+    return not parsers.find_header(lines, headers, "\t")
 
 
 def objects(
@@ -170,13 +117,13 @@ def objects(
     """The records of a file, or of `part` of its bytes or row groups, each with its place."""
     match kind := file_format(path):
         case ".jsonl" | ".json":
-            records = parsers.from_json(path, streams.within(raw, part) if part else raw)
+            records = parsers.from_json(path, parsers.within(raw, part) if part else raw)
         case ".csv" | ".tsv" | ".txt" if not is_plain(path, raw, headers):
             records = parsers.from_csv(path, raw, tabs=kind != ".csv", headers=headers)
         case ".parquet":
             records = parsers.from_parquet(path, raw, wanted, part)
         case ".arrow":
-            records = parsers._from_arrow(path, raw, wanted)
+            records = parsers.from_arrow(path, raw, wanted)
         case ".txt":
             raise UserError(
                 f"{path} is plain text, and the other files hold records. "
@@ -196,42 +143,42 @@ def objects(
 
 
 def texts(
-    how: Reading, path: Path, raw: IO[bytes], part: range | None = None
+    reading: Reading, path: Path, raw: IO[bytes], part: range | None = None
 ) -> Iterator[tuple[str, list[str]]]:
     """The place and the texts of every record in which no needed field is empty."""
-    if len(how.fields) == 1 and is_plain(path, raw, how.headers):
-        yield from ((str(path), [text]) for text in _plain(how, path, raw, part))
+    if len(reading.fields) == 1 and is_plain(path, raw, reading.headers):
+        yield from ((str(path), [text]) for text in _plain(reading, path, raw, part))
         return
-    needed = how.needed
-    for place, record in objects(path, raw, how.fields, how.headers, part):
-        found = [text_of(place, record, name, how) for name in how.fields]
+    needed = reading.needed
+    for place, record in objects(path, raw, reading.fields, reading.headers, part):
+        found = [text_of(place, record, name, reading) for name in reading.fields]
         limit = LONGEST_EXAMPLE if len(needed) > 1 else None
         parsers.check_size(place, max(map(len, found)), limit)
         if all(text and not text.isspace() for text in found[: len(needed)]):
             yield place, found
         else:
-            how.remarks[
+            reading.remarks[
                 f"skipped {{}} records whose {' or '.join(map(repr, needed))} is empty"
             ] += 1
 
 
-def txt_document(how: Reading, path: Path, raw: IO[bytes]) -> str:
+def txt_document(reading: Reading, path: Path, raw: IO[bytes]) -> str:
     """What a document is in this file of plain text."""
-    if how.txt_document != "auto":
-        return how.txt_document
-    document = parsers._txt_document(opening := parsers._opening(path, raw), how.eos)
+    if reading.txt_document != "auto":
+        return reading.txt_document
+    document = parsers.document_in(opening := parsers.opening_text(path, raw), reading.eos)
     lines = opening.count("\n")
     if document == "paragraph" and lines > 15 * len(re.split(parsers.BLANK_LINE, opening.strip())):
-        how.remarks[
+        reading.remarks[
             "Warning: {} text file(s) have few blank lines, and those part the documents. If each "
             "line is one, give --txt-document line."
         ] += 1
     return document
 
 
-def _plain(how: Reading, path: Path, raw: IO[bytes], part: range | None) -> Iterator[str]:
-    document = txt_document(how, path, raw)
-    return parsers.from_txt(path, streams.within(raw, part) if part else raw, document, how.eos)
+def _plain(reading: Reading, path: Path, raw: IO[bytes], part: range | None) -> Iterator[str]:
+    document = txt_document(reading, path, raw)
+    return parsers.from_txt(path, parsers.within(raw, part) if part else raw, document, reading.eos)
 
 
 # --- One record ---
@@ -254,13 +201,13 @@ def value_of(place: str, record: Any, name: str, default: Any = None) -> Any:
     return value_of(place, value_of(place, record, outer, _MISSING), inner, default)
 
 
-def text_of(place: str, record: dict[str, Any], name: str, how: Reading) -> str:
+def text_of(place: str, record: dict[str, Any], name: str, reading: Reading) -> str:
     """A field as text. A number is as it was written, and null and NaN are empty."""
-    value, flag = value_of(place, record, name, _MISSING), how.fields.get(name)
+    value, flag = value_of(place, record, name, _MISSING), reading.fields.get(name)
     if isinstance(value, str):
         return encodable(value)
     if value is _MISSING and flag is not None:
-        pairs = ", or a pair with --source-field and --target-field" * (len(how.fields) == 1)
+        pairs = ", or a pair with --source-field and --target-field" * (len(reading.fields) == 1)
         mend = f"Choose one with {flag}{pairs}" if flag else "Every record needs it"
         names = f"{list(record)!s:.500}"  # A table without a first line of names has text there.
         raise UserError(f"{place}: there is no field {name!r}, only {names}. {mend}.")
@@ -292,3 +239,87 @@ def sample_documents() -> list[str]:
     prose = (text for text in unwrapped if sum(map(str.isalpha, text)) > len(text) / 2)
     # Topics quote each other, and a repeat could land on both sides of the held-out split.
     return list(dict.fromkeys(prose))
+
+
+# --- Large files in parts that can be read apart, and give the same records as the whole ---
+
+
+PART_BYTES = 2**24  # A file of more than 256 of these has larger ones.
+# Where a range may start, for what a record or a document is. No byte-order mark may follow.
+_BOUNDS = {
+    "json": rb"\n(?=\{)",
+    "line": rb"\n(?=[^\xef])",
+    "paragraph": rb"\n[ \t\r]*\n(?=[^\xef])",
+}
+
+
+class Span(NamedTuple):
+    """A file, or `part` of its bytes or row groups."""
+
+    file: Any
+    part: range | None = None
+    txt_document: str | None = None  # what the file's start says, for a part of plain text
+    share: float = 1
+
+
+def _bounds(reading: Reading, file: Any, raw: Any) -> tuple[list[int], str | None]:
+    """Where its parts start and end, if it has any, and what a document is in plain text."""
+    size, kind = file.stat().st_size, file_format(file)
+    step = min(max(size // 256, PART_BYTES), 16 * PART_BYTES)
+    if parsers.unpacked(raw) is not raw or parsers.head(raw, 2) in (
+        b"\xff\xfe",
+        b"\xfe\xff",
+        b"\0\0",
+    ):
+        return [], None
+    if kind == ".parquet":
+        import pyarrow.parquet
+
+        groups = pyarrow.parquet.read_metadata(raw).num_row_groups
+        return [*range(0, groups, max(groups * step // size, 1)), groups], None
+    if kind in (".json", ".jsonl") and not parsers.opening_text(file, raw).lstrip().startswith("["):
+        document, pattern = None, _BOUNDS["json"]
+    elif is_plain(file, raw, reading.headers):
+        document = txt_document(reading, file, raw)
+        eos_line = rb"\n" + re.escape(reading.eos.encode() or b"\0") + rb"\r?\n(?=[^\xef])"
+        pattern = _BOUNDS.get(document, eos_line)
+    else:
+        return [], None
+    bounds = [0]
+    for start in range(step, size - step // 2, step):
+        for length in step // 256, step // 2:
+            raw.seek(start)
+            if match := re.search(pattern, raw.read(length)):
+                bounds.append(start + match.end())
+                break
+    return [*bounds, size], document
+
+
+def spans_of(reading: Reading, file: Any) -> list[Span]:
+    """Its parts. Without fields to read, it stays whole."""
+    if file.stat().st_size < 1.5 * PART_BYTES or not reading.fields:
+        return [Span(file)]
+    with opened(file) as raw:
+        bounds, document = _bounds(reading, file, raw)
+    parts = [range(*pair) for pair in pairwise(bounds)]
+    return [Span(file, part, document, len(part) / bounds[-1]) for part in parts] or [Span(file)]
+
+
+def read_spans(read: Callable, reading: Reading, spans: Sequence[Span]) -> Iterator[Any]:
+    """All that `read(reading, file, raw, part)` gives for `spans`."""
+    for file, part, document, _ in spans:
+        with opened(file) as raw:
+            yield from read(
+                replace(reading, txt_document=document or reading.txt_document), file, raw, part
+            )
+
+
+@contextmanager
+def naming_lines(read: Callable, cfg: Config, reading: Reading, span: Span) -> Iterator[None]:
+    """Only from a file's start is a fault's line known. So then `read` goes again from there."""
+    try:
+        yield
+    except UserError:
+        if span.part and span.part.start:
+            deque(read(cfg, reading, [span._replace(part=range(span.part.stop))]), maxlen=0)
+        raise

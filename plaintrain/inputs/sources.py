@@ -2,15 +2,18 @@
 
 import glob
 import re
+import shutil
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from config import Config, UserError
-from plaintrain.inputs import images, remote, streams
+from plaintrain.hf import hub
+from plaintrain.inputs import images, parsers
+from plaintrain.inputs.cache import cache_folder
 from plaintrain.inputs.readers import file_format, some
+from plaintrain.settings import Config, UserError
 from plaintrain.system.console import say
-from utils import cache_folder
 
 WIKIPEDIA = "hf://datasets/wikimedia/wikipedia/20231101.en"
 
@@ -49,8 +52,8 @@ def _spelled_out(name: str) -> str:
 
 def _on_disk(name: str) -> tuple[Path, str]:
     """A folder, and the pattern that means `name` there."""
-    if remote.is_remote(name := _spelled_out(name)):
-        return remote.download(name)
+    if hub.is_remote(name := _spelled_out(name)):
+        return hub.download_data(name)
     return Path(), str(Path(name).expanduser())
 
 
@@ -133,7 +136,7 @@ def _data_among(files: list[Any], named: list[Any]) -> list[Any]:
 
     candidates, matched = [file for file in files if not _is_about_the_data(file)], set(named)
     shards, text = of(".jsonl", ".parquet", ".arrow"), of(".txt")
-    shards += [f for f in of(".json") if f in matched or f.name.lower().endswith(streams.PACKED)]
+    shards += [f for f in of(".json") if f in matched or f.name.lower().endswith(parsers.PACKED)]
     others = of(".bin") or of(*_OFTEN_METADATA)
     return shards + text if shards or (text and 4 * size(text) >= size(others)) else others
 
@@ -178,9 +181,9 @@ def _one_config(name: str, entry: dict[Any, tuple[str, ...]]) -> dict[Any, tuple
     """A data set on the hub may have several, which often hold the same text."""
     if not name.startswith("hf://") or re.search(r"[*?\[]", name):
         return entry
-    patterns, default = remote.configs(name)
+    patterns, default = hub.configs(name)
     configs = {
-        config: [file for file in entry if any(remote.is_in(own, file) for own in paths)]
+        config: [file for file in entry if any(hub.is_in(own, file) for own in paths)]
         for config, paths in patterns.items()
     }
     for file, split in ({} if patterns else _splits(entry, _SPLITS)).items():
@@ -202,8 +205,8 @@ def _one_config(name: str, entry: dict[Any, tuple[str, ...]]) -> dict[Any, tuple
 def _entry(cfg: Config, name: str) -> dict[Any, tuple[str, ...]]:
     """The data files of one entry, each with its place."""
     found, named = list[Any](), list[Any]()
-    if remote.is_remote(name) and (found := remote.listing(name, cache_folder(cfg))):
-        named = [file for file in found if remote.matches(name, str(file))]
+    if hub.is_remote(name) and (found := hub.listing(name, cache_folder(cfg))):
+        named = [file for file in found if hub.matches(name, str(file))]
         if any(file_format(file) == ".bin" for file in _data_among(found, named)):
             found = []  # Ids are read in place.
     if not found:
@@ -265,3 +268,52 @@ def find(
     if validation and not cfg.eval_data:
         say(f"Held out, as the validation split: {some(validation)}")
     return Listing(train, validation)
+
+
+# --- The text that a full-size preset trains on when an accelerator's run has no --data ---
+
+
+class _Corpus(NamedTuple):
+    path: str
+    name: str
+    download_gb: int  # Both sizes are rough.
+    tokens_gb: int
+
+
+_PASSING_GB = 9  # of downloaded files, on the disk at once
+_EDU = "hf://datasets/HuggingFaceFW/fineweb-edu/sample"
+_WIKIPEDIA = _Corpus(WIKIPEDIA, "the English Wikipedia (CC BY-SA)", 12, 15)
+_EDU_10 = _Corpus(f"{_EDU}/10BT", "10B tokens of FineWeb-Edu (ODC-By)", 29, 32)
+_EDU_100 = _Corpus(f"{_EDU}/100BT", "100B tokens of FineWeb-Edu (ODC-By)", 290, 320)
+_BY_PRESET = {"bart_base": _WIKIPEDIA, "bart_large": _WIKIPEDIA, "gpt2_small": _EDU_10}
+_BY_PRESET |= {"bart_fast": _WIKIPEDIA, "gpt_fast": _EDU_10, "llama_1b": _EDU_10}
+_BY_PRESET |= dict.fromkeys(["llama_7b", "llama_70b", "mixtral_8x7b"], _EDU_100)
+
+
+def _room_gb(cache: Path) -> float:
+    """What is free, and the tokens that are there already, which may be the corpus's own."""
+    there = next(path for path in (cache, *cache.absolute().parents) if path.exists())
+    held = sum(file.stat().st_size for file in cache.glob("tokens-*/*.bin"))
+    return (shutil.disk_usage(there).free + held) / 1e9
+
+
+def with_default(cfg: Config, platform: str, earlier: Config | None) -> Config:
+    """`cfg` with its preset's corpus, if it is to have that. A run keeps what it had `earlier`."""
+    if cfg.data or not (corpus := _BY_PRESET.get(cfg.preset)):
+        return cfg
+    trains = platform != "cpu" and not cfg.is_idle
+    if not (earlier.data == (corpus.path,) if earlier else trains):
+        return cfg
+    cache = cache_folder(cfg)
+    if (room := _room_gb(cache)) < (needed := corpus.tokens_gb + _PASSING_GB):
+        raise UserError(
+            f"without --data, {cfg.preset} trains on {corpus.name}. That needs about {needed} GB "
+            f"of disk in {cache}, which has room for {room:,.0f}. Give a --cache-dir on a larger "
+            "disk, or other --data."
+        )
+    say(
+        f"No --data was given, so this trains on {corpus.name}: {corpus.path}\n"
+        f"Unless they are there already, it downloads about {corpus.download_gb} GB, a few files "
+        f"at a time, and keeps about {corpus.tokens_gb} GB of tokens in {cache} on each host."
+    )
+    return replace(cfg, data=(corpus.path,))

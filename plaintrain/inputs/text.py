@@ -4,13 +4,13 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 import data
-from config import Config
 from data import Corpus
-from plaintrain.inputs import parsers, pieces, readers, spans, token_store
+from plaintrain.inputs import held_out, parsers, pieces, readers
 from plaintrain.inputs.encoder import Documents, Encoder
 from plaintrain.inputs.held_out import Pool
 from plaintrain.inputs.readers import Reading
 from plaintrain.inputs.tokenizer import Tokenizer
+from plaintrain.settings import Config
 
 PAIRED = False
 SAMPLE = (
@@ -24,9 +24,9 @@ def reading(cfg: Config, eos: str) -> Reading:
     return Reading(fields={cfg.text_field: "--text-field"}, txt_document=cfg.txt_document, eos=eos)
 
 
-def records(cfg: Config, reading: Reading, parts: Sequence[spans.Span]) -> Iterator[str]:
+def records(cfg: Config, reading: Reading, parts: Sequence[readers.Span]) -> Iterator[str]:
     """Each document."""
-    for _, (text,) in spans.records(readers.texts, reading, parts):
+    for _, (text,) in readers.read_spans(readers.texts, reading, parts):
         yield from parsers.cut(text)
 
 
@@ -54,7 +54,7 @@ def describe(corpus: Corpus, rows: int) -> str:
     return f"{documents}, {len(corpus):,} tokens, {rows:,} rows"
 
 
-def notes(cfg: Config, train: Corpus, held_out: Corpus) -> list[str]:
+def notes(cfg: Config, train: Corpus, apart: Corpus) -> list[str]:
     """What the user should hear of both parts."""
     return []
 
@@ -62,4 +62,4 @@ def notes(cfg: Config, train: Corpus, held_out: Corpus) -> list[str]:
 def open(cfg: Config, found: pieces.Found, tokenizer: Tokenizer) -> Pool:
     """All of it, tokenised."""
     eos = str(tokenizer.backend.id_to_token(tokenizer.eos))
-    return token_store.pool(pieces.store(cfg, found, tokenizer, reading(cfg, eos)))
+    return held_out.of_store(pieces.store(cfg, found, tokenizer, reading(cfg, eos)))

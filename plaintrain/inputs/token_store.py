@@ -1,9 +1,11 @@
 """The token store: documents in, memory-mapped tokens out. docs/formats.md gives the layout."""
 
 import json
+import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,16 +14,91 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from data import CODE, Corpus
-from plaintrain.inputs import joined
-from plaintrain.inputs.encoder import Documents, Encoder
-from plaintrain.inputs.held_out import Pool
-from plaintrain.inputs.tokenizer import Tokenizer
+from plaintrain.inputs.encoder import Documents
+from plaintrain.settings import UserError
 from plaintrain.system import storage
+
+# --- Flat files of numbers, read in place as one array and checked a block at a time ---
+
+
+BLOCK = 2**14  # bytes that have one checksum
+_AT_ONCE = 2**16  # numbers, which make whole blocks
+
+
+class Flat(NamedTuple):
+    """Where numbers lie in a file."""
+
+    path: Path
+    dtype: str
+    length: int
+    offset: int = 0
+    sums: Path | None = None  # a file with the CRC-32 of each block
+    shift: int = 0  # added to each number
+
+
+@lru_cache(maxsize=256)  # Each map holds a file open, and a data set may have thousands.
+def _map(path: Path, offset: int, _owner: object) -> np.ndarray:
+    return np.asarray(np.memmap(path, np.uint8, "r", offset))
+
+
+def sums_of(path: Path) -> bytes:
+    """The content of a file of checksums."""
+    with path.open("rb") as file:
+        return np.array(list(map(zlib.crc32, iter(lambda: file.read(BLOCK), b""))), "<u4").tobytes()
+
+
+def damaged(folder: Path, cause: object) -> UserError:
+    """The error for a token store."""
+    return UserError(
+        f"the token store {folder} does not open ({cause}); delete it to have it made again."
+    )
+
+
+class Joined:
+    """The numbers of `files`, for an array of places to index."""
+
+    def __init__(self, files: Sequence[Flat], dtype: type) -> None:
+        self.files, self._dtype = files, dtype
+        self.starts = np.cumsum([0, *(file.length for file in files)])
+
+    def __len__(self) -> int:
+        return int(self.starts[-1])
+
+    def blocks(self) -> Iterator[np.ndarray]:
+        """All of them in order, a few at a time."""
+        for file in self.files:
+            for start in range(0, file.length, _AT_ONCE):
+                yield self._read(file, slice(start, min(start + _AT_ONCE, file.length)))
+
+    def _read(self, file: Flat, index: np.ndarray | slice) -> np.ndarray:
+        content, each = _map(file.path, file.offset, self), BLOCK // np.dtype(file.dtype).itemsize
+        if file.sums:
+            sums = _map(file.sums, 0, self).view("<u4")
+            places = np.arange(index.start, index.stop, each) if isinstance(index, slice) else index
+            for block in set((places // each).tolist()):
+                if zlib.crc32(content[block * BLOCK : (block + 1) * BLOCK].data) != sums[block]:
+                    raise damaged(file.path.parent, f"{file.path.name} fails its checksum")
+        return np.add(
+            content.view(file.dtype)[index], file.shift, dtype=self._dtype, casting="unsafe"
+        )
+
+    def __getitem__(self, index: np.ndarray) -> np.ndarray:
+        numbers = self.starts.searchsorted(index, "right") - 1
+        if len(index) and (numbers == numbers[0]).all():  # as nearly every row is
+            return self._read(self.files[numbers[0]], index - self.starts[numbers[0]])
+        values: np.ndarray = np.empty(len(index), self._dtype)
+        order = numbers.argsort(kind="stable")
+        for inside in np.split(order, 1 + np.flatnonzero(np.diff(numbers[order]))):
+            if len(inside):
+                number = numbers[inside[0]]
+                values[inside] = self._read(self.files[number], index[inside] - self.starts[number])
+        return values
+
 
 FORMAT = 1
 
 _ARRAYS = "tokens", "marks", "ends"
-_MOST_CHECKED_AT_ONCE = 2**26  # tokens; a larger corpus is checked as it is read
+MOST_CHECKED_AT_ONCE = 2**26  # tokens; a larger corpus is checked as it is read
 
 # --- Keys ---
 
@@ -43,7 +120,7 @@ def _keys(documents: Documents) -> np.ndarray:
     return keys
 
 
-def _stored(files: Sequence[joined.Flat]) -> Iterator[Documents]:
+def _stored(files: Sequence[Flat]) -> Iterator[Documents]:
     tokens, marks, ends = (np.memmap(file.path, file.dtype, "r") for file in files)
     first = start = 0
     while first < len(ends):
@@ -54,7 +131,7 @@ def _stored(files: Sequence[joined.Flat]) -> Iterator[Documents]:
         start = own[-1]
 
 
-def _key_file(files: Sequence[joined.Flat]) -> joined.Flat:
+def _key_file(files: Sequence[Flat]) -> Flat:
     """A store that was written without keys gets them now."""
     count, folder = files[-1].length, files[-1].path.parent
     path, sums = folder / "keys.bin", folder / "keys.crc"
@@ -62,10 +139,10 @@ def _key_file(files: Sequence[joined.Flat]) -> joined.Flat:
         with filelock.FileLock(folder / "keys.lock"):
             with storage.writing(path) as file:
                 file.writelines(_keys(documents).data for documents in _stored(files))
-            storage.write(sums, joined.sums_of(path))
+            storage.write(sums, sums_of(path))
     if count and not (path.exists() and path.stat().st_size == 8 * count):
-        raise joined.damaged(folder, "keys.bin has the wrong size")
-    return joined.Flat(path, "<u8", count, 0, sums)
+        raise damaged(folder, "keys.bin has the wrong size")
+    return Flat(path, "<u8", count, 0, sums)
 
 
 # --- Writing ---
@@ -76,7 +153,7 @@ def write(folder: Path, batches: Iterable[Documents], ids: int, remarks: Counter
     dtype = "<u2" if ids <= 2**16 else "<u4"
     length = count = largest = 0
     names = *_ARRAYS, "keys"
-    with storage._naming(folder), ExitStack() as stack:
+    with storage.naming(folder), ExitStack() as stack:
         files = [stack.enter_context(open(folder / f"{name}.bin", "wb")) for name in names]
         for documents in batches:
             tokens, marks, lengths = documents
@@ -88,18 +165,10 @@ def write(folder: Path, batches: Iterable[Documents], ids: int, remarks: Counter
         for file in files:
             storage.sync(file)
     for name in names:
-        storage.write(folder / f"{name}.crc", joined.sums_of(folder / f"{name}.bin"))
+        storage.write(folder / f"{name}.crc", sums_of(folder / f"{name}.bin"))
     header = {"format": FORMAT, "dtype": dtype, "tokens": length, "documents": count}
     header |= {"largest": largest, "remarks": remarks}
     storage.write(folder / "store.json", json.dumps(header))
-
-
-def write_store(
-    folder: Path, documents: Iterable[str], tokenizer: Tokenizer, *, keep_empty: bool = False
-) -> None:
-    """Tokenise `documents` into the empty `folder`, in constant memory."""
-    batches = Encoder(tokenizer).documents(documents, Counter(), marked=True, keep_empty=keep_empty)
-    write(folder, batches, tokenizer.vocab_size, Counter())
 
 
 # --- Reading ---
@@ -113,14 +182,14 @@ class Store(NamedTuple):
     ends: Any  # for each document, the place after its EOS
     remarks: Counter[str]
     largest: int | None  # id, if that is known
-    files: list[list[joined.Flat]]
+    files: list[list[Flat]]
 
-    def keys(self) -> joined.Joined:
+    def keys(self) -> Joined:
         """For each document, a hash of its content."""
-        return joined.Joined(list(map(_key_file, self.files)), np.uint64)
+        return Joined(list(map(_key_file, self.files)), np.uint64)
 
 
-def _files(folder: Path, before: int) -> tuple[list[joined.Flat], dict[str, Any]]:
+def _files(folder: Path, before: int) -> tuple[list[Flat], dict[str, Any]]:
     header = json.loads((folder / "store.json").read_text())
     if header["format"] != FORMAT:
         raise ValueError(f"it has format {header['format']}, not {FORMAT}")
@@ -131,21 +200,19 @@ def _files(folder: Path, before: int) -> tuple[list[joined.Flat], dict[str, Any]
     ):
         path, size = folder / f"{name}.bin", length * np.dtype(dtype).itemsize
         sums = path.with_suffix(".crc") if "largest" in header else None
-        if path.stat().st_size != size or (
-            sums and sums.stat().st_size != -(-size // joined.BLOCK) * 4
-        ):
+        if path.stat().st_size != size or (sums and sums.stat().st_size != -(-size // BLOCK) * 4):
             raise ValueError(f"{path.name} or its checksums have the wrong size")
-        files.append(joined.Flat(path, dtype, length, 0, sums, before * (name == "ends")))
+        files.append(Flat(path, dtype, length, 0, sums, before * (name == "ends")))
     return files, header
 
 
-def _array(files: Sequence[joined.Flat], dtype: type, at_once: bool) -> Any:
+def _array(files: Sequence[Flat], dtype: type, at_once: bool) -> Any:
     if not at_once:
-        return joined.Joined(files, dtype)
+        return Joined(files, dtype)
     for file in files:
-        if file.sums and file.sums.read_bytes() != joined.sums_of(file.path):
-            raise joined.damaged(file.path.parent, f"{file.path.name} fails its checksum")
-    return joined.Joined([file._replace(sums=None) for file in files], dtype)
+        if file.sums and file.sums.read_bytes() != sums_of(file.path):
+            raise damaged(file.path.parent, f"{file.path.name} fails its checksum")
+    return Joined([file._replace(sums=None) for file in files], dtype)
 
 
 def join(folders: Sequence[Path]) -> Store:
@@ -156,11 +223,11 @@ def join(folders: Sequence[Path]) -> Store:
             own, header = _files(folder, length)
             remarks.update(header.get("remarks", {}))
         except (OSError, ValueError, KeyError, TypeError) as error:
-            raise joined.damaged(folder, error) from error
+            raise damaged(folder, error) from error
         files.append(own)
         headers.append(header)
         length += header["tokens"]
-    at_once, dtypes = length <= _MOST_CHECKED_AT_ONCE, (np.int32, np.uint8, np.int64)
+    at_once, dtypes = length <= MOST_CHECKED_AT_ONCE, (np.int32, np.uint8, np.int64)
     tokens, marks, ends = map(_array, zip(*files, strict=True), dtypes, [at_once] * 3)
     largest = [header.get("largest") for header in headers]
     most = None if None in largest else max(map(int, filter(None, largest)), default=0)
@@ -170,13 +237,3 @@ def join(folders: Sequence[Path]) -> Store:
 def whole(store: Store) -> Corpus:
     """All its documents."""
     return Corpus(store.tokens, store.marks, np.array([[0, len(store.tokens)]]), len(store.ends))
-
-
-def open_store(folder: Path) -> Corpus:
-    """All documents of a store."""
-    return whole(join([folder]))
-
-
-def pool(store: Store) -> Pool:
-    """The same, to choose from."""
-    return Pool(whole(store), store.keys(), store.ends)

@@ -12,9 +12,9 @@ import regex
 import tokenizers
 from tokenizers import AddedToken, decoders, models, pre_tokenizers, processors, trainers
 
-from config import UserError
 from plaintrain.hf import florence, hub
 from plaintrain.inputs import parsers
+from plaintrain.settings import UserError
 from plaintrain.system import storage
 
 _FILES = ("tokenizer.json", "vocab.json", "merges.txt")
@@ -51,7 +51,7 @@ class Tokenizer:
     image: int | None = None  # what transformers has in the places of a picture
     chat_template: str | None = None
     # A decoder's tokenizer.json and its settings as they were loaded, if they may be saved so.
-    _original: tuple[str, str] | None = None
+    original: tuple[str, str] | None = None
 
     @property
     def vocab_size(self) -> int:
@@ -197,7 +197,7 @@ def load_tokenizer(name: str, *, for_decoder: bool = False) -> Tokenizer:
             tokenizer,
             bos_in_prompts=added[:1] == [tokenizer.bos] or (for_decoder and not is_kept),
             chat_template=_template(path.with_name(_TEMPLATE), declared) if for_decoder else None,
-            _original=original if is_kept else None,
+            original=original if is_kept else None,
         )
     except Exception as error:  # tokenizers raises nothing narrower.
         raise UserError(
@@ -240,7 +240,7 @@ def encode(tokenizer: Tokenizer, text: str, what: str = "the prompt") -> list[in
         raise UserError(f"the tokenizer cannot encode {what} {text!r:.60} ({error}).") from error
 
 
-def _settings(tokenizer: Tokenizer) -> dict[str, Any]:
+def settings_of(tokenizer: Tokenizer) -> dict[str, Any]:
     """The content of its tokenizer_config.json."""
     roles = _DECODER_SPELLINGS if tokenizer.for_decoder else _SPELLINGS
     settings: dict[str, Any] = {
@@ -252,8 +252,8 @@ def _settings(tokenizer: Tokenizer) -> dict[str, Any]:
     }
     if tokenizer.image is not None:
         settings["extra_special_tokens"] = {"image_token": florence.IMAGE_TOKEN}
-    if tokenizer._original:
-        declared = json.loads(tokenizer._original[1])
+    if tokenizer.original:
+        declared = json.loads(tokenizer.original[1])
         declared = {k: v for k, v in declared.items() if v is not None or k == "bos_token"}
         if declared.pop("auto_map", None):  # Its code is not copied.
             declared.pop("tokenizer_class", None)
@@ -269,8 +269,8 @@ def save_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
     """
     backend = tokenizers.Tokenizer.from_str(tokenizer.backend.to_str())
     bos, eos = ((str(backend.id_to_token(id)), id) for id in (tokenizer.bos, tokenizer.eos))
-    if tokenizer._original:
-        backend = tokenizers.Tokenizer.from_str(tokenizer._original[0])
+    if tokenizer.original:
+        backend = tokenizers.Tokenizer.from_str(tokenizer.original[0])
     elif tokenizer.for_decoder:
         backend.post_processor = processors.TemplateProcessing(
             [bos[0], "$A"], [bos[0], "$A", "$B"], special_tokens=[bos]
@@ -279,5 +279,5 @@ def save_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
         backend.post_processor = processors.RobertaProcessing(eos, bos, add_prefix_space=False)
     if tokenizer.chat_template:
         storage.write(folder / _TEMPLATE, tokenizer.chat_template)
-    storage.write(folder / _SETTINGS, json.dumps(_settings(tokenizer), indent=2))
+    storage.write(folder / _SETTINGS, json.dumps(settings_of(tokenizer), indent=2))
     storage.write(folder / "tokenizer.json", backend.to_str(pretty=True))

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 
-from config import ModelConfig
 from plaintrain.nn import long_rows, tuning
+from plaintrain.settings import ModelConfig
 
 # B batch, T length, D model width, E experts, X experts a token, A assignments (B * T * X),
 # N blocks of C of them
@@ -28,11 +28,12 @@ def param_table(cfg: ModelConfig, mlp: dict[str, Any]) -> dict[str, Any]:
 
 
 def apply(
-    w: Any, cfg: ModelConfig, mlp: Callable, x_BTD: Array, real_BT: Array, compute: Any
+    w: Any, cfg: ModelConfig, mlp: Callable, x_BTD: Array, segments_BT: Array, ring: int
 ) -> tuple[Array, Array]:
     """The experts' output, and each row's `load_balance`. `mlp` is the model's own."""
     probs_BTE, chosen_BTX = route(w["router"]["weight"], x_BTD, cfg.experts_per_token)
-    balance_B = load_balance(probs_BTE, chosen_BTX, real_BT, compute.seq)
+    balance_B = load_balance(probs_BTE, chosen_BTX, segments_BT > 0, ring)
+    mlp = partial(mlp, w, cfg)
     mixed = partial(mix, lambda x_AD, sizes_E: mlp(x_AD, partial(linear, sizes_E)))
     if not tuning.on_tpu() and chosen_BTX.size >= 16 * cfg.experts:
         mixed = partial(_mix_in_blocks, mlp)

@@ -5,9 +5,11 @@ same; only its scan over the layers is exchanged for one whose backward pass als
 optimizer. What lies outside the layers, such as a tied embedding, is updated once, at the end.
 """
 
+import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,8 +20,11 @@ from jax.sharding import Mesh
 import model
 import optim
 import utils
-from config import Config
-from model import Batch, Params
+from model import Batch
+from plaintrain import trees
+from plaintrain.perf import memory
+from plaintrain.settings import Config
+from plaintrain.trees import Params
 
 Trained = tuple[Params, Any]  # the weights and the optimizer's state
 
@@ -48,7 +53,7 @@ def _with_layer(name: str, number: Array, tree: Params, layer: Params) -> Params
     if not layer:
         return tree
     write = partial(lax.dynamic_update_slice_in_dim, start_index=number, axis=0)
-    return optim._merged(tree, {name: {"layers": jax.tree.map(write, tree[name]["layers"], layer)}})
+    return trees.merged(tree, {name: {"layers": jax.tree.map(write, tree[name]["layers"], layer)}})
 
 
 def _outside(tree: Params) -> Params:
@@ -60,29 +65,69 @@ def _outside(tree: Params) -> Params:
 # --- The step ---
 
 
-def _sum_of_squares(_: Mesh, grad: Array, partition: P) -> Array:
-    return lax.psum(jnp.vdot(grad, grad), tuple(axis for axis in partition if axis))
+class _Step(NamedTuple):
+    """What is the same for all parts of one micro-batch."""
+
+    cfg: Config
+    mesh: Mesh
+    steps: int
+    moves: Array  # whether it is the last, after which the weights move
+
+    def as_own(self, specs: Params, weights: Params) -> Params:
+        """As in train.py."""
+        return jax.tree.map(
+            lambda w, split: lax.pcast(w, utils.copy_axes(self.mesh, split), to="varying"),
+            weights,
+            utils.partitions(specs, self.mesh),
+        )
+
+    def update(self, specs: Params, part: Trained, grads: Params) -> tuple[Trained, Params]:
+        """The `part` that `specs` declares after its update, and each gradient's squared norm."""
+        splits = utils.partitions(trees.trainable(specs, specs), self.mesh)
+        optimizer = optim.make_optimizer(self.cfg.optim, specs, self.steps)
+
+        def mean(grad: Array, split: P) -> Array:
+            summed = math.prod(self.mesh.shape[axis] for axis in split if axis)
+            return lax.pmean(grad, utils.copy_axes(self.mesh, split)) / summed
+
+        def square(grad: Array, split: P) -> Array:
+            return lax.psum(jnp.vdot(grad, grad), tuple(axis for axis in split if axis))
+
+        def take(whole: Params, old: Any) -> Trained:
+            weights = trees.trainable(specs, whole)
+            updates, new = optimizer.update(grads, old, weights)
+            new["rate"] = optax.tree.where(self.moves, new["rate"], old["rate"])
+            moved = optax.tree.where(self.moves, optax.apply_updates(weights, updates), weights)
+            return trees.merged(whole, moved), new
+
+        grads = jax.tree.map(mean, grads, splits)
+        squares = jax.tree.map(square, grads, splits)
+        # With a `where` instead, the CPU compiler copies the moments of all layers.
+        return lax.cond(
+            jnp.isfinite(optax.tree.sum(squares)), take, lambda *part: part, *part
+        ), squares
 
 
-def _releasing_pass(
-    table: Params, as_own: Callable, update: Callable, trained: Trained, loss: Callable
-) -> tuple[Trained, dict[str, Array], Array]:
-    """`trained` after the gradient of `loss(params, scan)`, what that logs, and the norm."""
-    params, squares = trained[0], []
+def _releasing_pass(step: _Step, trained: Trained, loss: Callable) -> tuple[Trained, Any, Params]:
+    """`trained` after the gradient of `loss(params, scan)`, what that logs, and the norms."""
+    table, params, squares = model.param_table(step.cfg.model), trained[0], dict[str, Any]()
 
-    def scan(hook: Array, _: Any, name: str, layer: Callable, shards: Params, *inputs: Any) -> Any:
-        specs, own = table[name]["layers"], partial(as_own, table[name]["layers"])
-        numbers = jnp.arange(len(jax.tree.leaves(shards)[0]))
+    def scan(hook: Array, _: Any, __: Any, name: str, layer: Callable, *inputs: Any) -> Any:
+        specs, numbers = table[name]["layers"], jnp.arange(len(jax.tree.leaves(inputs[0])[0]))
 
-        def run(number: Array, weights: Params, x: Array, memory: Any) -> tuple[Array, Any]:
-            return layer(jax.tree.map(lambda w: w[0], weights), number, x, memory)
+        def run(number: Array, whole: Params, weights: Params, *inputs: Any) -> tuple[Array, Any]:
+            return layer(
+                jax.tree.map(lambda w: w[0], trees.merged(whole, weights)), number, *inputs
+            )
 
         def forward(x: Array, memory: Any, _: Any) -> tuple[Any, Any]:
-            def step(x: Array, number: Array) -> tuple[Array, Any]:
-                y, aux = run(number, own(_layer_of(name, number, params)), x, memory)
+            def one(x: Array, number: Array) -> tuple[Array, Any]:
+                y, aux = run(
+                    number, step.as_own(specs, _layer_of(name, number, params)), {}, x, memory
+                )
                 return y, (x, aux)
 
-            y, (inputs, aux) = lax.scan(step, x, numbers)
+            y, (inputs, aux) = lax.scan(one, x, numbers)
             return (y, aux), (inputs, memory)
 
         def backward(saved: tuple[Array, Any], cotangents: tuple[Array, Any]) -> tuple:
@@ -90,67 +135,53 @@ def _releasing_pass(
             (inputs, memory), (d_y, d_aux) = saved, cotangents
 
             # The weights are read from the carry that they are written to, so XLA works in place.
-            def step(carry: tuple, of_layer: tuple) -> tuple[tuple, Array]:
+            def one(carry: tuple, of_layer: tuple) -> tuple[tuple, Params]:
                 (whole, d_y, d_memory), (number, x, d_aux) = carry, of_layer
                 part = _each(partial(_layer_of, name, number), whole)
-                _, pull_back = jax.vjp(partial(run, number), own(part[0]), x, memory)
+                own = step.as_own(specs, part[0])
+                _, pull_back = jax.vjp(
+                    partial(run, number, own), trees.trainable(specs, own), x, memory
+                )
                 grads, d_x, more = pull_back((d_y, d_aux))
-                part, square = update(specs, part, grads)
+                part, square = step.update(specs, part, grads)
                 whole = _each(partial(_with_layer, name, number), whole, part)
                 return (whole, d_x, optax.tree.add(d_memory, more)), square
 
             carry = trained, d_y, optax.tree.zeros_like(memory)
             (trained, d_x, d_memory), each = lax.scan(
-                step, carry, (numbers, inputs, d_aux), reverse=True
+                one, carry, (numbers, inputs, d_aux), reverse=True
             )
-            squares.append(each.sum())
+            squares.update({name: {"layers": each}} if each else {})
             return d_x, d_memory, None
 
         stack = jax.custom_vjp(lambda *inputs: forward(*inputs)[0])
         stack.defvjp(forward, backward)
         # But for `hook`, autodiff would skip the backward pass where all before it is frozen.
-        return stack(*inputs, hook if optim._trained(specs, specs) else None)
-
-    def loss_of(outside: Params, hook: Array) -> tuple[Array, Any]:
-        return loss(optim._merged(params, outside), partial(scan, hook))
+        return stack(*inputs[1:], hook if trees.trainable(specs, specs) else None)
 
     specs = _outside(table)
-    outside = as_own(specs, _outside(params))
-    (grads, _), sums = jax.grad(loss_of, (0, 1), has_aux=True)(outside, 0.0)
+    outside = step.as_own(specs, _outside(params))
+
+    def loss_of(weights: Params, hook: Array) -> tuple[Array, Any]:
+        return loss(trees.merged(trees.merged(params, outside), weights), partial(scan, hook))
+
+    (grads, _), sums = jax.grad(loss_of, (0, 1), has_aux=True)(trees.trainable(specs, outside), 0.0)
     # Only now do the counters move on, so that every part has seen the same ones.
-    part, square = update(specs, _each(_outside, trained), grads)
-    return _each(optim._merged, trained, part, counts=1), sums, jnp.sqrt(sum(squares, square))
+    part, square = step.update(specs, _each(_outside, trained), grads)
+    norms = jax.tree.map(jnp.sqrt, trees.merged(squares, square))
+    return _each(trees.merged, trained, part, counts=1), sums, norms
 
 
 def update(
-    cfg: Config, mesh: Mesh, steps: int, trained: Trained, batch: Batch, key: Array, *across: Any
-) -> tuple[Trained, dict[str, Array]]:
-    """The weights and the optimizer's state after one update, and the means to log.
-
-    `across` are train.py's functions that make a weight a device's own and average its gradient.
-    """
-    (own, mean), table = across, model.param_table(cfg.model)
+    cfg: Config, mesh: Mesh, steps: int, state: Any, batch: Batch, key: Array
+) -> tuple[Any, dict[str, Array], Params]:
+    """The state after one update, the means to log, and `trees.norms` of the gradient."""
+    cfg, trained = memory.fitted(cfg, mesh, batch), (state.params, state.opt_state)
     parts, counts = cfg.optim.accum, model.count_targets(cfg.model, batch)
     placed = jax.tree.map(lambda place: place.spec, utils.shardings(trained, cfg.model, mesh))
-    inputs, checked = (placed, utils.row_sharding(mesh).spec, P()), utils._can_check(cfg, mesh)
+    inputs, checked = (placed, utils.row_sharding(mesh).spec, P()), utils.can_check(cfg, mesh)
 
-    def each(function: Callable, specs: Params, tree: Params) -> Params:
-        return jax.tree.map(partial(function, mesh), tree, utils._partitions(specs, mesh))
-
-    def update_part(moves: Array, specs: Params, part: Trained, grads: Params) -> tuple:
-        """The part that `specs` declares after its update, and its gradient's sum of squares."""
-        grads = each(mean, specs, grads)
-        squares = optax.tree.sum(each(_sum_of_squares, specs, grads))
-
-        def take(weights: Params, old: Any) -> Trained:
-            updates, new = optim.make_optimizer(cfg.optim, specs, steps).update(grads, old, weights)
-            new["rate"] = optax.tree.where(moves, new["rate"], old["rate"])
-            return optax.tree.where(moves, optax.apply_updates(weights, updates), weights), new
-
-        # With a `where` instead, the CPU compiler copies the moments of all layers.
-        return lax.cond(jnp.isfinite(squares), take, lambda *part: part, *part), squares
-
-    @jax.shard_map(mesh=mesh, in_specs=inputs, out_specs=(placed, P()), check_vma=checked)
+    @jax.shard_map(mesh=mesh, in_specs=inputs, out_specs=(placed, P(), P()), check_vma=checked)
     def on_each_device(trained: Trained, rows: tuple[Batch, Array], counts: dict) -> tuple:
         share = jnp.maximum(counts["tokens"], 1) / (mesh.size * parts)  # an average micro-batch's
 
@@ -158,21 +189,22 @@ def update(
             (batch, keys), moves = inputs
 
             def loss(params: Params, scan: Callable) -> tuple[Array, dict[str, Array]]:
-                options = {"dropout_keys": keys, "how": how._replace(scan=scan), "counts": counts}
-                total, sums = model.objective(params, cfg.model, batch, **options)
+                compute = utils.compute(cfg, mesh)._replace(scan=scan)
+                total, sums = model.objective(params, cfg.model, batch, compute, keys, counts)
                 return total / share, sums
 
-            as_own, update = partial(each, own), partial(update_part, moves)
-            trained, sums, norm = _releasing_pass(table, as_own, update, trained, loss)
-            return trained, (lax.psum(sums, mesh.axis_names), norm)
+            trained, sums, norms = _releasing_pass(_Step(cfg, mesh, steps, moves), trained, loss)
+            return trained, (lax.psum(sums, mesh.axis_names), norms)
 
         # Row r goes into micro-batch r % parts, on any number of devices.
         rows = jax.tree.map(lambda x: x.reshape(-1, parts, *x.shape[1:]).swapaxes(0, 1), rows)
-        trained, (sums, norms) = lax.scan(
-            micro_step, trained, (rows, jnp.arange(parts) == parts - 1)
-        )
-        means = model._means({name: values.sum(0) for name, values in sums.items()}, counts)
-        return trained, means | {"grad_norm": norms.mean()}
+        is_last = jnp.arange(parts) == parts - 1
+        trained, (sums, norms) = lax.scan(micro_step, trained, (rows, is_last))
+        means = model.means({name: values.sum(0) for name, values in sums.items()} | counts)
+        means["grad_norm"] = jax.vmap(optax.tree.norm)(norms).mean()
+        return trained, means, jax.tree.map(lambda each: each.mean(0), norms)
 
-    with utils.computing(cfg, mesh) as how:
-        return on_each_device(trained, (batch, jax.random.split(key, len(batch.weights))), counts)
+    with utils.matmul_precision(cfg, mesh):
+        rows = batch, jax.random.split(key, len(batch.weights))
+        (params, opt_state), means, norms = on_each_device(trained, rows, counts)
+    return replace(state, params=params, opt_state=opt_state), means, norms

@@ -22,7 +22,86 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 
-from plaintrain.nn import tiles
+# --- One tile: a block of scaled queries, (H, T, K), against one of keys, (G, S, K) ---
+
+# T queries, S keys, H query heads, G key heads, R query heads for each of those, K head width
+
+MASKED = -1e30  # Not -inf: a query may see no key at all, and its softmax would be NaN.
+
+_product = partial(jnp.einsum, preferred_element_type=jnp.float32)
+
+
+class Reach(NamedTuple):
+    """`model.visible` and `model.score`, and what the first comes to within a document."""
+
+    mask: Callable  # from whether query and key share a document, and their distance
+    in_numpy: Callable  # from the distance alone
+    score: Callable | None  # from a product, a head and a distance; None if it is the product
+    nearest: int  # No visible key is at a lower distance, so from 0 on the mask is causal.
+    farthest: int
+    is_plain: bool  # whether a query sees its whole document, or exactly the part up to itself
+
+
+class Mask(NamedTuple):
+    """Of one tile. Under a plain mask the first three say it all."""
+
+    q_segments_T: Any
+    k_segments_S: Any
+    diagonal: Any  # whether it is causal within this tile
+    visible_TS: Any = None
+    score: Callable = lambda products_HTS: products_HTS
+
+
+class Kernel(NamedTuple):
+    """A way to compute tiles."""
+
+    # From q, k, v and a mask, to the output and the scores' log-sum-exp, (H, T).
+    forward: Callable[..., tuple[Array, Array]]
+    # From those, the output and log-sum-exp over all tiles and the output's gradient,
+    # to this tile's share of the gradients of q, k and v.
+    backward: Callable[..., tuple[Array, Array, Array]]
+    multiple: Callable[[int], int] = lambda _: 1  # from a length, what to pad it to a multiple of
+
+
+def _scores(mask: Mask, products_GRTS: Array) -> Array:
+    scores_HTS = mask.score(products_GRTS.reshape(-1, *products_GRTS.shape[2:]))
+    # Twice as low, so that a masked key has no weight even beside a log-sum-exp of nothing.
+    return jnp.where(mask.visible_TS, scores_HTS.reshape(products_GRTS.shape), 2 * MASKED)
+
+
+def _grouped(x: Array, k_GSK: Array) -> Array:
+    return x.reshape(len(k_GSK), -1, *x.shape[1:])
+
+
+def _tile_forward(q_HTK: Array, k_GSK: Array, v_GSK: Array, mask: Mask) -> tuple[Array, Array]:
+    scores_GRTS = _scores(mask, _product("grtk,gsk->grts", _grouped(q_HTK, k_GSK), k_GSK))
+    best_GRT1 = scores_GRTS.max(-1, keepdims=True)
+    odds_GRTS = jnp.exp(scores_GRTS - best_GRT1)
+    total_GRT1 = odds_GRTS.sum(-1, keepdims=True)
+    out_GRTK = _product("grts,gsk->grtk", odds_GRTS.astype(v_GSK.dtype), v_GSK) / total_GRT1
+    return out_GRTK.reshape(q_HTK.shape), (best_GRT1 + jnp.log(total_GRT1)).reshape(len(q_HTK), -1)
+
+
+def _tile_backward(
+    q_HTK: Array, k_GSK: Array, v_GSK: Array, mask: Mask, *of_all_tiles: Array
+) -> tuple[Array, Array, Array]:
+    q_GRTK, out_GRTK, lse_GRT, d_out_GRTK = (_grouped(x, k_GSK) for x in (q_HTK, *of_all_tiles))
+    scores_GRTS, pull_back = jax.vjp(
+        partial(_scores, mask), _product("grtk,gsk->grts", q_GRTK, k_GSK)
+    )
+    probs_GRTS = jnp.exp(scores_GRTS - lse_GRT[..., None])
+    d_probs_GRTS = _product("grtk,gsk->grts", d_out_GRTK, v_GSK)
+    expected_GRT1 = (out_GRTK.astype(jnp.float32) * d_out_GRTK).sum(-1, keepdims=True)
+    d_scores_GRTS = pull_back(probs_GRTS * (d_probs_GRTS - expected_GRT1))[0].astype(q_HTK.dtype)
+    return (
+        _product("grts,gsk->grtk", d_scores_GRTS, k_GSK).reshape(q_HTK.shape),
+        _product("grts,grtk->gsk", d_scores_GRTS, q_GRTK),
+        _product("grts,grtk->gsk", probs_GRTS.astype(q_HTK.dtype), d_out_GRTK),
+    )
+
+
+PLAIN = Kernel(_tile_forward, _tile_backward)  # XLA's own operations, for any device
+
 
 # B batch, T a device's length, M its blocks, C tokens in a block, H heads, K head width
 
@@ -77,9 +156,9 @@ def in_chunks(function: Callable[..., Array], chunk: int, *rows: Array) -> Array
 
 
 class _Plan(NamedTuple):
-    reach: tiles.Reach
+    reach: Reach
     ring: int
-    kernel: tiles.Kernel
+    kernel: Kernel
 
 
 class _Labels(NamedTuple):
@@ -87,9 +166,10 @@ class _Labels(NamedTuple):
 
     segments_BMC: Array
     places_MC: Array  # in the whole row
+    heads_H: Array | None = None  # in the whole model
 
 
-def _needed(queries: _Labels, keys: _Labels, reach: tiles.Reach) -> Array:
+def _needed(queries: _Labels, keys: _Labels, reach: Reach) -> Array:
     """For each row, block of queries and block of keys, whether any real query may see a key."""
 
     def bounds(segments_BMC: Array) -> tuple[Array, Array]:
@@ -113,7 +193,10 @@ def _each_tile(queries: _Labels, keys: _Labels, reach: Any, visit: Callable, car
         distance_CC = queries.places_MC[i][:, None] - keys.places_MC[j]
         visible_CC = reach.mask(q_segments_C[:, None] == k_segments_C, distance_CC)
         diagonal = reach.nearest >= 0 and queries.places_MC[i, 0] == keys.places_MC[j, 0]
-        mask = tiles.Mask(q_segments_C, k_segments_C, diagonal, visible_CC)
+        mask = Mask(q_segments_C, k_segments_C, diagonal, visible_CC)
+        if reach.score and queries.heads_H is not None:
+            heads_H11 = queries.heads_H[:, None, None]
+            mask = mask._replace(score=lambda each: reach.score(each, heads_H11, distance_CC))
         return visit(carry, (row, i), (row, j), mask)
 
     return lax.fori_loop(0, needed_BMM.sum(), step, carry)
@@ -132,7 +215,7 @@ def _forward(plan: _Plan, q: Array, k: Array, v: Array, *labels: _Labels) -> tup
     def turn(_: Array, state: tuple) -> tuple:
         merged, (k, v, keys) = state
 
-        def merge(merged: tuple, i: tuple, j: tuple, mask: tiles.Mask) -> tuple:
+        def merge(merged: tuple, i: tuple, j: tuple, mask: Mask) -> tuple:
             (out, lse), (tile_out, tile_lse) = merged, plan.kernel.forward(q[i], k[j], v[j], mask)
             both = jnp.logaddexp(lse[i], tile_lse)
             old, new = jnp.exp(lse[i] - both)[..., None], jnp.exp(tile_lse - both)[..., None]
@@ -142,7 +225,7 @@ def _forward(plan: _Plan, q: Array, k: Array, v: Array, *labels: _Labels) -> tup
         coming = _pass_on((k, v, keys), plan.ring)
         return _each_tile(queries, keys, plan.reach, merge, merged), coming
 
-    nothing = jnp.zeros_like(q, jnp.float32), jnp.full_like(q[..., 0], tiles.MASKED, jnp.float32)
+    nothing = jnp.zeros_like(q, jnp.float32), jnp.full_like(q[..., 0], MASKED, jnp.float32)
     (out, lse), _ = lax.fori_loop(0, plan.ring, turn, (nothing, (k, v, keys)))
     out, lse = checkpoint_name((out.astype(q.dtype), lse), "attended")
     return out, (q, k, v, queries, keys, out, lse)
@@ -155,7 +238,7 @@ def _backward(plan: _Plan, saved: tuple, d_out: Array) -> tuple:
     def turn(_: Array, state: tuple) -> tuple:
         grads, (k, v, keys) = state
 
-        def add(grads: tuple, i: tuple, j: tuple, mask: tiles.Mask) -> tuple:
+        def add(grads: tuple, i: tuple, j: tuple, mask: Mask) -> tuple:
             more = plan.kernel.backward(q[i], k[j], v[j], mask, out[i], lse[i], d_out[i])
             parts = zip(grads, (i, j, j), more, strict=True)
             return tuple(grad.at[at].set(grad[at] + part) for grad, at, part in parts)
@@ -180,12 +263,10 @@ _attend_blocks.defvjp(_forward, _backward)
 # --- Rows in, rows out ---
 
 
-def attend(
-    reach: tiles.Reach, *arrays: Array, block: int, ring: int, kernel: tiles.Kernel = tiles.PLAIN
-) -> Array:
-    """Attention for q, k, v and the segments of queries and keys, in blocks of about `block`.
+def attend(reach: Reach, *arrays: Array, block: int, ring: int, kernel: Kernel = PLAIN) -> Array:
+    """Attention for q, k, v, the segments of queries and of keys, and the heads' numbers.
 
-    With a `ring`, this is inside a shard_map and has `own_part` of each row.
+    Blocks have about `block` places. With a `ring`, this is inside a shard_map, on `own_part`.
     """
     (B, T, H, K), pieces = arrays[0].shape, min(ring, 2)
 
@@ -204,5 +285,6 @@ def attend(
         return _Labels(cut(segments_BT.astype(jnp.int32)), cut(places_1T, "edge")[0])
 
     q, k, v = (cut(x).swapaxes(2, 3) for x in (arrays[0] * K**-0.5, *arrays[1:3]))
-    out = _attend_blocks(_Plan(reach, ring, kernel), q, k, v, *map(labels, arrays[3:]))
+    queries, keys = labels(arrays[3])._replace(heads_H=arrays[5]), labels(arrays[4])
+    out = _attend_blocks(_Plan(reach, ring, kernel), q, k, v, queries, keys)
     return out.swapaxes(2, 3).reshape(B, pieces, -1, H, K)[:, :, : T // pieces].reshape(B, T, H, K)

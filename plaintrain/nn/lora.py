@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from config import ModelConfig, UserError
+from plaintrain.settings import ModelConfig, UserError
 
 Tree = dict[str, Any]
 

@@ -15,7 +15,7 @@ from jax import Array, lax
 from jax.experimental.pallas.ops.tpu.splash_attention import splash_attention_kernel as library
 from jax.experimental.pallas.ops.tpu.splash_attention import splash_attention_mask as masks
 
-from plaintrain.nn import tiles
+from plaintrain.nn import long_rows
 
 # B batch, T query length, S key length, H query heads, G key heads, K head width
 
@@ -58,7 +58,7 @@ def _kernel(q_HTK: Any, k_GSK: Any, mask_of: Callable, **options: Any) -> Any:
     return library.make_splash_mha_single_device(mask, block_sizes=sizes, **options)
 
 
-def attend_whole(reach: tiles.Reach, *arrays: Array, interpret: bool = False) -> Array:
+def attend_whole(reach: long_rows.Reach, *arrays: Array, interpret: bool = False) -> Array:
     """Attention for q, k, v and the segments of queries and keys. `interpret` runs on a CPU."""
 
     def mask_of(shape: tuple[int, int]) -> Any:
@@ -72,7 +72,7 @@ def attend_whole(reach: tiles.Reach, *arrays: Array, interpret: bool = False) ->
 
     _, T, _, K = arrays[0].shape
     q, k, v = (padded(x).swapaxes(1, 2) for x in (arrays[0] * K**-0.5, *arrays[1:3]))
-    ids = library.SegmentIds(*(padded(x.astype(jnp.int32)) for x in arrays[3:]))
+    ids = library.SegmentIds(*(padded(x.astype(jnp.int32)) for x in arrays[3:5]))
     kernel = _kernel(q, k, mask_of, interpret=interpret, residual_checkpoint_name="attended")
     return jax.vmap(kernel)(q, k, v, ids).swapaxes(1, 2)[:, :T]
 
@@ -80,7 +80,7 @@ def attend_whole(reach: tiles.Reach, *arrays: Array, interpret: bool = False) ->
 # --- As tiles ---
 
 
-def _by_mask(function: Any, mask: tiles.Mask) -> Any:
+def _by_mask(function: Any, mask: long_rows.Mask) -> Any:
     """The kernel is built for its mask, so a causal one is a branch of its own."""
     ids = library.SegmentIds(mask.q_segments_T, mask.k_segments_S)
     if mask.diagonal is False:
@@ -89,7 +89,7 @@ def _by_mask(function: Any, mask: tiles.Mask) -> Any:
     return lax.cond(mask.diagonal, causal, full, ids)
 
 
-def _forward(interpret: bool, q: Array, k: Array, v: Array, mask: tiles.Mask) -> Any:
+def _forward(interpret: bool, q: Array, k: Array, v: Array, mask: long_rows.Mask) -> Any:
     def run(mask_of: Any, ids: Any) -> tuple[Array, Array]:
         out, (lse,) = _kernel(q, k, mask_of, interpret=interpret, save_residuals=True)(q, k, v, ids)
         return out, lse
@@ -98,7 +98,7 @@ def _forward(interpret: bool, q: Array, k: Array, v: Array, mask: tiles.Mask) ->
 
 
 def _backward(
-    interpret: bool, q: Array, k: Array, v: Array, mask: tiles.Mask, *of_all_tiles: Array
+    interpret: bool, q: Array, k: Array, v: Array, mask: long_rows.Mask, *of_all_tiles: Array
 ) -> Any:
     out, lse, d_out = of_all_tiles
 
@@ -111,6 +111,6 @@ def _backward(
     return _by_mask(run, mask)
 
 
-def as_tiles(*, interpret: bool = False) -> tiles.Kernel:
+def as_tiles(*, interpret: bool = False) -> long_rows.Kernel:
     """The kernel as long_rows.py takes it."""
-    return tiles.Kernel(partial(_forward, interpret), partial(_backward, interpret), _multiple)
+    return long_rows.Kernel(partial(_forward, interpret), partial(_backward, interpret), _multiple)

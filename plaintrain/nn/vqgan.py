@@ -19,7 +19,7 @@ import safetensors
 from jax import Array, P, lax
 from jax.sharding import Mesh, NamedSharding
 
-from config import UserError
+from plaintrain.settings import UserError
 
 # N frames, Y rows, X columns, C channels, G codes along a side, V codes in the table, E their width
 

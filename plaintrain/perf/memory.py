@@ -1,21 +1,112 @@
-"""What a device holds, what a step would take of that, and so how the step is laid out.
+"""What a step takes in arithmetic and memory, what a device has, and so how the step is laid out.
 
 The sizes are arithmetic, so that choosing compiles nothing. They err on the large side.
 """
 
 import math
 import os
+import re
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from itertools import compress
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
 
 import utils
-from config import Config, ModelConfig
 from model import Batch, param_table
-from plaintrain.perf import flops
+from plaintrain import trees
+from plaintrain.settings import Config, ModelConfig, UserError
+from plaintrain.system import hosts
+from plaintrain.trees import Params
+
+# --- The arithmetic that a model needs and that a chip can do: the two sides of `mfu` ---
+
+
+# T target length, S source length, D model width, HK all heads side by side
+
+
+class Chip(NamedTuple):
+    """What one JAX device has."""
+
+    flops: float  # a second by the data sheet, in dense bf16; in fp16 where it has no bf16
+    gib: float | None = None  # of memory, where --plan needs it; a TPU's is what a program may have
+
+
+# By JAX's device_kind; the first that matches counts. A v2, v3 or 7 chip is two devices.
+_CHIPS = {
+    r"TPU v2": Chip(23e12, 7.48),
+    r"TPU v3": Chip(61.5e12, 15.48),
+    r"TPU v4$": Chip(275e12, 30.75),
+    r"TPU v5( lite|e)": Chip(197e12, 15.75),
+    r"TPU v5p?$": Chip(459e12, 95.74),
+    r"TPU v6( lite|e)": Chip(918e12, 31.25),
+    r"TPU ?7x?$": Chip(1153.5e12, 94.75),
+    r"\bGB200\b": Chip(2500e12),
+    r"\bB200\b": Chip(2250e12),
+    r"\bH[12]00 NVL": Chip(835e12),
+    r"\bH100 PCIe": Chip(756e12),
+    r"\bH100 80GB": Chip(989e12, 79.11),
+    r"\bG?H[12]00\b": Chip(989e12),
+    r"\bA100\b": Chip(312e12),
+    r"\bL40S\b": Chip(362e12),
+    r"\bL4\b": Chip(121e12),
+    r"\bA10G\b": Chip(70e12),
+    r"\bA10\b": Chip(125e12),
+    r"\bV100S?\b": Chip(125e12),
+    r"\bT4\b": Chip(65e12),
+    r"RTX 4090$": Chip(165e12),
+    r"RTX 3090$": Chip(71e12),
+}
+
+
+def chip(device: Any) -> Chip | None:
+    """None for a CPU, and for a device that is not in the table."""
+    return next((c for kind, c in _CHIPS.items() if re.search(kind, device.device_kind)), None)
+
+
+_matrices = partial(trees.size, role="matrix")
+
+
+def _image_products(cfg: ModelConfig, table: Params) -> float:
+    products, side = 0.0, cfg.image_size
+    for stage, C in enumerate(cfg.image_widths):
+        side += 2 * cfg.image_paddings[stage] - cfg.image_kernels[stage]
+        side = side // cfg.image_strides[stage] + 1
+        keys = cfg.image_window**2 + C // cfg.image_groups[stage]
+        attention = cfg.image_depths[stage] * 2 * C * keys
+        products += side**2 * (_matrices(table[f"image_stage_{stage}"]) + attention)
+    products /= 3 if cfg.freeze_image_encoder else 1  # Then it has no backward pass.
+    return products + cfg.image_tokens * _matrices(table["image_projector"])
+
+
+def per_row(cfg: ModelConfig, row: Batch) -> float:
+    """The FLOPs to train on a full row of this shape that is one document.
+
+    Only products count, at 2 forwards and 4 backwards for each multiplication. What is computed
+    twice to save memory does not, nor do experts that a token does not go to, or the masked half
+    of causal attention. Under LoRA there are only 2 backwards.
+    """
+    T, D, HK = row.tokens.shape[-1], cfg.width, cfg.heads * cfg.head_size
+    table = param_table(replace(cfg, experts=cfg.experts and cfg.experts_per_token))
+    keys = min(T, 2 * cfg.window or T)
+    decoder = table["decoder"]["layers"]
+    products = T * (_matrices(decoder) + cfg.decoder_layers * keys * HK + cfg.vocab_size * D)
+    if row.source is not None:
+        S = row.source.tokens.shape[-1]
+        products += S * (_matrices(table["encoder"]) + cfg.encoder_layers * 2 * S * HK)
+        products += cfg.decoder_layers * 2 * T * S * HK
+        # Cross-attention's keys and values are made of the source.
+        products += (S - T) * _matrices({name: decoder["cross_attention"][name] for name in "kv"})
+    if cfg.image_size:
+        products += _image_products(cfg, table)
+    return (4 if cfg.lora_rank else 6) * products
+
 
 _MOST_UNROLLED = 32  # layers; the time to compile grows with them
 _FILLED = 0.85  # of the memory, at most; the rest is for what the arithmetic misses
@@ -36,11 +127,11 @@ def capacity(mesh: Mesh) -> float | None:
     """The bytes that a step may have on each device, if that is known."""
     device = mesh.devices.flat[0]
     if device.platform == "cpu":
-        return utils.host_bytes() * jax.process_count() / mesh.size
+        return hosts.host_bytes() * jax.process_count() / mesh.size
     if device.platform == jax.default_backend():  # and not a stand-in of --plan
         return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
-    chip, share = flops.chip(device), card_share() if device.platform == "gpu" else 1
-    return chip.gib * 2**30 * share if chip and chip.gib else None
+    known, share = chip(device), card_share() if device.platform == "gpu" else 1
+    return known.gib * 2**30 * share if known and known.gib else None
 
 
 # --- What a step takes ---
@@ -51,18 +142,12 @@ def itemsize(cfg: Config, mesh: Mesh) -> int:
     return 4 if "32" in utils.precision(cfg, mesh) else 2
 
 
-def _numbers(table: Any, **wanted: Any) -> int:
-    """In those parameters of `table` whose specs have the `wanted` values."""
-    specs = (s for s in jax.tree.leaves(table) if wanted.items() <= vars(s).items())
-    return sum(math.prod(spec.shape) for spec in specs)
-
-
 def state_bytes(cfg: Config, mesh: Mesh) -> float:
     """Of the weights and the optimizer's state on a device, if all of them are split."""
     table, moments = param_table(cfg.model), {"adamw": 2, "lion": 1, "muon": 1}
     weights = sum(math.prod(s.shape) * np.dtype(s.dtype).itemsize for s in jax.tree.leaves(table))
-    optimizer = 4 * moments.get(cfg.optim.name, 0) * _numbers(table, frozen=False)
-    return (weights + optimizer) / (utils.fsdp_size(mesh) * utils._tensor_size(mesh))
+    optimizer = 4 * moments.get(cfg.optim.name, 0) * trees.size(table, frozen=False)
+    return (weights + optimizer) / (utils.fsdp_size(mesh) * utils.tensor_size(mesh))
 
 
 def _stacks(net: ModelConfig, batch: Batch, ring: int) -> dict[str, tuple[int, float]]:
@@ -82,14 +167,14 @@ def _stacks(net: ModelConfig, batch: Batch, ring: int) -> dict[str, tuple[int, f
 def _activations(cfg: Config, mesh: Mesh, batch: Batch) -> float:
     """The bytes that all layers store for the backward pass, and those of the layer at work."""
     net, table, size = cfg.model, param_table(cfg.model), itemsize(cfg, mesh)
-    rows = batch.tokens.shape[0] / utils._row_groups(mesh) / cfg.micro_batches
+    rows = batch.tokens.shape[0] / utils.row_groups(mesh) / cfg.micro_batches
     stacks, stored, at_work = _stacks(net, batch, utils.ring_size(mesh)), 0.0, 0.0
     for name, (width, length) in stacks.items():
         leaves = jax.tree.leaves_with_path(table[name]["layers"])
         matrices = [s for path, s in leaves if s.role == "matrix" and path[-1].key == "weight"]
         uses = 1.5 * net.experts_per_token  # Experts' tokens may be padded by half.
         outputs = sum(s.shape[-1] * (uses if "E" in s.axes else 1) for s in matrices)
-        light = outputs / utils._tensor_size(mesh) + 3 * width  # numbers for each token
+        light = outputs / utils.tensor_size(mesh) + 3 * width  # numbers for each token
         kept = {"none": 1.7 * light, "light": (1.2 if net.unroll else 1) * light}.get(
             net.remat, width
         )
@@ -106,15 +191,15 @@ def _activations(cfg: Config, mesh: Mesh, batch: Batch) -> float:
 def needed(cfg: Config, mesh: Mesh, batch: Batch) -> float:
     """The bytes of a step on a device, in a layout that is settled. `batch` may be only shapes."""
     net, table, size = cfg.model, param_table(cfg.model), itemsize(cfg, mesh)
-    fsdp, tensor = utils.fsdp_size(mesh), utils._tensor_size(mesh)
-    gradients = 4 * _numbers(table, frozen=False) * min(cfg.accum, 2) / (fsdp * tensor)
+    fsdp, tensor = utils.fsdp_size(mesh), utils.tensor_size(mesh)
+    gradients = 4 * trees.size(table, frozen=False) * min(cfg.accum, 2) / (fsdp * tensor)
     if cfg.gradient_release:
         gradients /= net.decoder_layers
     # The compiler may cast all weights at once.
-    copies = 2 * _numbers(table, dtype="float32") / (fsdp * tensor) * (size == 2)
+    copies = 2 * trees.size(table, dtype="float32") / (fsdp * tensor) * (size == 2)
     if fsdp > 1:  # The tables and two layers are gathered, and have whole gradients.
-        layer = _numbers(table["decoder"]["layers"]) / net.decoder_layers / tensor
-        copies += (4 + size) * (_numbers(table, role="embedding") + 2 * layer)
+        layer = trees.size(table["decoder"]["layers"]) / net.decoder_layers / tensor
+        copies += (4 + size) * (trees.size(table, role="embedding") + 2 * layer)
     logits = _LOGIT * net.loss_chunk * net.vocab_size
     return state_bytes(cfg, mesh) + gradients + copies + _activations(cfg, mesh, batch) + logits
 
@@ -162,3 +247,121 @@ def fitted(cfg: Config, mesh: Mesh, batch: Batch) -> Config:
             if needed(tried, mesh, batch) <= _FILLED * room:
                 return tried
     return tried
+
+
+# --- What to say when a step does not fit: the same for --plan and for a real run ---
+
+
+_UNITS = {"K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
+
+
+def bytes_needed(error: BaseException | None) -> float | None:
+    """What the TPU compiler says that the step would have taken, the state included."""
+    used = re.search(r"(?:Used |temporaries \()([\d.]+)([KMGT])(?: of \S+ hbm|\))", str(error))
+    return float(used[1]) * _UNITS[used[2]] if used else None
+
+
+def bytes_a_device(shapes: Any) -> int:
+    """Of a tree of arrays or shapes that have shardings."""
+    leaves = jax.tree.leaves(shapes)
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
+
+
+def _for_the_state(cfg: Config, mesh: Mesh) -> list[str]:
+    rings, shards = utils.row_groups(mesh), utils.fsdp_size(mesh)
+    mends = {
+        f"--mesh.fsdp {rings}: the weights, gradients and optimizer state split {rings} ways": (
+            shards < rings
+        ),
+        "more devices, with --mesh.fsdp 0": shards == rings,
+        "--gradient-release --optim.clip-norm 0: one layer's gradient at a time": (
+            not cfg.gradient_release and utils.precision(cfg, mesh) != "fp16" and cfg.accum == 1
+        ),
+        "--optim.name adafactor: hardly any optimizer state, but another result": (
+            cfg.optim.name not in ("adafactor", "sgd_agc")
+        ),
+    }
+    return [mend for mend, applies in mends.items() if applies]
+
+
+def _for_activations(cfg: Config, mesh: Mesh, rows: int) -> list[str]:
+    ring, parts = utils.ring_size(mesh), cfg.micro_batches
+    rings = utils.row_groups(mesh)
+    each = rows // rings // parts  # rows that a device has at once
+    factor = next((n for n in range(2, each + 1) if each % n == 0), 0)
+    flag = "--optim.accum" if cfg.gradient_release else "--accum"
+    mends = {
+        f"{flag} {parts * factor}: {each // max(factor, 1)} rows at a time instead of {each}": (
+            factor > 0
+        ),
+        "--model.remat full: only each layer's input is stored": cfg.model.remat != "full",
+        f"--mesh.seq {2 * ring}: each row split over {2 * ring} devices": (
+            each == 1 and not cfg.model.encoder_layers and rings % 2 == 0
+        ),
+        "--precision bf16: activations of half the size": (
+            utils.precision(cfg, mesh) in ("fp32", "tf32")
+        ),
+        "XLA_PYTHON_CLIENT_MEM_FRACTION=0.92 in the environment: JAX takes only 75% of a card": (
+            mesh.devices.flat[0].platform == "gpu" and card_share() == 0.75
+        ),
+        "a lower --batch-size or --seq-len" if each > 1 else "a lower --seq-len": True,
+    }
+    return [mend for mend, applies in mends.items() if applies]
+
+
+def _advice(cfg: Config, mesh: Mesh, rows: int, size: str, held: float, state_first: bool) -> str:
+    """One message, with the settings that would help: first those for the larger part."""
+    mends = [_for_activations(cfg, mesh, rows), _for_the_state(cfg, mesh)]
+    return (
+        f"the step does not fit the memory of a {mesh.devices.flat[0].device_kind} ({size}). The "
+        f"state alone takes {held / 2**30:,.1f} GiB. These would help:"
+        + "".join(f"\n  {mend}" for part in mends[:: -1 if state_first else 1] for mend in part)
+    )
+
+
+class OutOfMemory(UserError):
+    """The step does not fit. Its cause, if it has one, is what JAX raised."""
+
+
+def too_large(cfg: Config, mesh: Mesh, rows: int, state: Any, needed: float | str) -> OutOfMemory:
+    """The error for a step that takes `needed` bytes, or of which JAX has said only that text."""
+    held, room = bytes_a_device(state), capacity(mesh) or math.inf
+    size = needed if isinstance(needed, str) else f"it needs {needed / 2**30:.1f} GiB"
+    state_first = held + bytes_a_device(state.params) > room / 2  # with the gradient
+    return OutOfMemory(_advice(cfg, mesh, rows, size, held, state_first))
+
+
+@contextmanager
+def on_memory(cfg: Config, mesh: Mesh, rows: int, state: Any) -> Iterator[None]:
+    """Inside, running out of memory gets advice, for a batch of `rows` and `state`'s shapes."""
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        if not re.search("RESOURCE_EXHAUSTED|Out of memory allocating", str(error)):
+            raise
+        needed = bytes_needed(error) or str(error).splitlines()[0][:200]
+        raise too_large(cfg, mesh, rows, state, needed) from error
+
+
+def refuse_the_hopeless(cfg: Config, mesh: Mesh, rows: int, length: int) -> None:
+    """Raise if even a lower bound on the memory is too much, for a batch of `rows` by `length`."""
+    if 20 * rows * length / jax.process_count() > hosts.host_bytes():
+        raise OutOfMemory("one batch is larger than the memory; lower --batch-size or --seq-len.")
+    net, held, room = cfg.model, state_bytes(cfg, mesh), capacity(mesh) or math.inf
+    stores_products = net.remat in ("none", "light") and not cfg.gradient_release
+    vectors = net.decoder_layers * (4 if stores_products and length <= net.mlp_chunk else 1)
+    tokens, size = rows * length / (mesh.size * cfg.micro_batches), itemsize(cfg, mesh)
+    activations = tokens * (1 if cfg.steps == 0 else vectors) * net.width * size
+    if held + activations > room:
+        needs = f"it needs over {(held + activations) / 2**30:,.1f} GiB, of {room / 2**30:,.1f}"
+        raise OutOfMemory(_advice(cfg, mesh, rows, needs, held, held > activations))
+
+
+def wait_for(arrays: Any) -> None:
+    """When a CPU's program runs out of memory, one result says so and the others never come."""
+    waiting = jax.tree.leaves(arrays)
+    while waiting:
+        time.sleep(0.01)
+        ready = [x.is_ready() for x in waiting]
+        jax.block_until_ready(list(compress(waiting, ready)))
+        waiting = [x for x, is_ready in zip(waiting, ready, strict=True) if not is_ready]

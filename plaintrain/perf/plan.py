@@ -1,24 +1,263 @@
-"""--plan: the training step through a TPU's or an H100's real compiler, from shapes alone."""
+"""--plan: the training step through a TPU's or an H100's real compiler, from shapes alone.
+
+An H100 kernel's floor is the longer of its products and its memory traffic, and a launch. It knows
+nothing of tiling, the L2 cache, overlap or the links between cards, and is no measured time.
+"""
 
 import importlib.util
+import math
 import os
 import re
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
+from unittest import mock
 
 import jax
 import numpy as np
+from jax._src.cudnn import fused_attention_stablehlo as cudnn
+from jax.experimental.topologies import get_topology_desc
 from jax.sharding import Mesh
 
 import data
 import utils
-from config import Config, UserError
 from model import Batch
-from plaintrain.perf import advice, flops, h100, hlo, memory
-from plaintrain.runs import setup, summary
+from plaintrain.perf import memory
+from plaintrain.runs import reporter, setup
+from plaintrain.settings import Config, UserError
 from plaintrain.system.console import say
+
+# --- What a compiled step does, read from its text ---
+
+
+_COLLECTIVES = ("all-gather", "all-reduce", "reduce-scatter", "collective-permute", "all-to-all")
+_INSTRUCTION = re.compile(r"\s*(?:ROOT )?%(\S+) = (.*?) ([a-z][a-z0-9-]*)\(([^)]*)")
+_CALLED = re.compile(
+    r"(?:calls|body|true_computation|false_computation)=%([\w.-]+)|branch_computations=\{(.*?)\}"
+)
+
+
+class Operation(NamedTuple):
+    """One instruction of the step."""
+
+    name: str
+    result: str  # its shape
+    kind: str
+    inputs: list[str]  # names
+    line: str
+    caller: str  # the name of the computation that it is in
+    times: int = 1  # how often a step runs it
+
+    @property
+    def cycles(self) -> int:
+        """Over all times. The compiler gives none for kernels, collectives, gathers or scatters."""
+        estimate = re.search(r'"estimated_cycles":"(\d+)"', self.line)
+        return int(estimate[1]) * self.times if estimate else 0
+
+    @property
+    def called(self) -> list[str]:
+        """The computations inside a fusion, a loop or a choice."""
+        return re.findall(r"[\w.-]+", " ".join(map("".join, _CALLED.findall(self.line))))
+
+
+Program = dict[str, dict[str, Operation]]  # by computation, of which one is "entry", and by name
+
+
+def parse(text: str) -> Program:
+    """The instructions of a compiled step's `as_text()`."""
+    program: Program = {}
+    for entry, name, body in re.findall(r"(?ms)^(ENTRY )?%([\w.-]+) [^\n]*\{\n(.*?)\n\}$", text):
+        found = program["entry" if entry else name] = {}
+        for line in re.split(r"\n(?=  (?:ROOT )?%)", body):  # A kernel's has line breaks in it.
+            if m := _INSTRUCTION.match(line):
+                inputs = re.findall(r"%([\w.-]+)", m[4])
+                found[m[1]] = Operation(m[1], m[2], m[3], inputs, line, name)
+    return program
+
+
+def trips(program: Program, op: Operation) -> int:
+    """How often `op` runs what it calls. A loop whose trips follow from the data counts once."""
+    if known := re.search(r'known_trip_count":\{"n":"(\d+)', op.line):
+        return int(known[1])
+    if not (loop := re.search(r"condition=%([\w.-]+)", op.line)):
+        return 1
+    # A scan counts from 0 up to the one constant in its condition.
+    condition = "\n".join(each.line for each in program[loop[1]].values())
+    limits = re.findall(r"= s32\[\]\S* constant\((\d+)\)", condition)
+    return int(limits[0]) if len(limits) == 1 else 1
+
+
+def operations(text: str) -> Iterator[Operation]:
+    """Every instruction, through loops, branches and fusions."""
+    program = parse(text)
+
+    def inside(name: str, times: int) -> Iterator[Operation]:
+        for op in program[name].values():
+            yield op._replace(times=times)
+            for called in op.called:
+                yield from inside(called, times * trips(program, op))
+
+    return inside("entry", 1)
+
+
+def arrays_in(shape: str) -> list[tuple[float, list[int]]]:
+    """For each array of `shape`, the bytes of a number and the lengths of its axes."""
+    found = re.findall(r"(?:pred|(?:bf|[fsu])(\d+)\w*)\[([\d,]*)\]", shape)
+    return [(int(bits or 8) / 8, [*map(int, re.findall(r"\d+", axes))]) for bits, axes in found]
+
+
+def shape_bytes(shape: str) -> float:
+    """In bytes."""
+    return sum(width * math.prod(axes) for width, axes in arrays_in(shape))
+
+
+def collectives(text: str) -> dict[str, tuple[int, int]]:
+    """For each kind, how many a step has, and the bytes of their results on one device."""
+    counts, sizes, seen = Counter[str](), Counter[str](), set()
+    for op in operations(text):
+        kind = op.kind.removesuffix("-done")  # Its "-start" has the operands in its shape too.
+        if kind not in _COLLECTIVES:
+            continue
+        # One that overlaps with other work is written out in each fusion that it runs beside.
+        if chain := re.search(r'chain_id="(\d+)"', op.line):
+            if chain[1] in seen:
+                continue
+            seen.add(chain[1])
+        if op.caller.startswith("all-reduce-scatter"):  # How the TPU compiler spells one.
+            kind = "reduce-scatter"
+        counts[kind] += op.times
+        sizes[kind] += op.times * int(shape_bytes(op.result))
+    return {kind: (counts[kind], sizes[kind]) for kind in _COLLECTIVES if kind in counts}
+
+
+# --- An H100 without one ---
+
+
+_PRODUCTS, _ATTENTION, _BYTES = 750e12, 400e12, 3e12  # a second, as the best kernels reach them
+_LAUNCH = 2e-6
+_FREE = "parameter constant tuple get-tuple-element bitcast after-all partition-id opt-barrier"
+_SLICES, _UPDATES = ("slice", "dynamic-slice", "gather"), {"dynamic-update-slice": 1, "scatter": 2}
+_CARD = """gpu_device_info {
+  name: "NVIDIA H100 80GB HBM3" device_memory_size: 84942979072 memory_bandwidth: 3352320000000
+  cuda_compute_capability { major: 9 feature_extension: ACCELERATED_FEATURES }
+  core_count: 132 fpus_per_core: 128 clock_rate_ghz: 1.98 l2_cache_size: 52428800
+  threads_per_warp: 32 threads_per_block_limit: 1024 threads_per_core_limit: 2048
+  shared_memory_per_block: 49152 shared_memory_per_block_optin: 232448
+  shared_memory_per_core: 233472 registers_per_core_limit: 65536 registers_per_block_limit: 65536
+  block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
+  driver_version: "13.0.0" runtime_version: "13.0.0" dnn_version: "9.19.0" }
+platform_name: "CUDA" device_description_str: "NVIDIA H100 80GB HBM3"
+dnn_version_info { major: 9 minor: 19 }"""
+
+
+@contextmanager
+def _h100s(count: int) -> Iterator[list[Any]]:
+    """So many cards, which compile and cannot run."""
+    os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"  # It would log that a step is too large; we say so.
+    names = cudnn._custom_name_maps
+    if jax.__version_info__ >= (0, 12):  # Its compiler would have cuDNN itself build attention.
+        names = {key: f"planned{name}" for key, name in names.items()}
+        os.environ["XLA_FLAGS"] = f"{os.getenv('XLA_FLAGS', '')} --xla_gpu_mock_custom_calls=true"
+    try:
+        cards = get_topology_desc(platform="cuda", target_config=_CARD, topology=f"1x1x{count}")
+    except (RuntimeError, NotImplementedError) as error:
+        cause = str(error).splitlines()[0][:200]
+        mend = 'needs NVIDIA\'s compiler, on Linux: pip install "jax[cuda13]"'
+        raise UserError(f"--plan h100:{count} {mend} ({cause}).") from error
+    with mock.patch.multiple(  # JAX would ask this machine for its card and its cuDNN.
+        cudnn,
+        _custom_name_maps=names,
+        check_cudnn_version=lambda: 91900,
+        check_compute_capability=lambda least: float(least) <= 9,
+        is_cuda_compute_capability_equal=lambda capability: capability == "9.0",
+    ):
+        yield list(cards.devices)
+
+
+class Kernel(NamedTuple):
+    """One launch, or one in each trip of a loop."""
+
+    seconds: float  # over all trips
+    part: str  # "products", "attention" or "the rest"
+    op: Operation
+
+
+def _product(ops: dict[str, Operation], op: Operation) -> float:
+    """Seconds of arithmetic. Float32 takes twice as long."""
+    width, left = arrays_in(ops[op.inputs[0]].result)[0]
+    axes = re.findall(r'lhs_contracting_dim\w+"?[=:] ?[{\[](.*?)[}\]]', op.line)[0]
+    summed = math.prod(left[int(axis)] for axis in re.findall(r"\d+", axes))
+    return 2 * math.prod(arrays_in(op.result)[0][1]) * summed * (1 + (width == 4)) / _PRODUCTS
+
+
+def _attention(ops: dict[str, Operation], op: Operation) -> float:
+    """Seconds for two products forwards or five backwards, of which a causal mask skips half."""
+    q_BTHK, k_BSGK = (arrays_in(ops[name].result)[0][1] for name in op.inputs[:2])
+    products = (5 if "Backward" in op.line else 2) / (2 if "CAUSAL" in op.line else 1)
+    return 2 * products * math.prod(q_BTHK) * k_BSGK[1] / _ATTENTION
+
+
+def _read(fusion: dict[str, Operation], op: Operation) -> float:
+    """The bytes that `fusion` reads of `op`: only slices, if nothing else uses it."""
+
+    def taken(user: Operation) -> float:
+        if user.kind == "bitcast":
+            return _read(fusion, user)
+        if user.inputs[0] == op.name and user.kind in (*_SLICES, *_UPDATES):
+            return shape_bytes(user.result) * (user.kind in _SLICES)
+        return shape_bytes(op.result)
+
+    each = [taken(user) for user in fusion.values() if op.name in user.inputs]
+    return min(shape_bytes(op.result), sum(each or [math.inf]))
+
+
+def _traffic(fusion: dict[str, Operation]) -> float:
+    """The bytes that it reads and writes. An update in place writes only what it changes."""
+    ops = list(fusion.values())
+    moved = shape_bytes(ops[-1].result) + sum(
+        _read(fusion, x) for x in ops if x.kind == "parameter"
+    )
+    for op in (op for op in ops if op.kind in _UPDATES):
+        moved += shape_bytes(fusion[op.inputs[_UPDATES[op.kind]]].result) - shape_bytes(op.result)
+    return moved
+
+
+def _kernel(program: Program, ops: dict, op: Operation, times: int) -> Kernel:
+    written = shape_bytes(re.sub(r"[su]8\[\d+\]", "", op.result))  # without a library's scratch
+    moved = written + sum(shape_bytes(ops[name].result) for name in op.inputs)
+    part, work = "the rest", 0.0
+    if op.kind in ("fusion", "fusion-start"):
+        moved = _traffic(fusion := program[op.called[0]])
+        if dots := [_product(fusion, each) for each in fusion.values() if each.kind == "dot"]:
+            part, work = "products", sum(dots)
+    elif "__cublas" in op.line:
+        part, work = "products", _product(ops, op)
+    elif "fmha" in op.line:
+        part, work = "attention", _attention(ops, op)
+    return Kernel(times * (max(work, moved / _BYTES) + _LAUNCH), part, op)
+
+
+def kernels(program: Program, name: str = "entry", times: int = 1) -> Iterator[Kernel]:
+    """Those of a step, through its loops and the slowest branch of each choice."""
+    for op in program[name].values():
+        if op.kind in ("while", "conditional"):
+            each = [[*kernels(program, way, times * trips(program, op))] for way in op.called]
+            yield from max(each, key=lambda way: sum(kernel.seconds for kernel in way))
+        elif '"dynamic_slice_fusion"' in op.line:  # A library's call on a slice, not on a copy.
+            yield from (k for k in kernels(program, op.called[0], times) if k.part != "the rest")
+        elif op.kind not in _FREE.split() and not op.kind.endswith("-done"):
+            yield _kernel(program, program[name], op, times)
+
+
+def h100_floor(text: str) -> dict[str, float]:
+    """The least seconds of a step's "products", of its "attention" and of "the rest"."""
+    seconds = dict.fromkeys(["products", "attention", "the rest"], 0.0)
+    for kernel in kernels(parse(text)):
+        seconds[kernel.part] += kernel.seconds
+    return seconds
+
 
 _GIB = 2**30
 _EXAMPLES = "give one such as v5e:2x4, v6e:4x4, v4:2x2x1, v5p:4x4x4 or h100:8"
@@ -31,7 +270,7 @@ def _stand_ins(target: str) -> AbstractContextManager[list[Any]]:
         raise UserError(f"--plan {target!r} is not a TPU slice or a number of H100s; {_EXAMPLES}.")
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_enable_compilation_cache", False)  # Stand-ins cannot load from it.
-    return h100.stand_ins(int(cards[1])) if cards else nullcontext(_tpu_slice(target))
+    return _h100s(int(cards[1])) if cards else nullcontext(_tpu_slice(target))
 
 
 def _tpu_slice(topology: str) -> list[Any]:
@@ -81,7 +320,7 @@ def batch_shapes(cfg: Config, mesh: Mesh, rows: int) -> Batch:
 
 
 def _print_memory(peak: float, state_shapes: Any, mesh: Mesh) -> None:
-    room, state = memory.capacity(mesh), advice.bytes_a_device(state_shapes)
+    room, state = memory.capacity(mesh), memory.bytes_a_device(state_shapes)
     say(f"peak memory: {peak / _GIB:.2f} GiB")
     if room:
         say(f"  capacity: {room / _GIB:.4g} GiB a device, so {peak / room:.0%} of it")
@@ -91,33 +330,33 @@ def _print_memory(peak: float, state_shapes: Any, mesh: Mesh) -> None:
 
 def _print_work(cfg: Config, mesh: Mesh, batch: Batch, text: str) -> None:
     (rows, length), device = batch.tokens.shape, mesh.devices.flat[0]
-    work = rows * flops.per_row(cfg.model, batch)
+    work = rows * memory.per_row(cfg.model, batch)
     say(f"model FLOPs: {work:.3g} a step")
-    if chip := flops.chip(device):
+    if chip := memory.chip(device):
         seconds = work / (chip.flops * mesh.size)
         say(f"least step time: {seconds:.3g} s, or {rows * length / seconds:,.0f} tokens/s")
     if device.platform == "gpu":
-        floor = sum((parts := h100.floor(text)).values())
+        floor = sum((parts := h100_floor(text)).values())
         speed = f"at most {rows * length / floor:,.0f} tokens/s"
         say(f"floor: {1000 * floor:,.1f} ms, or {speed}; a bound from the kernels, not a timing")
         for part, seconds in parts.items():
             say(f"  {part}: {1000 * seconds:,.1f} ms")
     else:
-        cycles = sum(op.cycles for op in hlo.operations(text))
+        cycles = sum(op.cycles for op in operations(text))
         say(f"estimated cycles: {cycles / 1e6:,.1f}M, without attention kernels and collectives")
-    collectives = hlo.collectives(text)
-    say("collectives: " + ("in a step, with their results on a device" if collectives else "none"))
-    for kind, (count, size) in collectives.items():
+    each = collectives(text)
+    say("collectives: " + ("in a step, with their results on a device" if each else "none"))
+    for kind, (count, size) in each.items():
         say(f"  {kind}: {count:,}, {size / _GIB:,.2f} GiB")
 
 
 def _compiled(cfg: Config, mesh: Mesh, rows: int, state: Any, lowered: Any) -> Any:
     """Print the step's memory, and fail with advice if that is too much."""
     try:
-        with advice.on_memory(cfg, mesh, rows, state):
+        with memory.on_memory(cfg, mesh, rows, state):
             compiled = lowered.compile()
-    except advice.OutOfMemory as error:
-        if needed := advice.bytes_needed(error.__cause__):
+    except memory.OutOfMemory as error:
+        if needed := memory.bytes_needed(error.__cause__):
             _print_memory(needed, state, mesh)
         raise
     sizes = compiled.memory_analysis()
@@ -126,17 +365,18 @@ def _compiled(cfg: Config, mesh: Mesh, rows: int, state: Any, lowered: Any) -> A
         peak = sizes.argument_size_in_bytes + sizes.temp_size_in_bytes
     _print_memory(peak, state, mesh)
     if mesh.devices.flat[0].platform == "gpu" and peak > (memory.capacity(mesh) or peak):
-        raise advice.too_large(cfg, mesh, rows, state, peak)  # Only a TPU's compiler says so.
+        raise memory.too_large(cfg, mesh, rows, state, peak)  # Only a TPU's compiler says so.
     return compiled
 
 
-def show(cfg: Config, make_step: Callable[..., Any], state_shapes: Callable[..., Any]) -> None:
+def show(cfg: Config, init_state: Callable, make_step: Callable) -> None:
     """Print what the step that these two of train.py's functions give would take on `cfg.plan`."""
     with _stand_ins(str(cfg.plan).lower()) as devices:
         mesh = utils.make_mesh(devices, **vars(cfg.mesh))
-        cfg, rows = setup.without_data(cfg, mesh)
-        state, batch = state_shapes(cfg, mesh), batch_shapes(cfg, mesh, rows)
-        say(summary.of_plan(cfg, mesh, batch))
+        cfg = setup.without_data(cfg, mesh)
+        state = utils.shapes_of(lambda: init_state(cfg, mesh), cfg.model, mesh)
+        batch = batch_shapes(cfg, mesh, rows := cfg.batch_size or 0)
+        say(reporter.of_plan(cfg, mesh, batch))
         lowered = make_step(cfg, mesh, cfg.steps or 100_000).lower(state, batch)
         cfg = memory.fitted(cfg, mesh, batch)
         _print_work(cfg, mesh, batch, _compiled(cfg, mesh, rows, state, lowered).as_text())

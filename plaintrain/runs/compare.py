@@ -6,15 +6,14 @@ python -m plaintrain.runs.compare runs/a runs/b --picture compare.png
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
 
 import tyro
 
-from config import UserError
-from plaintrain.runs import folders, starts
+from plaintrain.runs import folders
 from plaintrain.runs.reporter import plot
+from plaintrain.settings import UserError
 from plaintrain.system import console, storage
 
 # What Markdown would obey. An underscore inside a word is plain.
@@ -65,8 +64,8 @@ def compare(
         raise UserError("give the folders of some runs, and as --picture a name that ends in .png.")
     settings, metrics = {}, {}
     for name in runs:
-        cfg = starts.settings(folder := storage.locate(name))
-        settings[name] = folders.settings(asdict(cfg), without=folders.PER_HOST)
+        cfg = folders.latest_settings(folder := storage.locate(name))
+        settings[name] = folders.settings(cfg, without=folders.PER_HOST)
         path = folder / "metrics.jsonl"
         lines = path.read_bytes().splitlines() if path.exists() else []
         metrics[name] = [row for row in map(storage.as_row, lines) if row]
@@ -74,7 +73,7 @@ def compare(
     differing = [key for key in first if len({json.dumps(s[key]) for s in settings.values()}) > 1]
     columns = {
         name: {folders.flag(key): settings[name][key] for key in differing}
-        | _results(metrics[name], starts.own_steps_after(storage.locate(name)))
+        | _results(metrics[name], folders.own_steps_after(storage.locate(name)))
         for name in settings
     }
     console.say(_table(columns))

@@ -1,44 +1,73 @@
-"""Which run a folder belongs to: the settings that define a run, its name and its record."""
+"""A run's folder: its name, the record of what defines the run, its starts and its lock."""
 
+import glob
 import hashlib
+import importlib.metadata
 import json
+import os
+import platform
 import re
-from dataclasses import asdict, fields, is_dataclass, replace
+import shlex
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, field, replace
+from datetime import UTC, datetime
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_args, get_origin
+from typing import Any
 
-import config
-from config import Config, UserError
-from plaintrain.inputs.tokenizer import Tokenizer, has_tokenizer, save_tokenizer
-from plaintrain.system import storage
+import filelock
+from pydantic import TypeAdapter
+
+from plaintrain.settings import Config, Free, HostsConfig, ModelFree, PerHost, UserError
+from plaintrain.system import hosts, storage
+from plaintrain.system.console import say
 
 FORMAT = 2
 
+_DAMAGE = UserError, ValueError, LookupError, TypeError, AttributeError, RecursionError
+_OUTPUTS = ("checkpoints", "metrics.jsonl", "predictions.jsonl", "model", "tokenizer", "adapter")
+_PACKAGES = "plaintrain jax jaxlib libtpu optax orbax-checkpoint numpy tokenizers"
+_TOP_LEVEL = "attention checkpoint config convert data generate model optim prepare train utils"
+_RENEWAL_SECONDS = 10
 
-def _flat(cfg: dict[str, Any]) -> dict[str, Any]:
+# --- The settings that define a run ---
+
+
+def _flat(section: Any) -> dict[str, Any]:
+    """As JSON would give them back."""
     flat: dict[str, Any] = {}
-    for name, value in json.loads(json.dumps(cfg)).items():
+    for name, value in json.loads(json.dumps(asdict(section))).items():
         is_section = isinstance(value, dict)
         flat |= {f"{name}.{key}": value[key] for key in value} if is_section else {name: value}
     return flat
 
 
-PER_HOST = set(_flat(asdict(config._PerHost())))
-_FREE = PER_HOST | set(_flat(asdict(config._Free()) | {"model": asdict(config._ModelFree())}))
-# These are compared by what they hold, so that files may move.
-_BY_CONTENT = {"data", "eval_data", "tokenizer"}
-_DAMAGE = ValueError, LookupError, TypeError, AttributeError, RecursionError
-_OUTPUTS = ("checkpoints", "metrics.jsonl", "predictions.jsonl", "model", "tokenizer", "adapter")
+PER_HOST = set(_flat(PerHost()))
+_FREE = PER_HOST | set(_flat(Free())) | {f"model.{name}" for name in _flat(ModelFree())}
+_BY_CONTENT = {"data", "eval_data", "tokenizer"}  # They are compared so, and their files may move.
 
 
-def settings(cfg: dict[str, Any], without: set[str] = _FREE) -> dict[str, Any]:
-    """The settings, by default those that define a run, flat and as JSON would give them back."""
+def settings(cfg: Config, without: set[str] = _FREE) -> dict[str, Any]:
+    """By their flat names, and by default those that define a run."""
     return {name: value for name, value in _flat(cfg).items() if name not in without}
 
 
 def flag(name: str) -> str:
     """A setting as the command line spells it."""
     return "--" + name.replace("model.lora_", "lora.").replace("_", "-")
+
+
+def differences(cfg: Config, recorded: Config) -> list[str]:
+    """In what defines a run and is known by its name."""
+    theirs = settings(recorded)
+    return [
+        f"{flag(name)} is {theirs[name]} there and {value} here"
+        for name, value in settings(cfg).items()
+        if value != theirs[name] and name not in _BY_CONTENT
+    ]
 
 
 def find(cfg: Config) -> Path:
@@ -50,8 +79,8 @@ def find(cfg: Config) -> Path:
             )
         return storage.locate(cfg.out)
     # Only what differs from the defaults counts, so a new setting renames no run.
-    defaults = settings(asdict(Config()))
-    changed = {k: v for k, v in settings(asdict(cfg)).items() if v != defaults[k]}
+    defaults = settings(Config())
+    changed = {name: value for name, value in settings(cfg).items() if value != defaults[name]}
     if cfg.is_idle:  # To evaluate --init, not what grew from it.
         changed["steps"] = 0
     digest = hashlib.sha256(json.dumps(changed, sort_keys=True).encode()).hexdigest()
@@ -68,8 +97,30 @@ def refuse_an_unfit_path(out: Path) -> None:
         )
 
 
-def read_record(out: Path) -> dict[str, Any] | None:
-    """The run.json of the run in `out`, or None if the folder is free."""
+# --- run.json ---
+
+
+@dataclass(frozen=True, kw_only=True)
+class Record:
+    """docs/formats.md says what each field means."""
+
+    format: int = FORMAT
+    id: str
+    config: Config
+    fingerprints: dict[str, str]
+    generation: dict[str, Any] = field(default_factory=dict)
+    rows: int = 0
+    data_start: int = 0
+    result: dict[str, Any] = field(default_factory=dict)
+
+
+def _damaged(path: Path, error: Exception) -> UserError:
+    cause = " ".join(str(error).split())
+    return UserError(f"{path} is damaged ({cause:.200}); restore a copy, or give another --out.")
+
+
+def read_record(out: Path) -> Record | None:
+    """None if the folder is free."""
     path = out / "run.json"
     if out.exists() and not out.is_dir():
         raise UserError(f"--out {out} is a file; give a folder.")
@@ -78,24 +129,31 @@ def read_record(out: Path) -> dict[str, Any] | None:
             raise UserError(f"{out} holds no run, but has {taken[0]} in it; give another --out.")
         return None
     try:
-        record = json.loads(path.read_bytes())
-        if record["format"] not in (1, FORMAT):
-            raise UserError(f"{path} has format {record['format']}; upgrade plaintrain for it.")
-        values, hashes = _typed(Config, record["config"]), record["fingerprints"]
-        if None in (values["batch_size"], values["tokenizer"], values["model"]["vocab_size"]):
-            raise TypeError("it has no batch size")
-        if not all(
-            isinstance(text, str) for text in (record["id"], hashes["data"], *hashes.values())
-        ):
-            raise TypeError("its id or a fingerprint is no text")
-        kept = {key: record[key] for key in ("format", "id", "config", "fingerprints")}
-        kept |= {key: dict(record.get(key, {})) for key in ("generation", "result")}
-        return kept | {key: int(record.get(key, 0)) for key in ("rows", "data_start")}
+        if (version := (values := json.loads(path.read_bytes()))["format"]) in (1, FORMAT):
+            record = TypeAdapter(Record).validate_python(values)
+            if not (record.config.batch_size and "data" in record.fingerprints):
+                raise ValueError("it has no batch size, or no hash of the data")
+            return record
     except _DAMAGE as error:
         raise _damaged(path, error) from error
+    raise UserError(f"{path} has format {version}; upgrade plaintrain for it.")
 
 
-def parent(branch: str) -> tuple[Path, dict[str, Any], int | None]:
+def claim(out: Path, record: Record) -> None:
+    """Give the folder its `record`, unless it has it."""
+    if not (present := read_record(out)):
+        storage.write(out / "run.json", json.dumps(asdict(record), indent=2))
+    elif present.id != record.id:
+        raise UserError(f"another run has started in {out} meanwhile; repeat the command.")
+
+
+def note(out: Path, result: dict[str, Any]) -> None:
+    """Record what the exported model is."""
+    values = json.loads((out / "run.json").read_bytes())
+    storage.write(out / "run.json", json.dumps(values | {"result": result}, indent=2))
+
+
+def parent(branch: str) -> tuple[Path, Record, int | None]:
     """The folder and the record of the run in RUN[@STEP], and the step."""
     name, at, step = branch.rpartition("@")
     name, step = (name, step) if at and re.fullmatch(r"\d{1,18}", step) else (branch, "")
@@ -104,63 +162,19 @@ def parent(branch: str) -> tuple[Path, dict[str, Any], int | None]:
     return folder, record, int(step) if step else None
 
 
-def _damaged(path: Path, error: Exception) -> UserError:
-    return UserError(f"{path} is damaged ({error!r:.200}); restore a copy, or give another --out.")
-
-
-def _fits(value: Any, kind: Any) -> bool:
-    if get_origin(kind) is Annotated:
-        return _fits(value, get_args(kind)[0])
-    if get_origin(kind) is Literal:
-        return value in get_args(kind)
-    if get_origin(kind) is tuple:
-        return isinstance(value, list) and all(_fits(item, get_args(kind)[0]) for item in value)
-    if get_args(kind):
-        return any(_fits(value, option) for option in get_args(kind))
-    return isinstance(value, int | float if kind in (int, float, bool) else kind)
-
-
-def _typed(section: Any, values: dict[str, Any]) -> dict[str, Any]:
-    """The recorded settings of a dataclass, if each has its field's type."""
-    found = {}
-    for field in (field for field in fields(section) if field.name in values.keys()):  # noqa: SIM118
-        value = values[field.name]
-        if is_dataclass(field.type):
-            value = _typed(field.type, value)
-        elif not _fits(value, field.type):
-            raise TypeError(f"{field.name} is {value!r}")
-        found[field.name] = tuple(value) if isinstance(value, list) else value
-    return found
-
-
-def as_config(recorded: dict[str, Any], path: Path) -> Config:
-    """The config that the file `path` has recorded."""
-    try:
-        values = _typed(Config, recorded)
-        return Config(
-            **{
-                k: replace(getattr(Config, k), **v) if isinstance(v, dict) else v
-                for k, v in values.items()
-            }
+def refuse(out: Path, differences: list[str]) -> None:
+    """Fail if there are any `differences` from the run in `out`."""
+    if differences:
+        raise UserError(
+            f"{out} holds a different run: {'; '.join(differences)}. "
+            "Repeat its settings to resume it, or give another --out."
         )
-    except (UserError, *_DAMAGE) as error:
-        raise _damaged(path, error) from error
 
 
-def claim(out: Path, record: dict[str, Any], tokenizer: Tokenizer) -> None:
-    """Give the folder the `record` and the tokenizer that the run starts with."""
-    if not (present := read_record(out)):
-        storage.write(out / "run.json", json.dumps({"format": FORMAT} | record, indent=2))
-    elif present["id"] != record["id"]:
-        raise UserError(f"another run has started in {out} meanwhile; repeat the command.")
-    if not has_tokenizer(out / "tokenizer"):
-        save_tokenizer(tokenizer, out / "tokenizer")
-
-
-def note(out: Path, result: dict[str, Any]) -> None:
-    """Record what the exported model is."""
-    record = json.loads((out / "run.json").read_bytes())
-    storage.write(out / "run.json", json.dumps(record | {"result": result}, indent=2))
+def refuse_other_content(out: Path, record: Record | None, fingerprints: dict[str, str]) -> None:
+    """Fail if any of these is not that of the run in `out`."""
+    changed = [k for k, v in fingerprints.items() if record and record.fingerprints.get(k, v) != v]
+    refuse(out, [f"what {flag(name)} holds has changed" for name in changed])
 
 
 def protect_result(out: Path) -> None:
@@ -175,38 +189,150 @@ def protect_result(out: Path) -> None:
         )
 
 
-def refuse(out: Path, differences: list[str]) -> None:
-    """Fail if there are any `differences` from the run in `out`."""
-    if differences:
-        raise UserError(
-            f"{out} holds a different run: {'; '.join(differences)}. "
-            "Repeat its settings to resume it, or give another --out."
-        )
+# --- starts.jsonl ---
 
 
-def refuse_other_content(out: Path, record: dict[str, Any], fingerprints: dict[str, str]) -> None:
-    """Fail if any of these is not that of the run in `out`."""
-    changed = [k for k, v in fingerprints.items() if record["fingerprints"].get(k, v) != v]
-    refuse(out, [f"what {flag(name)} holds has changed" for name in changed])
+def _git(*arguments: str) -> str:
+    """Nothing outside a clone."""
+    root = Path(__file__).parents[2]
+    with suppress(OSError):
+        if (root / ".git").exists():
+            done = subprocess.run(["git", *arguments], cwd=root, capture_output=True, check=False)
+            return done.stdout.decode(errors="replace")
+    return ""
 
 
-def as_recorded(cfg: Config, out: Path, recorded: dict[str, Any]) -> Config:
-    """`cfg`, with what it leaves open as the run in `out` settled it. All else must agree."""
-    vocab_size = cfg.model.vocab_size or recorded["model"]["vocab_size"]
-    cfg = replace(
-        cfg,
-        batch_size=cfg.batch_size or recorded["batch_size"],
-        model=replace(cfg.model, vocab_size=vocab_size),
+def _commit() -> str | None:
+    """Of the clone, marked if it has edits, or of the git URL that was installed."""
+    with suppress(ImportError, LookupError):
+        if commit := _git("describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"):
+            return commit.strip()
+        source = importlib.metadata.distribution("plaintrain").read_text("direct_url.json")
+        return json.loads(source or "{}")["vcs_info"]["commit_id"]
+    return None
+
+
+def _code() -> tuple[str, str]:
+    """A hash of the source, and its uncommitted edits with the new files that are imported."""
+    package = Path(__file__).parents[1]
+    beside = [package.with_name(f"{name}.py") for name in _TOP_LEVEL.split()]
+    files = sorted(package.rglob("*.py")) + beside * (not (package / "train.py").exists())
+    imported = {
+        getattr(module, "__dict__", {}).get("__file__") for module in [*sys.modules.values()]
+    }
+    new = _git("ls-files", "-z", "--others", "--exclude-standard", "*.py").split("\0")
+    new = [name for name in new if str(package.parent / name) in imported]
+    diff = _git("diff", "HEAD", "--", "*.py")
+    diff += "".join(_git("diff", "--no-index", os.devnull, name) for name in new)
+    return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()[:12], diff
+
+
+def _lines(out: Path) -> list[bytes]:
+    path = out / "starts.jsonl"
+    return (
+        [line for line in path.read_bytes().splitlines() if line.strip()] if path.exists() else []
     )
-    refuse(out, differences(cfg, recorded))
-    return cfg
 
 
-def differences(cfg: Config, recorded: dict[str, Any]) -> list[str]:
-    """Those between `cfg` and a run's settings, in what defines a run and is known by its name."""
-    theirs = settings(asdict(Config())) | settings(recorded)
-    return [
-        f"{flag(name)} is {theirs[name]} there and {value} here"
-        for name, value in settings(asdict(cfg)).items()
-        if value != theirs[name] and name not in _BY_CONTENT
-    ]
+def add_start(out: Path, cfg: Config, command: Sequence[str] | None, **facts: int) -> None:
+    """Record a start, with its `facts`: "from_step", "steps", and whether its best is "afresh"."""
+    if not hosts.is_first():
+        return
+    versions, (code, diff) = {"python": platform.python_version()}, _code()
+    for name in _PACKAGES.split():
+        with suppress(ImportError):
+            versions[name] = importlib.metadata.version(name)
+    start = {
+        "time": datetime.now(UTC).isoformat(timespec="seconds"),
+        "command": shlex.join(command or sys.argv),
+        "folder": os.getcwd(),
+        "commit": _commit(),
+        "code": code,
+        "versions": versions,
+        **facts,
+        "config": asdict(cfg),
+    }
+    lines = _lines(out)
+    if facts["from_step"] and lines and f'"code": "{code}"'.encode() not in lines[-1]:
+        say(f"Warning: the last start had other code; {out}/starts.jsonl says which.")
+    try:
+        if diff:
+            storage.write(out / "code" / f"{code}.diff", diff)
+        storage.write(out / "starts.jsonl", b"\n".join([*lines, json.dumps(start).encode(), b""]))
+    except OSError as error:
+        say(f"Warning: this start is not recorded ({error}).")
+
+
+def own_steps_after(out: Path) -> int:
+    """The step up to which the held-out losses are of a parent, or of other rows; or -1."""
+    after = -1
+    for number, start in enumerate(map(json.loads, _lines(out))):
+        if start.get("afresh", number == 0 and start["config"].get("branch")):
+            after = start["from_step"]
+    return after
+
+
+def latest_settings(out: Path) -> Config:
+    """Those of the latest start that was to train, with its relative paths made to hold here."""
+    if not (record := read_record(out)):
+        raise UserError(f"{out} holds no run.")
+    cfg, folder = record.config, os.getcwd()
+    try:
+        if starts := [start for start in map(json.loads, _lines(out)) if start["steps"]]:
+            cfg = TypeAdapter(Config).validate_python(starts[-1]["config"])
+            folder = str(starts[-1]["folder"])
+    except _DAMAGE as error:
+        raise _damaged(out / "starts.jsonl", error) from error
+
+    def here(name: str) -> str:
+        there = os.path.join(folder, name)
+        is_there = folder != os.getcwd() and (os.path.exists(there) or glob.glob(there))
+        return there if is_there else name
+
+    return replace(
+        cfg,
+        data=tuple(map(here, cfg.data)),
+        eval_data=tuple(map(here, cfg.eval_data)),
+        benchmarks=tuple(map(here, cfg.benchmarks)),
+        init=cfg.init and (here(cfg.init) if cfg.model.lora_rank else cfg.init),
+        tokenizer=here(cfg.tokenizer),
+        cache_dir=cfg.cache_dir and here(cfg.cache_dir),
+        out=None,
+        hosts=HostsConfig(),
+        profile=0,
+    )
+
+
+def defaults(out: str | None, branch: str | None) -> Config | None:
+    """What stands in for a preset: the settings of the run in `out`, else of the one to branch."""
+    if out and read_record(folder := find(Config(out=out))):
+        return latest_settings(folder)
+    return None if branch is None else latest_settings(parent(branch)[0])
+
+
+# --- The lock ---
+
+
+@contextmanager
+def held(folder: Path) -> Iterator[None]:
+    """Inside, `folder` is this run's alone. The lock ends with its process, however that ends."""
+    path = folder / "run.lock"
+    busy = UserError(f"another run is using {folder}; stop it first, or give another --out.")
+
+    def content() -> bytes | None:
+        return path.read_bytes() if path.exists() else None
+
+    if storage.in_bucket(folder):  # It has no locks. A run keeps changing a file, and we watch it.
+        if seen := content():
+            say(f"Watching {path} to see whether its run is still alive.")
+            time.sleep(2.5 * _RENEWAL_SECONDS)
+            if content() not in (seen, None):
+                raise busy
+        lock: Any = storage.renewed(path, _RENEWAL_SECONDS)
+    else:
+        try:
+            lock = filelock.FileLock(path).acquire(blocking=False)
+        except filelock.Timeout as error:
+            raise busy from error
+    with lock:
+        yield

@@ -1,15 +1,17 @@
 """What a run takes over: from the model of --init, the run of --branch, or its own past."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import checkpoint
 import convert
-from config import PRESETS, Config, ModelConfig, UserError
+from config import PRESETS
 from plaintrain.hf import families
 from plaintrain.inputs.tokenizer import has_tokenizer
-from plaintrain.runs import folders, starts
+from plaintrain.runs import folders
+from plaintrain.runs.folders import Record
+from plaintrain.settings import Config, ModelConfig, UserError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,9 +25,8 @@ class Origin:
     generation: dict[str, Any]
     init: str | None
     fingerprints: dict[str, str]  # "init" is a hash of those weights.
-    record: dict[str, Any] | None = None  # the run.json in `folder`, unless that is a model's
-    step: int | None = None  # the checkpoint there that a new branch starts from
-    settings: Config | None = None  # and that run's
+    record: Record | None = None  # of the run in `folder`, unless that is a model's
+    step: int = 0  # the checkpoint there that a new branch starts from
     weights: Path | None = None  # the model's folder, if the run takes weights from one
 
 
@@ -40,12 +41,12 @@ def of_init(cfg: Config, *, weights: bool = True) -> Origin:
         generation=convert.load_generation(folder),
         init=cfg.init,
         weights=folder,
-        fingerprints={"init": convert._digest(cfg, folder)} if weights else {},
+        fingerprints={"init": convert.weights_digest(cfg, folder)} if weights else {},
     )
 
 
-def _of_run(cfg: Config, flag: str, folder: Path, record: dict[str, Any]) -> Origin:
-    theirs = folders.as_config(record["config"], folder / "run.json")
+def _of_run(cfg: Config, flag: str, folder: Path, record: Record) -> Origin:
+    theirs = record.config
     is_other = cfg.init not in (None, theirs.init, PRESETS.get(cfg.preset, Config()).init)
     if is_other and not (theirs.model.lora_rank and theirs.init):  # An adapter's base may move.
         raise UserError("--branch brings the weights; leave --init out.")
@@ -55,9 +56,9 @@ def _of_run(cfg: Config, flag: str, folder: Path, record: dict[str, Any]) -> Ori
         folder=folder,
         model=replace(cfg.model, **architecture),
         tokenizer="bytes" if theirs.tokenizer == "bytes" else str(folder / "tokenizer"),
-        generation=record.get("generation") or convert.load_generation(folder / "model"),
+        generation=record.generation or convert.load_generation(folder / "model"),
         init=cfg.init if is_other else theirs.init,
-        fingerprints={k: v for k, v in record["fingerprints"].items() if k == "init"},
+        fingerprints={k: v for k, v in record.fingerprints.items() if k == "init"},
         record=record,
     )
 
@@ -65,24 +66,19 @@ def _of_run(cfg: Config, flag: str, folder: Path, record: dict[str, Any]) -> Ori
 def of_parent(cfg: Config) -> Origin:
     """The run of --branch."""
     folder, record, step = folders.parent(str(cfg.branch))
-    saved, theirs = checkpoint._steps(folder / "checkpoints"), folders.settings(record["config"])
+    saved = checkpoint.saved_steps(folder / "checkpoints")
     if not saved or step not in (None, *saved):
         has = f"only those of the steps {', '.join(map(str, saved))}" if saved else "none"
         raise UserError(f"--branch {cfg.branch} needs a checkpoint, and {folder} has {has}.")
-    theirs = folders.settings(asdict(Config())) | theirs
-    adapters = [f"model.lora_{name}" for name in ("rank", "targets")]
-    adapters += ["seed"] * bool(cfg.model.lora_rank and not theirs["init"])  # It makes the base.
-    for name in "optim.name", "model.freeze_image_encoder", *adapters:
-        if folders.settings(asdict(cfg))[name] != theirs[name]:
-            raise UserError(
-                f"--branch keeps the optimizer's state, so {folders.flag(name)} must stay "
-                f"{theirs.get(name)}. To take only the weights, give --init {folder} instead."
-            )
-    return replace(
-        _of_run(cfg, "--branch", folder, record),
-        step=step or saved[-1],
-        settings=starts.settings(folder),
-    )
+    ours, theirs = folders.settings(cfg), folders.settings(record.config)
+    kept = ["optim.name", "model.freeze_image_encoder", "model.lora_rank", "model.lora_targets"]
+    kept += ["seed"] * bool(cfg.model.lora_rank and not theirs["init"])  # It makes the base.
+    if name := next((name for name in kept if ours[name] != theirs[name]), None):
+        raise UserError(
+            f"--branch keeps the optimizer's state, so {folders.flag(name)} must stay "
+            f"{theirs[name]}. To take only the weights, give --init {folder} instead."
+        )
+    return replace(_of_run(cfg, "--branch", folder, record), step=step or saved[-1])
 
 
 def _with_base(cfg: Config, origin: Origin) -> Origin:
@@ -99,18 +95,17 @@ def _with_base(cfg: Config, origin: Origin) -> Origin:
     return replace(origin, weights=base.folder)
 
 
-def find(cfg: Config, out: Path, record: dict[str, Any] | None, notes: list[str]) -> Origin | None:
-    """A run that has a checkpoint needs no run that it branched from, and --init only for LoRA."""
-    own = record if record and checkpoint._steps(out / "checkpoints") else None
+def find(cfg: Config, out: Path, begun: Record | None, notes: list[str]) -> Origin | None:
+    """A run that has `begun` needs no run that it branched from, and --init only for LoRA."""
     if cfg.branch is not None:
-        return _with_base(cfg, _of_run(cfg, "--branch", out, own) if own else of_parent(cfg))
+        return _with_base(cfg, _of_run(cfg, "--branch", out, begun) if begun else of_parent(cfg))
     try:
         return None if cfg.init is None else of_init(cfg)
     except UserError:
-        if not own or cfg.model.lora_rank or cfg.init != own["config"].get("init"):
+        if not begun or cfg.model.lora_rank or cfg.init != begun.config.init:
             raise
         notes.append(f"--init {cfg.init} does not open, but the checkpoint has all that it gave.")
-        return _of_run(cfg, "--init", out, own)
+        return _of_run(cfg, "--init", out, begun)
 
 
 def _with_vision(cfg: Config, text: ModelConfig, notes: list[str]) -> ModelConfig:
@@ -162,8 +157,8 @@ def applied(cfg: Config, origin: Origin, notes: list[str]) -> Config:
     cfg = replace(cfg, model=replace(model, **stretched), init=origin.init)
     known = [preset.tokenizer, cfg.init, origin.tokenizer]
     if origin.record:
-        known.append(origin.record["config"]["tokenizer"])
-        cfg = replace(cfg, batch_size=cfg.batch_size or origin.record["config"]["batch_size"])
+        known.append(origin.record.config.tokenizer)
+        cfg = replace(cfg, batch_size=cfg.batch_size or origin.record.config.batch_size)
     if not origin.tokenizer:
         notes.append(f"{cfg.init} has no tokenizer, so --tokenizer {cfg.tokenizer} is used.")
     elif cfg.tokenizer not in known:

@@ -1,95 +1,72 @@
-"""What the loop keeps count of, and when it stops."""
+"""The loop's progress: what it has done, what is due, and when it stops."""
 
+import os
 import shlex
-from dataclasses import asdict, dataclass, replace
+import signal
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from functools import partial
 from typing import Any, Self
 
 import jax
 import numpy as np
-from jax.sharding import Mesh
+from jax import P
+from jax.sharding import Mesh, NamedSharding
 
-import optim
-import utils
-from config import Config, UserError
-from model import Params, param_table
-from plaintrain.nn import vision_codes
+from checkpoint import Checkpoints
+from model import Batch
+from plaintrain.inputs import mixtures
+from plaintrain.nn import vision
+from plaintrain.runs import folders, reporter, scores, states
+from plaintrain.runs.reporter import Diverged, Reporter
 from plaintrain.runs.setup import Run
+from plaintrain.runs.states import Counters
 from plaintrain.system.console import say
+from plaintrain.trees import Params
 
 
-@dataclass(kw_only=True)
-class Progress:
-    """A checkpoint carries it, so that a resumed run counts and stops as an unbroken one."""
+class Interrupts:
+    """Inside its `with`, a signal is only noted. Leaving it then ends the program."""
 
-    tokens: int = 0  # targets so far
-    epoch_loss_sum: float = 0.0
-    epoch_tokens: int = 0
-    starting_loss: float | None = None  # The starting weights are no result, and do not compete.
-    latest_loss: float | None = None
-    best_loss: float | None = None
-    best_step: int | None = None
-    evaluations_since_best: int | None = None
-    evaluation_due: bool | None = None
-    split: str | None = None  # a hash of the one that the losses are of
+    def __init__(self, mesh: Mesh) -> None:
+        self._everywhere = NamedSharding(mesh, P(mesh.axis_names))
+        self._handlers: dict[int, Any] = {}
+        self._own, self._since = 0, 0.0  # the signal that this host got, and when
+        self._vote: Any = 0
+        self.agreed = 0  # the signal that all hosts know of
 
-    @classmethod
-    def from_json(cls, counters: dict[str, Any]) -> Self:
-        """A program may have saved counters of its own beside these."""
-        return cls(**{name: counters[name] for name in asdict(cls()) if name in counters})
+    def __enter__(self) -> "Interrupts":
+        if threading.current_thread() is threading.main_thread():  # No other can have handlers.
+            for number in signal.SIGTERM, signal.SIGINT:
+                self._handlers[number] = signal.signal(number, self._note)
+        return self
 
-    def on_the_rows_of(self, run: Run) -> Self:
-        """Losses on other rows do not compare with those to come."""
-        if not (self.split != run.data.name if self.split is not None else run.data.is_mended):
-            return replace(self, split=run.data.name)
-        outcome = "its best loss starts afresh"
-        if not run.eval_rows.count:
-            outcome = "nothing is left to hold out, so it will export its last weights"
-        say(f"This run's rows are not as they were (see CHANGELOG.md). It goes on, and {outcome}.")
-        return type(self)(tokens=self.tokens, split=run.data.name)
+    def __exit__(self, kind: type | None, *_: object) -> None:
+        for number, handler in self._handlers.items():
+            signal.signal(number, handler or signal.SIG_DFL)
+        if kind is None and self.agreed:
+            raise KeyboardInterrupt if self.agreed == signal.SIGINT else SystemExit(143)
 
-    @property
-    def is_fresh(self) -> bool:
-        """Whether no loss is known on the held-out rows."""
-        return self.starting_loss is None and self.best_loss is None
+    def _note(self, number: int, _: object) -> None:
+        if not self._own:
+            self._own, self._since = number, time.monotonic()
+            os.write(2, b"\nStopping after this step. Ctrl-C now stops at once, without saving.\n")
+        elif number == signal.SIGINT and time.monotonic() - self._since > 1:
+            raise KeyboardInterrupt  # Any sooner, it is the first one again, from a launcher.
 
-    def to_json(self) -> dict[str, Any]:
-        """The fields that have a value."""
-        return {name: value for name, value in asdict(self).items() if value is not None}
-
-    def count_update(self, loss: float, tokens: float) -> None:
-        """An update that runs on into the next epoch counts for the one that it ends."""
-        self.tokens += round(tokens)
-        self.epoch_tokens += round(tokens)
-        self.epoch_loss_sum += loss * round(tokens)
-
-    def end_epoch(self) -> float:
-        """The mean loss of the epoch that has ended."""
-        mean = self.epoch_loss_sum / max(self.epoch_tokens, 1)
-        self.epoch_loss_sum, self.epoch_tokens = 0.0, 0
-        return mean
-
-    def count_evaluation(self, step: int, loss: float) -> None:
-        """A finished run is evaluated again though none is due, and that does not count twice."""
-        self.latest_loss = loss
-        if step == 0 or (self.is_fresh and not self.evaluation_due):
-            self.starting_loss = loss
-        elif self.evaluation_due and (self.best_loss is None or loss < self.best_loss):
-            self.best_loss, self.best_step, self.evaluations_since_best = loss, step, 0
-        elif self.evaluation_due:
-            self.evaluations_since_best = (self.evaluations_since_best or 0) + 1
-        self.evaluation_due = None
-
-    def kept_step(self, cfg: Config) -> int | None:
-        """The step whose checkpoint is kept beside the latest, and exported."""
-        return self.best_step if cfg.keep_best else None
-
-    def out_of_patience(self, cfg: Config) -> bool:
-        """Whether the run should end here."""
-        return 0 < cfg.patience <= (self.evaluations_since_best or 0)
-
-
-class Diverged(UserError):
-    """All hosts raise it at the same step."""
+    def poll(self) -> bool:
+        """Whether to stop. All hosts call this together, and get the same answer."""
+        if jax.process_count() == 1:
+            self.agreed = self._own
+        elif not self.agreed:
+            # The devices count the votes, and like metrics the count is read one call late.
+            self.agreed, own = int(self._vote), np.array([self._own], np.int32)
+            shape = (self._everywhere.num_devices,)
+            self._vote = jax.make_array_from_callback(shape, self._everywhere, lambda _: own).max()
+        return self.agreed > 0
 
 
 def checked(
@@ -100,7 +77,7 @@ def checked(
     Every host checks that they are finite, so that all stop at the same step.
     """
     metrics = {name: np.asarray(value).tolist() for name, value in jax.device_get(metrics).items()}
-    metrics, prefix = vision_codes.without_absent(metrics), "eval_" * held_out
+    metrics, prefix = vision.without_absent(metrics), "eval_" * held_out
     if metrics.get("overflowed"):
         metrics["grad_norm"] = None
     if bad := [f"{prefix}{k} is {v}" for k, v in metrics.items() if not np.isfinite(v or 0).all()]:
@@ -119,24 +96,141 @@ def checked(
     return metrics
 
 
-def saved(cfg: Config, params: Params) -> Params:
-    """Those that a checkpoint holds."""
-    return optim._trained(param_table(cfg.model), params) if cfg.model.lora_rank else params
+class Progress:
+    """Of a run that goes on after `start` updates. All hosts call each method together."""
 
+    def __init__(
+        self,
+        run: Run,
+        checkpoints: Checkpoints,
+        start: int,
+        counters: Counters,
+        command: Sequence[str] | None,
+    ) -> None:
+        self._run, self._checkpoints, self._counters = run, checkpoints, counters
+        self.start = self.step = start
+        self._unread: deque[tuple[int, Any]] = deque()
+        is_over = start >= run.steps or counters.out_of_patience(run.cfg)
+        self._evaluates = bool(counters.is_fresh or counters.evaluation_due or is_over)
+        self._saves = self._stops = False
+        say(reporter.summary(run, start))
+        afresh = start > 0 and counters.is_fresh
+        folders.add_start(
+            run.out, run.cfg, command, from_step=start, steps=run.steps, afresh=afresh
+        )
 
-def stored(cfg: Config, state: Any) -> Any:
-    """What a checkpoint holds of `state`: all but the weights that LoRA freezes."""
-    return replace(state, params=saved(cfg, state.params))
+    def __enter__(self) -> Self:
+        with ExitStack() as stack:
+            self._interrupts = stack.enter_context(Interrupts(self._run.mesh))
+            self._report = stack.enter_context(Reporter(self._run, self.start))
+            stack.push(self._finish)
+            self._stack = stack.pop_all()
+        return self
 
+    def __exit__(self, *error: Any) -> None:
+        self._stack.__exit__(*error)
 
-def restorable(cfg: Config, shapes: Any) -> Any:
-    """All that a checkpoint may hold. Under --precision auto, fp16 depends on the device."""
-    return replace(stored(cfg, shapes), loss_scale=optim.init_loss_scale(cfg.optim))
+    def _finish(self, kind: type | None, *_: object) -> None:
+        if kind is None:
+            self._checkpoints.check(wait=True)
+        if kind is None and self._interrupts.agreed:
+            say(f"Stopped at step {self.step:,}. The same command goes on from there.")
 
+    # --- What is due ---
 
-def with_own_scale(cfg: Config, mesh: Mesh, state: Any) -> Any:
-    """A restored state, with a loss scale exactly if this start computes in fp16."""
-    if utils.precision(cfg, mesh) != "fp16":
-        return replace(state, loss_scale=None)
-    fresh = jax.device_put(optim.init_loss_scale(cfg.optim), state.step.sharding)
-    return replace(state, loss_scale=state.loss_scale or fresh)
+    def is_interrupted(self) -> bool:
+        """Whether any host has had a signal."""
+        return self._interrupts.poll()
+
+    def _must_stop(self) -> bool:
+        return self.is_interrupted() or self._counters.out_of_patience(self._run.cfg)
+
+    def _ends_epoch(self, step: int) -> bool:
+        return self._run.epoch(step) > self._run.epoch(step - 1)
+
+    def _is_due(self, every: int | str) -> bool:
+        """At the last step, and every "epoch" or so many steps (0: never)."""
+        if isinstance(every, str):
+            return self.step == self._run.steps or self._ends_epoch(self.step)
+        return self.step == self._run.steps or (every > 0 and self.step % every == 0)
+
+    def batches(self) -> Iterator[Batch]:
+        """Those that are still to come."""
+        end = self.start if self._must_stop() else self._run.steps
+        batches = self._run.batches(self.start, end, partial(self._report.wait_for, self._unread))
+        self._report.start_clock()
+        return reporter.profiled(self._run, batches, end - self.start)
+
+    def should_evaluate(self) -> bool:
+        """Before the first update too, unless that is done."""
+        return self._evaluates
+
+    def should_save(self) -> bool:
+        """When it is due, at the best step so far, and before stopping."""
+        if not (self._evaluates or self._saves):
+            return False
+        self._stops = self._must_stop()
+        return self._saves or self._stops or self._counters.kept_step(self._run.cfg) == self.step
+
+    def should_stop(self) -> bool:
+        """After a signal, or out of patience."""
+        if self._evaluates or self._saves:
+            self._report.start_clock()  # That was no training.
+        return self._stops
+
+    # --- What is done ---
+
+    def log_first(self, sums: dict[str, Any]) -> None:
+        """Show the starting weights' loss on the first batch."""
+        say(f"step 0: training loss {float(sums['loss'] / max(sums['tokens'], 1)):.4f}")
+
+    def log(self, metrics: dict[str, Any]) -> None:
+        """Count an update. To read its `metrics` is to wait for it, so that is put off a step."""
+        self.step += 1
+        self._unread.append((self.step, metrics))
+        self._evaluates = self._is_due(self._run.cfg.eval_every)
+        self._saves = self._is_due(self._run.cfg.save_every) | self.is_interrupted()
+        while len(self._unread) > (0 if self._evaluates or self._saves else 1):
+            self._read(*self._unread.popleft())
+        self._checkpoints.check()
+        if self._evaluates:
+            self._counters.evaluation_due = True  # If a signal cuts it short, a resume makes it up.
+
+    def _read(self, step: int, on_devices: dict[str, Any]) -> None:
+        """An update that runs on into the next epoch counts for the one that it ends."""
+        metrics, counters = (
+            checked(self._run, step, on_devices, self._checkpoints.latest),
+            self._counters,
+        )
+        counters.tokens += (tokens := round(metrics["tokens"]))
+        counters.epoch_tokens += tokens
+        counters.epoch_loss_sum += metrics["loss"] * tokens
+        self._report.update(step, metrics, counters.tokens)
+        if self._ends_epoch(step):
+            self._report.epoch(step, counters.epoch_loss_sum / max(counters.epoch_tokens, 1))
+            counters.epoch_loss_sum, counters.epoch_tokens = 0.0, 0
+
+    def log_eval(self, weights: Params, means: list[dict[str, Any]]) -> None:
+        """File the `means` of each held-out set. Then score the benchmarks, and generate."""
+        run, cfg, step = self._run, self._run.cfg, self.step
+        scorer = scores.Scorer(cfg, run.mesh, run.text.tokenizer, weights)
+        if (accuracies := scorer.accuracies(run.benchmarks, self.is_interrupted)) is None:
+            return
+        overall = means[0] if means else {}
+        if cfg.data_weights and means:
+            overall = mixtures.overall(run.text.held_out, means)
+        metrics = checked(run, step, overall, self._checkpoints.latest, held_out=True)
+        if metrics and not run.steps:
+            metrics |= scores.perplexities(cfg, run.text, metrics)
+        self._report.evaluation(step, metrics, accuracies)
+        if metrics:
+            self._counters.count_evaluation(step, metrics["loss"])
+        if metrics and cfg.predictions and (step or cfg.init):  # Random weights show nothing.
+            self._report.predictions(step, scorer.predict(run.text, run.eval_rows, run.generation))
+
+    def save(self, state: Any) -> None:
+        """In the background. By now its metrics are checked, and they are stored first."""
+        self._report.flush()
+        cfg, counters = self._run.cfg, self._counters
+        state = states.stored(cfg, state)
+        self._checkpoints.save(self.step, state, counters.to_json(), keep=counters.kept_step(cfg))

@@ -1,4 +1,4 @@
-"""Where a run's metrics go: the bar, metrics.jsonl, loss.png and wandb. Only host 0 files them."""
+"""What a run reports: its summary, the bar, metrics.jsonl, loss.png and wandb, from host 0."""
 
 import io
 import math
@@ -13,22 +13,27 @@ from pathlib import Path
 from typing import Any, Self
 
 import jax
+from jax.sharding import Mesh
 from PIL import Image
 from tqdm import tqdm
 
 import data
 import utils
-from model import Batch
+from model import Batch, param_table
+from plaintrain import trees
 from plaintrain.inputs import images, mixtures
-from plaintrain.nn import vision_codes
-from plaintrain.perf import flops
-from plaintrain.runs import scores
-from plaintrain.runs.progress import Diverged
+from plaintrain.nn import vision
+from plaintrain.perf import memory
 from plaintrain.runs.setup import Run
-from plaintrain.system import hosts, storage
+from plaintrain.settings import Config, UserError
+from plaintrain.system import console, hosts, storage
 from plaintrain.system.console import printable, say
 
 _SHOWN_CHARACTERS = 160
+
+
+class Diverged(UserError):
+    """All hosts raise it at the same step."""
 
 
 def plot(runs: dict[str, list[dict[str, Any]]], title: str) -> bytes:
@@ -68,10 +73,10 @@ def profiled(run: Run, batches: Iterator[Batch], count: int) -> Iterator[Batch]:
 
 def _most_tokens_per_s(run: Run) -> float | None:
     """The target tokens a second that would be an `mfu` of 1, if the devices' peak is known."""
-    if (chip := flops.chip(jax.devices()[0])) is None:
+    if (chip := memory.chip(jax.devices()[0])) is None:
         return None
     row = data.eval_row(run.train_rows, 0)
-    return jax.device_count() * chip.flops * len(row.tokens) / flops.per_row(run.cfg.model, row)
+    return jax.device_count() * chip.flops * len(row.tokens) / memory.per_row(run.cfg.model, row)
 
 
 def _one_line(text: str, *, end: bool) -> str:
@@ -98,9 +103,9 @@ class Tracker:
                 sys.modules["wandb"].teardown()
 
     def __enter__(self) -> Self:
-        run, settled = self._run, {"batch_size": self._run.batch_size, "steps": self._run.steps}
-        start = partial(utils._start_wandb, run.cfg, run.id, run.out.resolve().name, run.local)
-        self._logger = self._attempt(lambda: start(**settled))
+        run = self._run
+        start = partial(utils.start_wandb, run.cfg, run.id, run.out.resolve().name, run.local)
+        self._logger = self._attempt(lambda: start(steps=run.steps))
         return self
 
     def __exit__(self, kind: type | None, *_: object) -> None:
@@ -114,10 +119,12 @@ class Tracker:
 
     def log_predictions(self, step: int, records: list[dict[str, str]]) -> None:
         """Send `records` as a table."""
-        self._attempt(lambda: self._logger.log({"step": step, "predictions": _table(records)}))
+        self._attempt(
+            lambda: self._logger.log({"step": step, "predictions": _wandb_table(records)})
+        )
 
 
-def _table(records: list[dict[str, str]]) -> Any:
+def _wandb_table(records: list[dict[str, str]]) -> Any:
     import wandb
 
     def cell(name: str, text: str) -> Any:
@@ -185,11 +192,7 @@ class Reporter:
         """Leave the time since the last update, spent evaluating or saving, out of the speed."""
         self._clock = time.perf_counter()
 
-    def first_batch(self, sums: dict[str, Any]) -> None:
-        """Show the starting weights' loss on it, from the sums of an evaluation step."""
-        say(f"step 0: training loss {float(sums['loss'] / max(sums['tokens'], 1)):.4f}")
-
-    def wait_for_batch(self, unread: Sequence[tuple[int, Any]], batch: futures.Future) -> Any:
+    def wait_for(self, unread: Sequence[tuple[int, Any]], batch: futures.Future) -> Any:
         """Its result. The devices wait for it too, once the `unread` steps' metrics are there."""
         while unread and not unread[-1][1]["loss"].is_ready() and not batch.done():
             futures.wait([batch], timeout=0.001)
@@ -206,7 +209,8 @@ class Reporter:
             scale = row["loss_scale"]
             say(f"step {step:,}: skipped, fp16 overflowed at a loss scale of {scale:g}")
         speed = self._speed(round(row.pop("tokens")))
-        if step == 1 or utils.due(step, self._run.cfg.log_every, self._run.steps):
+        every = self._run.cfg.log_every
+        if step in (1, self._run.steps) or (every and step % every == 0):
             self._log(row | {"tokens": tokens_so_far} | speed)
             self._since_row = dict.fromkeys(self._since_row, 0)
         mfu = f", MFU {speed['mfu']:.0%}" if "mfu" in speed else ""
@@ -244,7 +248,7 @@ class Reporter:
     def _show(self, step: int, text: str) -> None:
         if self._bar is None:  # Made late, so that compiling does not count in the time left.
             steps = self._run.steps
-            bar = utils.progress_bar("training", steps, initial=step, unit="step", postfix=text)
+            bar = console.progress_bar("training", steps, initial=step, unit="step", postfix=text)
             self._bar = self._open.enter_context(bar)
         self._bar.set_postfix_str(text, refresh=False)
         self._bar.update(step - self._bar.n)
@@ -259,14 +263,12 @@ class Reporter:
         self, step: int, metrics: dict[str, Any], accuracies: dict[str, float] | None = None
     ) -> None:
         """Show and file the held-out `metrics` after `step` updates, and those of --benchmarks."""
-        if metrics and not self._run.steps and "tokens" in metrics:
-            metrics = metrics | scores.perplexities(self._run, metrics)
         row = {f"eval_{k}": v for k, v in metrics.items() if k != "tokens"} | (accuracies or {})
         if row and hosts.is_first():
             self._file_scores({"step": step} | row, tuple(accuracies or {}))
         said = []
         if metrics:
-            losses = {name: f"{name}_loss" for name in vision_codes.NAMES}
+            losses = {name: f"{name}_loss" for name in vision.NAMES}
             own = [key for key in metrics if key.startswith(mixtures.PREFIX)]
             losses = (
                 {"held-out loss": "loss"} | losses | {key.partition("_")[2]: key for key in own}
@@ -307,3 +309,117 @@ class Reporter:
             for record in records:
                 self._journals["predictions"].add({"step": step} | record)
             self._tracker.log_predictions(step, records)
+
+
+# --- What a run says before its first step ---
+
+
+def _table(lines: dict[str, str]) -> str:
+    return "\n".join(f"{name:<10}{line}" for name, line in lines.items())
+
+
+def _describe_model(cfg: Config) -> str:
+    model = cfg.model
+    layers = f"{model.encoder_layers}+{model.decoder_layers}".removeprefix("0+")
+    parts = [
+        f"{trees.size(param_table(model)):,} parameters",
+        f"{layers} layers of width {model.width}",
+    ]
+    if model.experts:
+        parts.append(f"{model.experts_per_token} of {model.experts} experts")
+    if model.image_size:
+        frozen = " by a frozen encoder" if model.freeze_image_encoder else ""
+        parts.append(
+            f"pictures of {model.image_size} pixels as {model.image_tokens} tokens{frozen}"
+        )
+    parts.append(f"vocabulary {model.vocab_size:,}")
+    if model.vision_codes:
+        parts.append(f"{model.vision_codes:,} vision codes, {model.frame_codes} a frame")
+    if model.lora_rank:
+        trained = trees.size(param_table(model), frozen=False)
+        parts.append(f"LoRA of rank {model.lora_rank} trains {trained:,}")
+    origin = cfg.branch or cfg.init
+    return ", ".join(parts + ([f"from {origin}"] if origin else []))
+
+
+def describe_devices(cfg: Config, mesh: Mesh) -> str:
+    """Their kind and number, and how the step will use them."""
+    parts = [f"{mesh.size} x {mesh.devices.flat[0].device_kind}", utils.precision(cfg, mesh)]
+    if jax.process_count() > 1:
+        parts.append(f"on {jax.process_count()} hosts")
+    sizes = {"FSDP": utils.fsdp_size(mesh), "layers split": utils.tensor_size(mesh)}
+    if splits := " and ".join(f"{name} over {size}" for name, size in sizes.items() if size > 1):
+        table = param_table(cfg.model)
+        places = jax.tree.leaves(utils.shardings(table, cfg.model, mesh))
+        pairs = zip(jax.tree.leaves(table), places, strict=True)
+        held = sum(math.prod(place.shard_shape(spec.shape)) for spec, place in pairs)
+        parts.append(f"{splits}: each holds {held / trees.size(table):.1%}")
+    if (seq := utils.ring_size(mesh)) > 1:
+        parts.append(f"each row on a ring of {seq}")
+    parts.append(f"{utils.attention_kernel(cfg, mesh)} attention")
+    return ", ".join(parts)
+
+
+def _describe_batch(cfg: Config, rows: int, most: str = "") -> str:
+    micro = f" in {cfg.micro_batches} micro-batches" if cfg.micro_batches > 1 else ""
+    return f"{rows} rows x {most}{cfg.seq_len} tokens{micro}"
+
+
+def _describe_layout(cfg: Config, mesh: Mesh, batch: Batch) -> str:
+    net = memory.fitted(cfg, mesh, batch).model
+    layers = "unrolled" if net.unroll else "scanned"
+    return f"layers {layers}, remat {net.remat}, loss chunk {net.loss_chunk}"
+
+
+def _scored(counts: dict[str, int]) -> dict[str, str]:
+    each = [f"{name}, {count:,} questions" for name, count in counts.items()]
+    return {"scored": "; ".join(each)} if each else {}
+
+
+def of_plan(cfg: Config, mesh: Mesh, batch: Batch) -> str:
+    """The part that needs no data."""
+    lines = {"devices": describe_devices(cfg, mesh), "model": _describe_model(cfg)}
+    step = f"{_describe_batch(cfg, len(batch.tokens))}, {cfg.optim.name}"
+    return _table(lines | {"a step": step, "layout": _describe_layout(cfg, mesh, batch)})
+
+
+def summary(run: Run, start: int) -> str:
+    """What is about to happen after `start` updates, and each choice that was made for the user."""
+    mesh, describe = run.mesh, run.text.describe
+    drawn = max(run.steps - run.data_start, 0) * run.batch_size
+    cfg, epochs = run.cfg, drawn / run.train_rows.count
+    kind, devices = run.text.kind, describe_devices(cfg, mesh)
+    most, counts = "up to " * run.text.paired, {k: len(v) for k, v in run.benchmarks.items()}
+    if run.only_evaluates:
+        lines = {"devices": devices, "model": _describe_model(cfg)}
+        if run.text.held_out is not None:
+            source = "" if cfg.eval_data else "of the built-in sample (see --eval-data), "
+            lines["text"] = source + describe(run.text.held_out, run.eval_rows)
+        return "\n".join([_table(lines | _scored(counts) | {"output": str(run.out)}), *run.notes])
+    lines = {
+        "devices": devices,
+        "model": _describe_model(cfg),
+        "data": describe(run.text.train, run.train_rows),
+        "held out": describe(run.text.held_out, run.eval_rows),
+        **_scored(counts),
+        "steps": f"{run.steps:,} of {_describe_batch(cfg, run.batch_size, most)} "
+        f"({epochs:.1f} epochs), {cfg.optim.name} at {cfg.optim.lr:g}",
+        "layout": _describe_layout(cfg, mesh, run.batch_shapes),
+        "output": str(run.out),
+    }
+    if cfg.data_weights:
+        below = "\n" + " " * 12
+        lines["data"] += below + below.join(
+            mixtures.describe_each(run.text.train, run.train_rows, drawn)
+        )
+        lines["held out"] += below + below.join(
+            mixtures.describe_each(run.text.held_out, run.eval_rows)
+        )
+    notes = list(run.notes)
+    if run.local != run.out:
+        notes.append(f"wandb, jax-smi and --profile keep their files in {run.local}.")
+    if not cfg.data:
+        notes.append(f"No --data was given, so this trains on {kind.SAMPLE}.")
+    if start:
+        notes.append(f"Resuming from the checkpoint of step {start:,}.")
+    return "\n".join([_table(lines), *notes])

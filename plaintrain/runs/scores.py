@@ -1,12 +1,13 @@
-"""Scores beside the held-out loss: those of --benchmarks, and a finished model's perplexity."""
+"""Scores beside the held-out loss: --benchmarks, perplexity, and what a model generates."""
 
 import math
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import replace
-from functools import lru_cache
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
 from itertools import pairwise
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,14 +16,115 @@ from jax import Array, P, lax
 from jax.sharding import Mesh
 
 import data
+import generate
 import model
 import utils
-from config import Config
-from model import Batch, Params
-from plaintrain.inputs import pairs, text
-from plaintrain.inputs.questions import Question
-from plaintrain.nn import long_rows
-from plaintrain.runs.setup import Run
+from model import Batch
+from plaintrain.inputs import clips, pairs, parsers, readers, sources
+from plaintrain.inputs import text as plain_text
+from plaintrain.inputs.dataset import Prepared
+from plaintrain.inputs.readers import Reading, text_of, value_of
+from plaintrain.inputs.tokenizer import Tokenizer, encode, with_control_ids, with_markup
+from plaintrain.nn import long_rows, parallel
+from plaintrain.settings import Config, UserError
+from plaintrain.system import console
+from plaintrain.trees import Params
+
+# --- Questions. Spaces and tokenising are lm-evaluation-harness's, so that scores compare ---
+
+
+_NAMES = {"context": "query", "choices": "endings", "answer": "label"}  # ours, and HellaSwag's
+_FIELDS: dict[str, str | None] = dict.fromkeys([*_NAMES, *_NAMES.values(), "target"])
+
+
+class Question(NamedTuple):
+    """With an `answer`, the likeliest continuation must be that one. Without, the only one."""
+
+    continuations: list[tuple[list[int], list[int]]]  # each with its context
+    characters: list[int]
+    answer: int | None
+
+
+def _answer(place: str, given: Any, choices: list[str]) -> int:
+    """Its number from 0, its letter or its text."""
+    spelled, numbers = str(given).strip(), range(len(choices))
+    meant = {n for n in numbers if spelled in (str(n), f"{n}.0")}
+    if isinstance(given, str):
+        by_text = {n for n in numbers if choices[n].strip() == spelled}
+        meant |= by_text or {n for n in numbers if spelled.upper() == chr(ord("A") + n)}
+    if len(meant) != 1:
+        raise UserError(
+            f"{place}: the answer {given!r:.40} names {len(meant)} of the {len(choices)} choices; "
+            "give its number, counted from 0 and without quotes."
+        )
+    return meant.pop()
+
+
+def _encoded(cfg: Config, words: Tokenizer, context: str, text: str) -> tuple[list[int], list[int]]:
+    """The space between the two, which is added if neither has it, goes with the second."""
+    space = context[len(context.rstrip()) :] or " " * (not text[0].isspace())
+    context, text, room = context.rstrip(), space + text, cfg.model.max_positions
+    before = encode(words, context, "the context")
+    if cfg.model.encoder_layers:
+        after = encode(words, text, "the continuation")
+        before, room = [words.bos, *before[max(len(before) + 2 - room, 0) :], words.eos], room - 1
+    else:
+        after = encode(words, context + text, "the continuation")[len(before) :]
+        before = [words.bos] * (words.bos_in_prompts or not before) + before
+        before = before[max(len(before) + len(after) - 1 - room, 0) :]  # Its start gives way.
+    if not 0 < len(after) <= room or max(before + after) >= cfg.model.vocab_size:
+        raise UserError(f"the model has no room or no embedding for {text!r:.40}")
+    return before, after
+
+
+def _question(cfg: Config, words: Tokenizer, place: str, record: dict[str, Any]) -> Question:
+    def field(name: str) -> str:
+        return name if value_of(place, record, name) is not None else _NAMES[name]
+
+    reading, answer = Reading(fields=_FIELDS), None
+    if isinstance(choices := value_of(place, record, field("choices")), list):
+        texts = [text_of(place, {"a choice": choice}, "a choice", reading) for choice in choices]
+        answer = _answer(place, value_of(place, record, field("answer")), texts)
+    else:
+        texts = [text_of(place, record, "target", reading)]
+    if value_of(place, record, field("context")) is None or not all(texts):
+        raise UserError(
+            f"{place}: a question needs a 'context', and either a 'target' or a list of 'choices' "
+            "with an 'answer', none of them empty. Mend the record."
+        )
+    context = text_of(place, record, field("context"), reading)
+    try:
+        continuations = [_encoded(cfg, words, context, text) for text in texts]
+    except UserError as error:
+        raise UserError(f"{place}: {error}.") from error
+    return Question(continuations, list(map(len, texts)), answer)
+
+
+def find_benchmarks(cfg: Config) -> dict[str, Path]:
+    """The files, by the names that their scores go under."""
+    if cfg.benchmarks and cfg.model.image_size:
+        raise UserError("--benchmarks are text, and this model needs a picture; leave them out.")
+    files: dict[str, Path] = {}
+    for path in sources.find_files(cfg.benchmarks):
+        name = Path(path.stem).stem if path.suffix.lower() in parsers.PACKED else path.stem
+        if name in files or name in ("eval", "text", "vision"):
+            raise UserError(
+                f"{path} would be logged as {name}_accuracy, which is taken; rename it."
+            )
+        files[name] = path
+    return files
+
+
+def read_questions(cfg: Config, path: Path, tokenizer: Tokenizer) -> list[Question]:
+    """All in one file."""
+    words = with_control_ids(tokenizer)
+    with readers.opened(path) as raw:
+        records = readers.objects(path, raw, _FIELDS, [["context", "target"]])
+        questions = [_question(cfg, words, place, record) for place, record in records]
+    if not questions:
+        raise UserError(f"there is no question in {path}; give another file as --benchmarks.")
+    return questions
+
 
 # B batch, T length, D model width, V vocabulary
 
@@ -31,24 +133,24 @@ from plaintrain.runs.setup import Run
 def _step(cfg: Config, mesh: Mesh) -> Callable[[Params, Batch], Array]:
     """For each row: the log-probability of its targets, and how many are not the best guess."""
     table, rows = model.param_table(cfg.model), utils.row_sharding(mesh).spec
-    inputs, chunk = (utils._partitions(table, mesh), rows), cfg.model.loss_chunk or 1024
+    inputs, compute = (utils.partitions(table, mesh), rows), utils.compute(cfg, mesh)
 
     @jax.shard_map(mesh=mesh, in_specs=inputs, out_specs=rows, check_vma=False)
     def on_each_device(params: Params, batch: Batch) -> Array:
         def of_token(x_D: Array, target: Array, weight: Array) -> Array:
-            logits_V = model._project(cfg.model, model._head(params), x_D)
+            logits_V = model.project(cfg.model, model.head(params), x_D)
             is_wrong = logits_V.argmax() != target
             return weight * jnp.array([jax.nn.log_softmax(logits_V)[target], is_wrong])
 
-        with utils.computing(cfg, mesh) as how:
-            if how.seq > 1:
-                batch = long_rows.own_part(batch, how.seq)
-            params = model._for_use(table, params, how, layer=False)
-            x_BTD, _ = model._forward(params, cfg.model, batch, None, how)
+        batch = long_rows.own_part(batch, compute.seq)
+        params = parallel.for_use(table, params, compute, layer=False)
+        with utils.matmul_precision(cfg, mesh):
+            x_BTD, _ = model.forward(params, cfg.model, batch, None, compute)
             flat = x_BTD.reshape(-1, cfg.model.width), batch.targets.ravel(), batch.weights.ravel()
-            each = lax.map(lambda token: of_token(*token), flat, batch_size=chunk)
-        sums = each.reshape(len(x_BTD), -1, 2).sum(1)
-        return lax.psum(sums, "seq") if how.seq > 1 else sums
+            each = lax.map(
+                lambda one: of_token(*one), flat, batch_size=cfg.model.loss_chunk or 1024
+            )
+        return lax.psum(each.reshape(len(x_BTD), -1, 2).sum(1), "seq")
 
     return jax.jit(on_each_device, out_shardings=jax.NamedSharding(mesh, P()))
 
@@ -56,48 +158,6 @@ def _step(cfg: Config, mesh: Mesh) -> Callable[[Params, Batch], Array]:
 def _length(needed: int) -> int:
     """One of a few, since each is compiled."""
     return -(-needed // 32) * 32 if needed <= 128 else 2 ** (needed - 1).bit_length()
-
-
-def _rows(run: Run, requests: list[Any], length: int) -> data.Rows:
-    words = run.text.tokenizer
-
-    def build(index: int, _: Any) -> Batch:
-        context, continuation = requests[index]
-        if not run.cfg.model.encoder_layers:
-            ids = np.array(context + continuation)
-            return pairs._decoder_row(ids, np.arange(len(ids)) >= len(context), length)
-        row = data.pack_pairs([context], [[words.bos, *continuation]], length, words)
-        return replace(row, weights=row.weights * (row.positions > 0))  # The BOS is given.
-
-    return data.Rows(count=len(requests), build=build)
-
-
-def likelihoods(
-    run: Run, mesh: Mesh, params: Params, requests: list[Any], stop: Callable[[], bool]
-) -> np.ndarray | None:
-    """`_step`'s two numbers for each context and continuation. None if `stop` cuts that short."""
-    cfg, by_length, results = run.cfg, defaultdict(list), np.zeros((len(requests), 2))
-    for number, (context, ending) in enumerate(requests):
-        both = (
-            max(len(context), len(ending) + 1)
-            if cfg.model.encoder_layers
-            else len(context + ending) - 1
-        )
-        by_length[_length(both)].append(number)
-    with utils.progress_bar("scoring", len(requests), unit="row", leave=False) as bar:
-        for length, numbers in sorted(by_length.items()):
-            size = run.batch_size // cfg.micro_batches * max(cfg.seq_len // length, 1)
-            rows = _rows(run, [requests[number] for number in numbers], length)
-            batches = data.eval_batches(rows, size, only=data.host_rows(mesh, size))
-            for start, batch in zip(
-                range(0, rows.count, size), data.prefetch(batches, mesh), strict=True
-            ):
-                if stop():
-                    return None
-                own = numbers[start : start + size]
-                results[own] = np.asarray(_step(cfg, mesh)(params, batch))[: len(own)]
-                bar.update(len(own))
-    return results
 
 
 def marked(questions: list[Question], results: np.ndarray) -> list[tuple[bool, bool | None]]:
@@ -113,26 +173,132 @@ def marked(questions: list[Question], results: np.ndarray) -> list[tuple[bool, b
     return marks
 
 
-def of_benchmarks(run: Run, mesh: Mesh, params: Params, stop: Callable[[], bool]) -> dict | None:
-    """The accuracies, by name. All hosts call this together."""
-    scores = {}
-    for name, questions in run.benchmarks.items():
-        requests = [pair for question in questions for pair in question.continuations]
-        if (results := likelihoods(run, mesh, params, requests, stop)) is None:
-            return None
-        plain, by_length = zip(*marked(questions, results), strict=True)
-        scores[f"{name}_accuracy"] = float(np.mean(plain))
-        if of_choices := [mark for mark in by_length if mark is not None]:
-            scores[f"{name}_accuracy_norm"] = float(np.mean(of_choices))
-    return scores
-
-
-def perplexities(run: Run, metrics: dict[str, Any]) -> dict[str, float]:
+def perplexities(cfg: Config, text: Prepared, metrics: dict[str, Any]) -> dict[str, float]:
     """From the held-out loss; and on a decoder's plain text, the bits per byte."""
     found = {"perplexity": math.exp(min(metrics["loss"], 700))}
-    if run.text.kind is text and not run.cfg.model.encoder_layers:
-        corpus, decode = run.text.held_out, run.text.tokenizer.backend.decode
+    if text.kind is plain_text and not cfg.model.encoder_layers:
+        corpus, decode = text.held_out, text.tokenizer.backend.decode
         bounds = pairwise(sorted({0, *data.document_starts(corpus), len(corpus)}))
         size = sum(len(decode(corpus.read(*pair)[0].tolist()).encode()) for pair in bounds)
         found["bits_per_byte"] = metrics["loss"] * metrics["tokens"] / math.log(2) / max(size, 1)
     return found
+
+
+# --- What the model generates for a few held-out rows, beside the truth ---
+
+
+_BEAMS, _MOST_TOKENS = 3, 64
+_LONGEST_PROMPT = 8192  # Past it, the beams' cache could outgrow the training step.
+
+
+def _prompt_and_truth(
+    row: Batch, cfg: Config, text: Prepared
+) -> tuple[list[int], list[int]] | None:
+    """From the row's longest document that ends in text to predict, if it has one."""
+    for segment in 1 + np.argsort(-np.bincount(row.segments)[1:], kind="stable"):
+        inside = row.segments == segment
+        targets, scored = row.targets[inside], row.weights[inside] > 0
+        if row.source is not None:
+            source = row.source.tokens[row.source.segments == segment]
+            return source[cfg.model.image_tokens :].tolist(), targets[scored].tolist()
+        start = int(max(np.flatnonzero(~scored), default=-1)) + 1
+        if len(codes := np.flatnonzero(targets >= cfg.model.vocab_size)):
+            start = max(start, codes[-1] + 1 + len(encode(text.tokenizer, clips.CLOSING)))
+            if start + 1 >= len(targets):  # It has no caption.
+                continue
+        elif not start and not text.paired:
+            start = min(len(targets) // 2, _MOST_TOKENS)  # Plain text is its own prompt.
+        if start < min(len(targets), _LONGEST_PROMPT):
+            return row.tokens[inside][: start + 1].tolist(), targets[start:].tolist()
+    return None
+
+
+@dataclass(frozen=True)
+class Scorer:
+    """A run's weights as they are now. All hosts call each method together."""
+
+    cfg: Config
+    mesh: Mesh
+    words: Tokenizer
+    params: Params
+
+    def _row(self, requests: list[Any], length: int, index: int, _: Any) -> Batch:
+        context, continuation = requests[index]
+        if not self.cfg.model.encoder_layers:
+            ids = np.array(context + continuation)
+            return pairs.decoder_row(ids, np.arange(len(ids)) >= len(context), length)
+        row = data.pack_pairs([context], [[self.words.bos, *continuation]], length, self.words)
+        return replace(row, weights=row.weights * (row.positions > 0))  # The BOS is given.
+
+    def likelihoods(self, requests: list[Any], stop: Callable[[], bool]) -> np.ndarray | None:
+        """`_step`'s numbers for each context and continuation. None if `stop` cuts that short."""
+        cfg, by_length, results = self.cfg, defaultdict(list), np.zeros((len(requests), 2))
+        for number, (context, ending) in enumerate(requests):
+            apart, together = max(len(context), len(ending) + 1), len(context + ending) - 1
+            by_length[_length(apart if cfg.model.encoder_layers else together)].append(number)
+        with console.progress_bar("scoring", len(requests), unit="row", leave=False) as bar:
+            for length, numbers in sorted(by_length.items()):
+                size = (cfg.batch_size or 0) // cfg.micro_batches * max(cfg.seq_len // length, 1)
+                build = partial(self._row, [requests[number] for number in numbers], length)
+                rows, own = (
+                    data.Rows(count=len(numbers), build=build),
+                    utils.host_rows(self.mesh, size),
+                )
+                for n, batch in enumerate(
+                    data.prefetch(data.eval_batches(rows, size, only=own), self.mesh)
+                ):
+                    if stop():
+                        return None
+                    some = numbers[n * size : (n + 1) * size]
+                    results[some] = np.asarray(_step(cfg, self.mesh)(self.params, batch))[
+                        : len(some)
+                    ]
+                    bar.update(len(some))
+        return results
+
+    def accuracies(self, benchmarks: dict[str, list[Question]], stop: Callable) -> dict | None:
+        """By name."""
+        scores = {}
+        for name, questions in benchmarks.items():
+            requests = [pair for question in questions for pair in question.continuations]
+            if (results := self.likelihoods(requests, stop)) is None:
+                return None
+            plain, by_length = zip(*marked(questions, results), strict=True)
+            scores[f"{name}_accuracy"] = float(np.mean(plain))
+            if of_choices := [mark for mark in by_length if mark is not None]:
+                scores[f"{name}_accuracy_norm"] = float(np.mean(of_choices))
+        return scores
+
+    def predict(
+        self, text: Prepared, held_out: data.Rows, generation: dict
+    ) -> list[dict[str, Any]]:
+        """For the same rows each time, from all over the `held_out` ones."""
+        cfg, count, found = self.cfg, min(self.cfg.predictions, held_out.count), []
+        for index in (held_out.count * n // count for n in range(count)):
+            if pair := _prompt_and_truth(row := data.eval_row(held_out, index), cfg, text):
+                found.append((index, row, *pair))
+        if not found:
+            return []
+        indexes, rows, prompts, truths = zip(*found, strict=True)
+        source, most = (
+            data.stack_rows(list(rows)).source,
+            min(2 * max(map(len, truths)), _MOST_TOKENS),
+        )
+        decoding = generate.read_decoding(generation, self.words)
+        decoding = replace(decoding, beams=_BEAMS, temperature=0, max_new_tokens=most)
+        pixels, dtype = source.pixels if source else None, utils.compute(cfg, self.mesh).dtype
+        with utils.matmul_precision(cfg, self.mesh):
+            outputs = generate.generate_ids(
+                self.params, cfg.model, decoding, prompts, pixels=pixels, dtype=dtype
+            )
+
+        spell, records = partial(generate.new_text, with_markup(self.words, mask=True)), []
+        pictures = getattr(text.held_out, "pictures", None)
+        for index, prompt, truth, output in zip(indexes, prompts, truths, outputs, strict=True):
+            before, record = (
+                [] if source else prompt,
+                {"image": str(pictures[index])} if pictures else {},
+            )
+            record |= {"input": spell([], prompt), "truth": spell(before, truth)}
+            records.append(record | {"prediction": spell(before, output)})
+        return records

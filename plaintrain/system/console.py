@@ -5,10 +5,11 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from tqdm import tqdm
 
-from config import UserError
+from plaintrain.settings import UserError
 
 # A terminal obeys these: all control characters but the tab and the line feed, and bidi overrides.
 _OBEYED = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -27,7 +28,7 @@ def say(text: str, *, aside: bool = False) -> None:
     stream.flush()
 
 
-class Lines:
+class _Lines:
     """A file for tqdm that makes a plain line of each redrawing."""
 
     def write(self, text: str) -> None:
@@ -59,3 +60,15 @@ def command() -> Iterator[None]:
         if not (isinstance(error, UserError | OSError) or is_of_a_bucket):
             raise
         sys.exit(printable(f"error: {'a bucket failed: ' * is_of_a_bucket}{error}"))
+
+
+def progress_bar(label: str, total: int | None, **options: Any) -> tqdm:
+    """A bar on a terminal. In a log, a plain line every ten seconds, and none for a short task."""
+    if sys.stderr.isatty():
+        return tqdm(desc=label, total=total, mininterval=0.2, dynamic_ncols=True, **options)
+    options |= {
+        "file": _Lines(),
+        "ncols": 0,
+        "delay": 0 if options.get("leave", True) else 10,
+    }
+    return tqdm(desc=label, total=total, mininterval=10, maxinterval=60, **options)

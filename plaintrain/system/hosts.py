@@ -5,11 +5,16 @@ Every host runs the same program on the same global arrays. With one host, all t
 
 import glob
 import importlib.util
+import inspect
 import itertools
 import json
+import logging
 import os
 import re
+import resource
 import signal
+import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from functools import partial
@@ -17,9 +22,10 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax._src import xla_bridge
 from jax.experimental.multihost_utils import process_allgather
 
-from config import HostsConfig, UserError
+from plaintrain.settings import HostsConfig, UserError
 from plaintrain.system.console import say
 
 # A host that fails alone waits this long for the others, and they as long for a silent one.
@@ -56,6 +62,13 @@ def _leave_the_pod() -> None:
 
 def connect(cfg: HostsConfig) -> None:
     """Join the hosts of `cfg`, of a SLURM step or of a TPU pod. It must precede all use of JAX."""
+    if xla_bridge.backends_are_initialized():  # It is too late, or done.
+        if cfg.count not in (None, jax.process_count()):
+            raise UserError(
+                f"--hosts.count is {cfg.count}, and JAX sees {jax.process_count()}. "
+                "A program must open its run before it uses JAX."
+            )
+        return
     if cfg.count == 1 and _may_be_a_pod():
         _leave_the_pod()
     if cfg.count == 1 or jax.distributed.is_initialized():
@@ -155,3 +168,53 @@ def leaving_if_one_dies() -> Iterator[None]:
         cause = (str(error) or type(error).__name__).splitlines()[0][:300]
         say(f"error: another host is gone ({cause}). Repeat the command on all.", aside=True)
         os._exit(1)
+
+
+# --- One message for a fault, where libraries would print pages about it from their threads ---
+
+
+_ABANDONED = "Event loop is closed"  # Orbax's other writes end so when one has failed.
+
+
+def _uncaught(kind: type[BaseException], error: BaseException, trace: Any) -> None:
+    if str(error) != _ABANDONED:
+        sys.__excepthook__(kind, error, trace)
+
+
+def _unraisable(failure: Any) -> None:
+    is_read = inspect.iscoroutine(failure.object)  # Its other reads are dropped unfinished.
+    if not is_read and str(failure.exc_value) != _ABANDONED:
+        sys.__unraisablehook__(failure)
+
+
+def _in_a_thread(failure: Any) -> None:
+    if isinstance(failure.exc_value, OSError):  # utils.track_memory's ends so on a full disk.
+        say(f"Warning: a background task has stopped ({failure.exc_value}).")
+    else:
+        threading.__excepthook__(failure)
+
+
+def quiet_tpu_library() -> None:
+    """Installed for --plan on a machine without chips, it would complain at every start."""
+    if not tpu_chips():
+        os.environ.setdefault("TPU_ACCELERATOR_TYPE", "v5litepod-8")
+        os.environ.setdefault("TPU_WORKER_HOSTNAMES", "localhost")
+
+
+def quiet_libraries() -> None:
+    """This holds for the whole process, so only a command line calls it."""
+    quiet_tpu_library()
+    if not any(map(os.path.exists, ["/dev/nvidiactl", "/dev/dxg"])):  # The second is WSL's.
+        # NVIDIA's plugin, installed for --plan, would report at every start that it has no card.
+        logger = logging.getLogger("jax._src.xla_bridge")
+        logger.addFilter(lambda record: "jax_plugins.xla_cuda" not in record.getMessage())
+    for name in "absl", "asyncio":  # Orbax logs what it also raises.
+        logging.getLogger(name).setLevel(logging.CRITICAL)
+    sys.excepthook, sys.unraisablehook, threading.excepthook = _uncaught, _unraisable, _in_a_thread
+
+
+def host_bytes() -> float:
+    """The memory that this process may have."""
+    limits = [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_DATA, resource.RLIMIT_AS)]
+    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min([installed, *(limit for limit in limits if limit > 0)])

@@ -15,7 +15,7 @@ from typing import IO, Any, cast
 import etils.epath.backend
 from etils import epath
 
-from config import UserError
+from plaintrain.settings import UserError
 from plaintrain.system.console import say
 
 _UPLOAD_SECONDS = 60
@@ -54,7 +54,7 @@ def sync(file: IO) -> None:
 
 
 @contextmanager
-def _naming(path: Path) -> Iterator[None]:
+def naming(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -67,7 +67,7 @@ def writing(path: Path) -> Iterator[IO[bytes]]:
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.unfinished")
     try:
-        with _naming(path), draft.open("wb") as file:
+        with naming(path), draft.open("wb") as file:
             yield file
             sync(file)
         draft.replace(path)
@@ -79,7 +79,7 @@ def write(path: Path, content: bytes | str) -> None:
     """Replace the file `path` in one go, so that a kill leaves the old one or the new one."""
     content = content.encode() if isinstance(content, str) else content
     if in_bucket(path):  # There, a file appears only when it is whole.
-        with _naming(path):
+        with naming(path):
             path.write_bytes(content)
         return
     with writing(path) as file:
@@ -89,7 +89,7 @@ def write(path: Path, content: bytes | str) -> None:
 def copy(source: Path, target: Path) -> None:
     """A file into or out of a bucket. It appears only when it is whole."""
     if in_bucket(target):
-        with _naming(target):
+        with naming(target):
             etils.epath.backend.fsspec_backend.fs(str(target)).put_file(str(source), str(target))
         return
     with source.open("rb") as content, writing(target) as file:
@@ -161,7 +161,7 @@ def _rewind(path: Path, stored: Path, step: int) -> list[dict[str, Any]]:
         copy = stored.parent / "damaged" / f"{zlib.crc32(content):08x}-{stored.name}"
         write(copy, content)
         say(f"Warning: the steps in {stored} are out of order. {copy} has it as it was.")
-    with _naming(path), path.open("ab") as file:
+    with naming(path), path.open("ab") as file:
         file.truncate(sum(len(line) + 1 for line in lines[:cut]))
     return [row for row in rows[:cut] if row and row["step"] <= step]
 
@@ -180,7 +180,7 @@ class Journal:
 
     def add(self, row: dict[str, Any]) -> None:
         """Append `row`."""
-        with _naming(self._local), self._local.open("ab") as file:
+        with naming(self._local), self._local.open("ab") as file:
             file.write(
                 json.dumps(row, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"
             )
@@ -197,6 +197,6 @@ class Journal:
         if in_bucket(self._stored):
             write(self._stored, self._local.read_bytes())
         else:
-            with _naming(self._local), self._local.open("ab") as file:
+            with naming(self._local), self._local.open("ab") as file:
                 sync(file)
         self._uploaded = time.monotonic()

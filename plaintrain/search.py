@@ -1,11 +1,12 @@
-"""Choosing tokens, in one compiled loop: greedily, by sampling or by beam search.
+"""Generation in one compiled loop: model.py a token at a time, and the choice of each.
 
 The rules are those of transformers, but every length counts within a prompt's own row, so a
 prompt gives the same result alone and in a batch.
 """
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
@@ -13,10 +14,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from config import _check_range
-from plaintrain.decode.kv_cache import Cache, Step
+import model
+from model import Batch, Compute, Source
+from plaintrain.settings import ModelConfig, check_range
+from plaintrain.trees import Params
 
-# B prompts, W beams, C candidates, L whole length, V vocabulary
+# B prompts, W beams, C candidates, L whole length, V vocabulary, R rows (B * W), T new tokens
+
+Kept = list[tuple[Array, Array]]  # each layer's keys and values
+# From those, a token for each row and its place, to the next logits and what is kept then.
+Step = Callable[[Kept, Array, Array], tuple[Array, Kept]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,7 +48,7 @@ class Decoding:
     forced_eos: int | None = None  # the last token that the length allows
 
     def __post_init__(self) -> None:
-        check = partial(_check_range, self, "")
+        check = partial(check_range, self, "")
         check(1, 1000, "beams")
         check(0, 100, "no_repeat_ngram")
         check(1, math.inf, "max_new_tokens", "max_length")
@@ -58,6 +65,84 @@ class Prompts(NamedTuple):
     least_B: Array  # new tokens before an EOS is allowed
     most_B: Array  # new tokens at most
     keys_B: Array
+
+
+# --- The model's step ---
+
+
+def unstacked(params: Params, *, consume: bool = False) -> Params:
+    """`params` with the decoder's layers as a list, if they are not yet."""
+
+    def apart(stack: Any) -> list[Array]:
+        each = [stack[number] for number in range(len(stack))]
+        if consume:  # So that the devices never hold the model twice.
+            jax.block_until_ready(each)
+            stack.delete()
+        return each
+
+    layers = params["decoder"]["layers"]
+    if not isinstance(layers, list):
+        layers = jax.tree.transpose(jax.tree.structure(layers), None, jax.tree.map(apart, layers))
+    return params | {"decoder": params["decoder"] | {"layers": layers}}
+
+
+def begin(
+    params: Params,
+    cfg: ModelConfig,
+    tokens_BL: Array,
+    start: int,
+    source: Source | None,
+    dtype: Any,
+) -> tuple[Step, Kept]:
+    """The step, and what is kept of the prompts, which end at `start` and have -1 before them."""
+    (B, L), compute = tokens_BL.shape, Compute(dtype)
+    real_BL = (tokens_BL >= 0) | (jnp.arange(L) >= start)
+    positions_BL = jnp.maximum(real_BL.cumsum(1) - 1, 0)
+
+    def extend(cfg: ModelConfig, kept: Kept, sources: list, tokens_RT: Array, at: Any) -> Any:
+        R, T = tokens_RT.shape
+        seen_RL = (real_BL & (jnp.arange(L) < at + T)).repeat(R // B, 0)
+        caches = [model.Cache(*own, seen_RL, at, of) for own, of in zip(kept, sources, strict=True)]
+        rows = Batch(
+            tokens=tokens_RT,
+            targets=None,
+            weights=None,
+            positions=lax.dynamic_slice_in_dim(positions_BL, at, T, 1).repeat(R // B, 0),
+            segments=lax.dynamic_slice_in_dim(seen_RL, at, T, 1),
+            source=source,
+        )
+        x_RTD, _ = model.forward(params, cfg, rows, None, compute, caches)
+        return x_RTD, [cache[:2] for cache in caches], [cache.source for cache in caches]
+
+    dense = replace(cfg, attention_block=2**30)  # One token's scores are few.
+    empty = jnp.zeros((B, cfg.kv_heads or cfg.heads, L, cfg.head_size), dtype)
+    nothing = [(empty, empty)] * cfg.decoder_layers, [None] * cfg.decoder_layers
+    # The first step reads the prompts' last token, and a lone one is read here too.
+    _, kept, sources = extend(cfg, *nothing, tokens_BL[:, : max(start - 1, 1)], 0)
+
+    def step(kept: Kept, tokens_R: Array, at: Array) -> tuple[Array, Kept]:
+        x_R1D, kept, _ = extend(dense, kept, sources, tokens_R[:, None], at)
+        return model.project(cfg, model.head(params), x_R1D[:, 0]), kept
+
+    return step, kept
+
+
+def drawing(step: Step, cfg: ModelConfig, prompt_length: int) -> Step:
+    """From a `step` through the vision head, one that spells whole frames in a batch's ids."""
+    codes_V = jnp.arange(cfg.vision_vocab_size)
+
+    def draw(cache: Kept, tokens_R: Array, at: Array) -> tuple[Array, Kept]:
+        logits_RV, cache = step(cache, tokens_R, at)
+        frame_is_full = (at + 1 - prompt_length) % (cfg.frame_codes + 1) == cfg.frame_codes
+        is_end_V = (codes_V == cfg.vision_codes) | (codes_V == cfg.vision_codes + 1)
+        allowed_V = jnp.where(frame_is_full, is_end_V, codes_V < cfg.vision_codes)
+        logits_RV = jnp.where(allowed_V, logits_RV, -jnp.inf)
+        return jnp.pad(logits_RV, [(0, 0), (cfg.vocab_size, 0)], constant_values=-jnp.inf), cache
+
+    return draw
+
+
+# --- Choosing ---
 
 
 def _repeats(tokens_L: Array, at: Array, size: int, vocab_size: int) -> Array:
@@ -109,7 +194,7 @@ def _draw(cfg: Decoding, key: Array, logits_V: Array) -> Array:
     return ids_K[jax.random.categorical(key, jnp.where(needed_K, best_K, -jnp.inf))]
 
 
-def one_by_one(cfg: Decoding, step: Step, cache: Cache, prompts: Prompts, start: int) -> Array:
+def one_by_one(cfg: Decoding, step: Step, cache: Kept, prompts: Prompts, start: int) -> Array:
     """The prompts' rows, filled from the place `start` with the best or a random token."""
 
     def add_token(state: tuple) -> tuple:
@@ -170,7 +255,7 @@ def _advance(
     return beams, parent_C[kept_W]
 
 
-def beam_search(cfg: Decoding, step: Step, cache: Cache, prompts: Prompts, start: int) -> Array:
+def beam_search(cfg: Decoding, step: Step, cache: Kept, prompts: Prompts, start: int) -> Array:
     """The prompts' rows, filled from the place `start` with the best finished beam."""
     B, W = len(prompts.tokens_BL), cfg.beams
 

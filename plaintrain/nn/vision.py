@@ -1,26 +1,111 @@
-"""Florence-2's image encoder: DaViT, and the projector that makes tokens of its features.
+"""Pictures in a transformer, in two ways: as codes beside the text, or through an image encoder.
 
-Each stage shrinks the picture by a strided convolution. Each of its layers then attends twice:
-among the places of a window, and among the channels of a group, over the whole picture.
+In a batch, the vision code c has the id vocab_size + c. So a token's id picks its embedding, and a
+target's id the head that predicts it.
 """
 
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.ad_checkpoint import checkpoint_name
 
-from config import ModelConfig
-from model import Compute, Params, ParamSpec, _for_use, _mlp, fold, linear, norm, stacked
+from plaintrain.nn import parallel, tuning
+from plaintrain.nn.tuning import fold
+from plaintrain.settings import ModelConfig
+from plaintrain.trees import Params, ParamSpec, stacked
 
+# B batch, T length, D model width
+
+NAMES = ("text", "vision")
+
+
+def code_tables(cfg: ModelConfig, text: dict[str, Any]) -> dict[str, Any]:
+    """A table for the codes beside each of the `text`'s."""
+    shape = cfg.vision_vocab_size, cfg.width
+    return {f"vision_{name}": replace(spec, shape=shape) for name, spec in text.items()}
+
+
+def embed_codes(params: dict[str, Any], cfg: ModelConfig, tokens_BT: Array) -> Array:
+    """The vectors of the tokens, (B, T, D)."""
+    is_code_BT = tokens_BT >= cfg.vocab_size
+    text_BTD = params["embed"][jnp.where(is_code_BT, 0, tokens_BT)]
+    codes_BTD = params["vision_embed"][jnp.where(is_code_BT, tokens_BT - cfg.vocab_size, 0)]
+    return jnp.where(is_code_BT[..., None], codes_BTD, text_BTD)
+
+
+def _apart(cfg: ModelConfig, targets_BT: Array, weights_BT: Array) -> dict[str, tuple[Array, ...]]:
+    """Each modality's targets in its own vocabulary, with no weight on the other's."""
+    is_code_BT = targets_BT >= cfg.vocab_size
+    return {
+        "text": (targets_BT * ~is_code_BT, weights_BT * ~is_code_BT),
+        "vision": ((targets_BT - cfg.vocab_size) * is_code_BT, weights_BT * is_code_BT),
+    }
+
+
+def count_targets(cfg: ModelConfig, targets_BT: Array, weights_BT: Array) -> dict[str, Array]:
+    """How many targets there are as "text_tokens", and as "vision_tokens"."""
+    parts = _apart(cfg, targets_BT, weights_BT)
+    return {f"{name}_tokens": weights.sum() for name, (_, weights) in parts.items()}
+
+
+def _mean_of_means(sums: dict[str, Any], counts: dict[str, Any], key: str) -> Array:
+    """Half the text's mean and half the codes'. One that has no targets is left out."""
+    present = sum(jnp.sign(counts[f"{name}_tokens"]) for name in NAMES)
+    total = sum(sums[f"{name}_{key}"] / jnp.maximum(counts[f"{name}_tokens"], 1) for name in NAMES)
+    return total / jnp.maximum(present, 1)
+
+
+def loss_sums(
+    cfg: ModelConfig, summed: Callable, heads: tuple, x_BTD: Array, batch: Any, counts: dict
+) -> dict[str, Array]:
+    """Each modality's sums, and as "loss" these rows' part of the mean of means times all targets.
+
+    `counts` are those of the whole update, of which these rows may be a device's micro-batch.
+    """
+    sums, parts = dict[str, Array](), _apart(cfg, batch.targets, batch.weights)
+    for name, head_VD in zip(NAMES, heads, strict=True):
+        sums |= {f"{name}_{k}": v for k, v in summed(head_VD, x_BTD, *parts[name]).items()}
+    sums |= {k: counts["tokens"] * _mean_of_means(sums, counts, k) for k in ("loss", "objective")}
+    del sums["text_objective"], sums["vision_objective"]
+    return sums | {"accuracy": sums["text_accuracy"] + sums["vision_accuracy"]}
+
+
+def means(sums: dict[str, Any]) -> dict[str, Array]:
+    """Each sum over the targets that it counts, and those counts."""
+
+    def mean(name: str) -> Array:
+        targets = sums.get(f"{name.partition('_')[0]}_tokens", sums["tokens"])
+        return sums[name] if name.endswith("tokens") else sums[name] / jnp.maximum(targets, 1)
+
+    # Over several batches, as in an evaluation, only now are the modalities' counts known.
+    loss, beyond = _mean_of_means(sums, sums, "loss"), mean("objective") - mean("loss")
+    return {name: mean(name) for name in sums} | {"loss": loss, "objective": loss + beyond}
+
+
+def without_absent(metrics: dict[str, Any]) -> dict[str, Any]:
+    """`means` to log: a modality that had no target has no loss, rather than a loss of 0."""
+    absent = tuple(f"{name}_" for name in NAMES if metrics.get(f"{name}_tokens") == 0)
+    counts = [f"{name}_tokens" for name in NAMES]
+    return {k: v for k, v in metrics.items() if not k.startswith(absent) and k not in counts}
+
+
+# --- Florence-2's image encoder: DaViT, and the projector that makes tokens of its features ---
+#
+# Each stage shrinks the picture by a strided convolution. Each of its layers then attends twice:
+# among the places of a window, and among the channels of a group, over the whole picture. It shares
+# no arithmetic with model.py, so an edit there leaves its pretrained weights meaningful.
+#
 # B batch, Y height, X width, C channels, N places, H heads or groups, K their width, D model width,
 # I inputs, P positions
 
 
-def param_table(cfg: ModelConfig) -> Params:
+def encoder_table(cfg: ModelConfig) -> Params:
     """A stack for each stage, and the projector."""
 
     def bias(C: int) -> Params:
@@ -60,7 +145,23 @@ def param_table(cfg: ModelConfig) -> Params:
     return table
 
 
-# --- A layer ---
+def _linear(w: Params, x: Array) -> Array:
+    y = tuning.flat(x) @ w["weight"].astype(x.dtype) + jnp.astype(w.get("bias", 0), x.dtype)
+    return checkpoint_name(y, "product").reshape(*x.shape[:-1], -1)
+
+
+def _norm(w: Params, x: Array) -> Array:
+    y = x.astype(jnp.float32)
+    scale = lax.rsqrt(tuning.variance(y, mean := y.mean(-1, keepdims=True), x.dtype) + 1e-5)
+    return ((y - mean) * scale * w["scale"] + w["bias"]).astype(x.dtype)
+
+
+def _mlp(w: Params, x: Array) -> Array:
+    def gelu(up: Array) -> Array:
+        return jax.nn.gelu(up.astype(jnp.float32), approximate=False).astype(up.dtype)
+
+    up = _linear(w["up"], tuning.unfused_gradient(x))
+    return _linear(w["down"], tuning.recomputed(gelu, up))
 
 
 def _by_groups(filters_9C: Array, x_BYXC: Array) -> Array:
@@ -86,7 +187,7 @@ def _depthwise(w: Params, x_BYXC: Array) -> Array:
 
 def _qkv(w: Params, x_BNC: Array, heads: int) -> list[Array]:
     """Each is (B, N, H, K)."""
-    return [y.reshape(*y.shape[:2], heads, -1) for y in jnp.split(linear(w["qkv"], x_BNC), 3, -1)]
+    return [y.reshape(*y.shape[:2], heads, -1) for y in jnp.split(_linear(w["qkv"], x_BNC), 3, -1)]
 
 
 def _attend(q: Array, k: Array, v: Array) -> Array:
@@ -105,14 +206,14 @@ def _window_attention(heads: int, side: int, w: Params, x_BYXC: Array) -> Array:
     qkv = _qkv(w, windows.reshape(-1, side * side, C), heads)
     y_BNHK = _attend(*(part.swapaxes(1, 2) for part in qkv)).swapaxes(1, 2)
     y_BYXC = y_BNHK.reshape(windows.shape).swapaxes(2, 3).reshape(padded.shape)[:, :Y, :X]
-    return linear(w["out"], y_BYXC)
+    return _linear(w["out"], y_BYXC)
 
 
 def _channel_attention(groups: int, w: Params, x_BYXC: Array) -> Array:
     """Channels are the tokens, and the places their features."""
     qkv = _qkv(w, x_BYXC.reshape(len(x_BYXC), -1, x_BYXC.shape[-1]), groups)
     y_BHKN = _attend(*(part.transpose(0, 2, 3, 1) for part in qkv))
-    return linear(w["out"], y_BHKN.transpose(0, 3, 1, 2).reshape(x_BYXC.shape))
+    return _linear(w["out"], y_BHKN.transpose(0, 3, 1, 2).reshape(x_BYXC.shape))
 
 
 def _drop_path(y_BYXC: Array, rate: Array, seeds_B: Array | None) -> Array:
@@ -126,15 +227,12 @@ def _drop_path(y_BYXC: Array, rate: Array, seeds_B: Array | None) -> Array:
 def _block(
     w: Params, attention: Callable, x_BYXC: Array, drop_rate: Array, seeds_B: Array | None
 ) -> Array:
-    branches = {"attention": attention, "mlp": lambda w, x: _mlp(w, "gelu", x)}
+    branches = {"attention": attention, "mlp": _mlp}
     for label, (name, branch) in enumerate(branches.items()):
         x_BYXC += _depthwise(w[name]["conv"], x_BYXC)
-        y_BYXC = branch(w[name], norm(w[name]["norm"], x_BYXC))
+        y_BYXC = branch(w[name], _norm(w[name]["norm"], x_BYXC))
         x_BYXC += _drop_path(y_BYXC, drop_rate, fold(seeds_B, label))
     return x_BYXC
-
-
-# --- The encoder ---
 
 
 def _shrink(w: Params, cfg: ModelConfig, stage: int, x_BYXC: Array) -> Array:
@@ -142,18 +240,18 @@ def _shrink(w: Params, cfg: ModelConfig, stage: int, x_BYXC: Array) -> Array:
     side, stride = cfg.image_kernels[stage], cfg.image_strides[stage]
     kernel = w["conv"]["weight"].reshape(x_BYXC.shape[-1], side, side, -1).astype(x_BYXC.dtype)
     y_BYXC = lax.conv_general_dilated(
-        norm(w["norm"], x_BYXC) if stage else x_BYXC,
+        _norm(w["norm"], x_BYXC) if stage else x_BYXC,
         kernel,
         (stride, stride),
         [(cfg.image_paddings[stage],) * 2] * 2,
         dimension_numbers=("NHWC", "IHWO", "NHWC"),
     )
     y_BYXC += w["conv"]["bias"].astype(y_BYXC.dtype)
-    return y_BYXC if stage else norm(w["norm"], y_BYXC)
+    return y_BYXC if stage else _norm(w["norm"], y_BYXC)
 
 
 def _stage(
-    params: Params, cfg: ModelConfig, stage: int, x_BYXC: Array, seeds_B: Array | None, how: Compute
+    params: Params, cfg: ModelConfig, stage: int, x_BYXC: Array, seeds_B: Array | None, compute: Any
 ) -> Array:
     name = f"image_stage_{stage}"
     w = params[name]
@@ -163,14 +261,16 @@ def _stage(
     }
 
     def layer(shards: Params, number: Array, x_BYXC: Array, _: Array | None) -> tuple[Array, dict]:
-        w = _for_use(param_table(cfg)[name]["layers"], shards, how, layer=True)
+        w = parallel.for_use(encoder_table(cfg)[name]["layers"], shards, compute, layer=True)
         for half, (kind, attention) in enumerate(attentions.items()):
             block = 2 * (sum(cfg.image_depths[:stage]) + number) + half
             rate = cfg.drop_path * block / (2 * sum(cfg.image_depths) - 1)
             x_BYXC = _block(w[kind], attention, x_BYXC, rate, fold(seeds_B, block))
         return x_BYXC, {}
 
-    return how.scan(cfg, name, layer, w["layers"], _shrink(w, cfg, stage, x_BYXC), None)[0]
+    return compute.scan(
+        cfg, compute, name, layer, w["layers"], _shrink(w, cfg, stage, x_BYXC), None
+    )[0]
 
 
 def _project(w: Params, x_BYXC: Array) -> Array:
@@ -180,17 +280,17 @@ def _project(w: Params, x_BYXC: Array) -> Array:
     positions_YXC = jnp.concatenate([columns, rows], axis=-1) + np.arange(C) % 2
     x_BNC = (x_BYXC + positions_YXC).reshape(B, Y * X, C)
     x_BNC = jnp.concatenate([x_BNC.mean(1, keepdims=True), x_BNC], axis=1)
-    return norm(w["norm"], linear(w["out"], x_BNC.astype(x_BYXC.dtype)))
+    return _norm(w["norm"], _linear(w["out"], x_BNC.astype(x_BYXC.dtype)))
 
 
 def encode(
-    params: Params, cfg: ModelConfig, pixels_BYX3: Array, seeds_B: Array | None, how: Compute
+    params: Params, cfg: ModelConfig, pixels_BYX3: Array, seeds_B: Array | None, compute: Any
 ) -> Array:
     """Tokens, (B, N, D), from RGB values up to 255: the mean of all places, then each place."""
     x_BYXC = (pixels_BYX3 / 255 - jnp.array(cfg.image_mean)) / jnp.array(cfg.image_std)
-    x_BYXC = x_BYXC.astype(how.dtype)
+    x_BYXC = x_BYXC.astype(compute.dtype)
     if cfg.freeze_image_encoder or not cfg.drop_path:
         seeds_B = None
     for stage in range(len(cfg.image_widths)):
-        x_BYXC = _stage(params, cfg, stage, x_BYXC, seeds_B, how)
+        x_BYXC = _stage(params, cfg, stage, x_BYXC, seeds_B, compute)
     return _project(params["image_projector"], x_BYXC)

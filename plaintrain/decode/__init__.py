@@ -1,1 +1,0 @@
-"""Generating a token at a time."""

@@ -1,1 +1,0 @@
-"""What Hugging Face's libraries call things, and its hub."""

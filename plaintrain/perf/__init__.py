@@ -1,1 +1,0 @@
-"""What a step costs: --plan, FLOPs, and advice on memory."""

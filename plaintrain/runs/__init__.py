@@ -1,1 +1,0 @@
-"""A run: its settled choices, its folder, its progress and its reports."""

@@ -1,1 +1,0 @@
-"""The machines: their files, their peers and their libraries' noise."""
