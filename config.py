@@ -1,14 +1,23 @@
 """The presets, and the command line that changes them. plaintrain/settings.py has each setting."""
 
 import argparse
+import re
+import sys
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import Any, NoReturn
 
 import tyro
 
 from plaintrain.runs import folders
-from plaintrain.settings import Config, MeshConfig, ModelConfig, OptimConfig, UserError
+from plaintrain.settings import (
+    Architecture,
+    Config,
+    MeshConfig,
+    ModelConfig,
+    OptimConfig,
+    UserError,
+)
 
 # --- The published shapes ---
 
@@ -227,6 +236,7 @@ def _defaults(args: Sequence[str] | None) -> Config:
     for flag in ("--preset", "--steps", "--epochs", "--tokens", "--tokenizer", "--out", "--branch"):
         parser.add_argument(flag)
     parser.add_argument("--optim.name", dest="optimizer")
+    parser.add_argument("--model.rope-scaling", "--model.rope_scaling", dest="scaling")
     parser.add_argument("--model.no-unroll", "--model.no_unroll", dest="scan", action="store_true")
     parser.add_argument("-h", "--help", action="store_true")
     given, _ = parser.parse_known_args(args)
@@ -246,6 +256,8 @@ def _defaults(args: Sequence[str] | None) -> Config:
         cfg = replace(cfg, model=replace(cfg.model, vocab_size=0))
     if given.scan:
         cfg = replace(cfg, model=replace(cfg.model, unroll_if_fused=False))
+    if given.scaling == "yarn" != cfg.model.rope_scaling:
+        cfg = replace(cfg, model=replace(cfg.model, rope_high_turns=32.0))
     if given.optimizer not in (None, cfg.optim.name):
         cfg = replace(cfg, optim=_with_optimizer(cfg.optim, given.optimizer))
     return cfg
@@ -253,4 +265,12 @@ def _defaults(args: Sequence[str] | None) -> Config:
 
 def parse_args(args: Sequence[str] | None = None) -> Config:
     """The config that a command line asks for."""
-    return tyro.cli(Config, args=args, default=_defaults(args))
+    args = sys.argv[1:] if args is None else args
+    cfg = tyro.cli(Config, args=args, default=_defaults(args))
+    if not (cfg.init or cfg.branch):
+        return cfg
+    named = {re.sub(r"(?<=\.)no-|=.*", "", arg.replace("_", "-")) for arg in args}
+    ours, preset = (folders.settings(each) for each in (cfg, PRESETS.get(cfg.preset, Config())))
+    brought = ["tokenizer", *(f"model.{field.name}" for field in fields(Architecture))]
+    given = [name for name in brought if name in cfg.repeated or folders.flag(name) in named]
+    return replace(cfg, repeated=tuple(name for name in given if ours[name] == preset[name]))

@@ -1,4 +1,4 @@
-"""Hugging Face folders in and out, and adapters out for peft.
+"""Hugging Face folders in and out.
 
 transformers keeps each layer and expert apart, and most matrices as (outputs, inputs). We stack
 them and keep a matrix as (inputs, outputs). Both ways, the weights pass a part at a time, so that
@@ -9,10 +9,9 @@ is executed.
 import json
 import math
 import operator
-import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -25,19 +24,28 @@ from huggingface_hub import split_state_dict_into_shards_factory
 from jax.sharding import NamedSharding, PartitionSpec
 
 from model import param_table
-from plaintrain.hf import families, florence, hub, reference
+from plaintrain.hf import adapters, families, florence, hub, reference
+from plaintrain.hf.families import bare
 from plaintrain.inputs import cache, codebook, parsers
-from plaintrain.inputs.tokenizer import Tokenizer, save_tokenizer, with_image_token
+from plaintrain.inputs.tokenizer import (
+    Tokenizer,
+    has_tokenizer,
+    is_byte_level,
+    save_tokenizer,
+    with_image_token,
+)
 from plaintrain.nn import lora
 from plaintrain.settings import Config, ModelConfig, UserError
 from plaintrain.system import hosts, storage
 from plaintrain.trees import Params, ParamSpec, by_path
 
 _FILE_BYTES = 2**31  # A larger model is exported in several files.
+_NEAR = 0.05  # of a usual row's length. SmolLM2's <|im_end|> is at 0.015, and once tuned at 0.15.
 _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _VISION = "vision.safetensors"  # The tables of the vision codes, where transformers does not look.
 # A tied table is saved under any one of its names.
-_TIED = ("shared", "encoder.embed_tokens", "decoder.embed_tokens", "embed_tokens", "wte", "lm_head")
+_TIED = [f"{stack}embed_tokens.weight" for stack in ("", "encoder.", "decoder.")]
+_TIED += ["shared.weight", "wte.weight", "lm_head.weight"]
 
 
 @dataclass(frozen=True)
@@ -89,11 +97,14 @@ def _parts(cfg: ModelConfig, kind: str) -> dict[str, list[_Part]]:
 
 
 def find_model(name: str, *, weights: bool = True) -> Path:
-    """The folder of a model that is given by its folder, its run's folder or its hub name."""
+    """The folder of a model or an adapter, given by that, by its run or by its hub name."""
     files = ["*config.json", "tokenizer*.json", "vocab.json", "merges.txt", codebook.FILE]
-    files.append("chat_template.jinja")
+    files += ["chat_template.jinja", adapters.WEIGHTS]
     root = hub.model_folder(name, files)
     folder = next((f for f in (root, root / "model") if (f / "config.json").is_file()), None)
+    if folder is None and (root / adapters.CONFIG).is_file():
+        base_of(root, weights=weights)
+        return root
     if folder is None:
         raise UserError(f"{name} has no config.json; give a Hugging Face model or a finished run.")
     if weights and not Path(name).expanduser().is_dir():
@@ -108,37 +119,60 @@ def find_model(name: str, *, weights: bool = True) -> Path:
     return folder
 
 
-def _read_json(path: Path) -> dict[str, Any]:
-    """A file that is missing counts as empty."""
+def base_name(folder: Path) -> str:
+    """Of the model that the adapter in `folder` is for. It may have moved along with that."""
+    settings = parsers.read_object(folder / adapters.CONFIG)
+    name, revision = str(settings.get("base_model_name_or_path")), settings.get("revision")
+    near = folder, Path(name), folder.parent / name, folder.parent / Path(name).name
+    found = (str(path.resolve()) for path in near if (path / "config.json").is_file())
+    name = next(found, f"{name}@{revision}" if revision else name)
+    if Path(name, adapters.CONFIG).exists() and not Path(name, "config.json").exists():
+        raise UserError(f"the adapter in {folder} is for another adapter; merge that first.")
+    return name
+
+
+def base_of(folder: Path, *, weights: bool = False) -> Path:
+    """The folder with the config.json: `folder` itself, unless it has only an adapter."""
+    if (folder / "config.json").is_file() or not (folder / adapters.CONFIG).is_file():
+        return folder
     try:
-        parsers.check_depth(path, found := json.loads(path.read_bytes()) if path.exists() else {})
-        return dict(found)
-    except (ValueError, TypeError, RecursionError) as error:
-        raise UserError(f"{path} is not a JSON object ({error}); mend or replace it.") from error
+        return find_model(base_name(folder), weights=weights)
+    except UserError as error:
+        raise UserError(f"the adapter in {folder} needs its base: {error}") from error
+
+
+def tokenizer_folder(folder: Path) -> Path:
+    """An adapter may bring its own."""
+    return folder if has_tokenizer(folder) else base_of(folder)
 
 
 def load_config(folder: Path, recipe: ModelConfig | None = None) -> ModelConfig:
     """The architecture in `folder`. Dropout and the other training settings are `recipe`'s."""
-    path, beside = folder / "config.json", ""
-    theirs = _read_json(path)
+    path, beside = (base := base_of(folder)) / "config.json", ""
+    theirs = parsers.read_object(path)
     if theirs.get("model_type") == "florence2":
-        nested = _read_json(folder / "processor_config.json").get("image_processor")
-        theirs["image_processor"] = nested or _read_json(folder / "preprocessor_config.json")
+        nested = parsers.read_object(base / "processor_config.json").get("image_processor")
+        theirs["image_processor"] = nested or parsers.read_object(base / "preprocessor_config.json")
         beside = " or its processor's"
     try:
         cfg = families.read_config(theirs, recipe or ModelConfig())
         if theirs.get("edited") and exported_type(cfg) != "plaintrain":
             raise UserError("is of an edited model.py, and only that code computes it")
-        return cfg
     except UserError as error:
         raise UserError(f"{path}{beside} {error}; choose another model.") from error
+    if cfg.tie_embeddings and not cfg.encoder_layers:  # A head that was trained apart stays so.
+        with suppress(UserError), _open_weights(folder) as tensors:
+            cfg = replace(cfg, tie_embeddings=_are_tied(tensors))
+    return cfg
 
 
 def load_generation(folder: Path) -> dict[str, Any]:
     """The model's own settings for generating, under transformers' keys."""
-    general = _read_json(folder / "config.json")
-    theirs = _read_json(folder / "generation_config.json") or general
-    return families.read_generation({"eos_token_id": general.get("eos_token_id")} | theirs)
+    general = parsers.read_object((base := base_of(folder)) / "config.json")
+    own = (parsers.read_object(each / "generation_config.json") for each in (folder, base))
+    theirs = {"eos_token_id": general.get("eos_token_id")} | next(filter(None, own), general)
+    parsing = parsers.read_object(base / "processor_config.json").get(florence.PARSING)
+    return families.read_generation(theirs) | ({florence.PARSING: parsing} if parsing else {})
 
 
 class _OnDisk:
@@ -173,35 +207,41 @@ def _weight_files(folder: Path) -> list[Path]:
 
 
 @contextmanager
-def _open_weights(folder: Path) -> Iterator[dict[str, Any]]:
-    """Every tensor in `folder`, from one safetensors file or from several."""
-    files = _weight_files(folder)
+def _open_weights(folder: Path, adapted: bool = True) -> Iterator[dict[str, Any]]:
+    """Every tensor in `folder`, from one safetensors file or from several, with its adapter."""
+    files, adapter = _weight_files(base_of(folder)), adapted and adapters.read(folder)
     try:
         with ExitStack() as stack:
             opened = [stack.enter_context(safetensors.safe_open(f, "numpy")) for f in files]
-            yield {name: _OnDisk(file, name) for file in opened for name in file.offset_keys()}
+            tensors = {bare(n): _OnDisk(file, n) for file in opened for n in file.offset_keys()}
+            if adapter:
+                tied = [tensors[name] for name in _TIED if name in tensors]
+                names = _TIED * (tied != [] and _are_tied(tensors))
+                tensors = adapters.applied(
+                    adapter, dict.fromkeys(names, *tied[:1]) | tensors, names
+                )
+            yield tensors
     except (UserError, FileNotFoundError, safetensors.SafetensorError) as error:
         raise UserError(f"the model in {folder} does not load: {error}. Choose another.") from error
 
 
-def _bare(name: str) -> str:
-    """A name as a model without a head saves it."""
-    return re.sub(r"^(model\.)?(transformer\.|language_model\.)?", "", name)
+def _are_tied(tensors: Mapping[str, Any]) -> bool:
+    tables = list({id(tensors[name]): tensors[name] for name in _TIED if name in tensors}.values())
+    return all(np.array_equal(tables[0][:], table[:]) for table in tables[1:])
 
 
 def _sources(tensors: Mapping[str, Any], cfg: ModelConfig) -> dict[tuple, tuple[Any, _Part, int]]:
     """For each path and layer of ours: the tensor, the part, and its first column there."""
-    tensors = {_bare(name): tensor for name, tensor in tensors.items()}
+    tensors = {bare(name): tensor for name, tensor in tensors.items()}
     if "final_logits_bias" in tensors and np.any(tensors["final_logits_bias"][:]):
         raise UserError("its final_logits_bias is not zero, and plaintrain's head has no bias")
-    frames = tensors.get(_bare(florence.FRAME_POSITIONS))
+    frames = tensors.get(bare(florence.FRAME_POSITIONS))
     if frames is not None and not np.array_equal(frames[:1], florence.frame_positions(cfg)[:1]):
         raise UserError(f"its {florence.FRAME_POSITIONS} is not the sinusoid")
-    names = [f"{name}.weight" for name in _TIED if cfg.tie_embeddings]
-    if tied := [tensors[name] for name in names if name in tensors]:
-        if not all(np.array_equal(tied[0][:], table[:]) for table in tied[1:]):
+    if cfg.tie_embeddings and (tied := [tensors[name] for name in _TIED if name in tensors]):
+        if not _are_tied(tensors):
             raise UserError("its embeddings and its head differ, and config.json ties them")
-        tensors |= dict.fromkeys(names, tied[0])
+        tensors |= dict.fromkeys(_TIED, tied[0])
 
     sources = {}
     try:  # Only our own type calls the embedding so.
@@ -209,10 +249,10 @@ def _sources(tensors: Mapping[str, Any], cfg: ModelConfig) -> dict[tuple, tuple[
     except KeyError as error:
         raise UserError(f"it has no weight for model.py's {error}") from error
     for name, parts in wanted.items():
-        if (tensor := tensors.get(_bare(name))) is None:
-            raise UserError(f"it has no weight {_bare(name)}")
+        if (tensor := tensors.get(bare(name))) is None:
+            raise UserError(f"it has no weight {bare(name)}")
         if tensor.shape != parts[0].their_shape(len(parts)):
-            raise UserError(f"{_bare(name)} has the shape {tensor.shape}, against config.json")
+            raise UserError(f"{bare(name)} has the shape {tensor.shape}, against config.json")
         if parts[0].kernel:
             tensor = tensor[:].reshape(tensor.shape[0], -1)
         for number, part in enumerate(parts):
@@ -249,16 +289,31 @@ def from_transformers(
     return jax.tree.unflatten(jax.tree.structure(table), params)
 
 
-def load_params(folder: Path, cfg: ModelConfig, shardings: Params | None = None) -> Params:
+def load_params(
+    folder: Path, cfg: ModelConfig, shardings: Params | None = None, *, adapted: bool = True
+) -> Params:
     """The weights in `folder`. With `shardings`, each host reads only its devices' shards."""
-    with _open_weights(folder) as tensors:
+    with _open_weights(folder, adapted) as tensors:
         return from_transformers(tensors, cfg, shardings)
 
 
-def weights_digest(cfg: Config, folder: Path) -> str:
+def untrained(folder: Path, cfg: ModelConfig, ids: list[int]) -> list[int]:
+    """Those whose row in the head is almost another's, so that no layer can tell them apart."""
+    with _open_weights(folder) as tensors:
+        path = "embed" if cfg.tie_embeddings else "head"
+        table_VD = _sources(tensors, replace(cfg, vision_codes=0))[path, ()][0][:].astype("f4")
+    squares_V = np.einsum("vd,vd->v", table_VD, table_VD)
+    distances_VN = squares_V[:, None] + squares_V[ids] - 2 * table_VD @ table_VD[ids].T
+    is_near_VN = distances_VN < _NEAR**2 * np.median(squares_V)
+    return [id for id, count in zip(ids, is_near_VN.sum(0), strict=True) if count > 1]
+
+
+def weights_digest(cfg: Config, folder: Path, *, adapted: bool = True) -> str:
     """A hash of all weights in `folder`."""
+    adapter = [folder / name for name in (adapters.WEIGHTS, adapters.CONFIG)]
+    files = _weight_files(base_of(folder)) + adapter * (adapted and adapter[1].exists())
     try:
-        return cache.digest([cache.file_hash(cfg, file) for file in _weight_files(folder)])
+        return cache.digest([cache.file_hash(cfg, file) for file in files])
     except FileNotFoundError as error:
         raise UserError(f"the model in {folder} does not load: {error}. Choose another.") from error
 
@@ -311,8 +366,11 @@ def export(
     Files are replaced one by one, so that what the user has added, such as a model card, stays.
     `generation` is settings for generating to pass on, as `load_generation` gives them.
     """
+    if exported_type(cfg) == "qwen2" and not is_byte_level(tokenizer):
+        # transformers would take it for Qwen's. A LLaMA computes the same, with zeros for biases.
+        cfg = replace(cfg, biases=True, qkv_biases=False)
     family = families.FAMILIES.get(kind := exported_type(cfg))
-    params, parts = by_path(params), _parts(cfg, kind)
+    params, parts = by_path(lora.with_rows(params)), _parts(cfg, kind)
     constants = family.constants(cfg) if family else {}
     sizes = {name: 4 * sum(math.prod(part.shape) for part in parts[name]) for name in parts}
     sizes |= {name: tensor.nbytes for name, tensor in constants.items()}
@@ -338,6 +396,8 @@ def export(
         tokenizer = with_image_token(tokenizer)
     documents = families.write_configs(cfg, tokenizer, kind)
     generation = families.inheriting(documents["generation_config.json"], generation or {})
+    if parsing := generation.pop(florence.PARSING, None):
+        documents["processor_config.json"][florence.PARSING] = parsing
     documents["generation_config.json"] = generation
     documents["config.json"]["eos_token_id"] = generation["eos_token_id"]
     if len(files) > 1:
@@ -355,24 +415,30 @@ def export(
 
 
 def export_adapters(
-    folder: Path, params: Params, cfg: ModelConfig, base: str | None, revision: str | None = None
+    folder: Path,
+    params: Params,
+    cfg: ModelConfig,
+    base: str | None,
+    revision: str | None = None,
+    earlier: adapters.Adapter | None = None,
 ) -> None:
-    """Those in `params`, for the model named `base`. All hosts call this, and the first writes."""
-    params, tensors, modules = by_path(params), {}, []
-    kind = exported_type(cfg)
+    """Those in `params`, for the model named `base`. All hosts call this, and the first writes.
+
+    Where the run began with an `earlier` adapter on that model, this one has both.
+    """
+    params, kind, pairs, others = by_path(lora.with_rows(params)), exported_type(cfg), {}, {}
     for name, parts in _parts(cfg, kind).items():
         if found := list(filter(None, each := [_adapter(params, cfg, p) for p in parts])):
             # Matrices that lie side by side share their A. One without an adapter gets a B of 0.
             none = np.zeros_like(found[0][1])
             A, B = found[0][0], np.concatenate([pair[1] if pair else none for pair in each], -1)
-            modules.append(module := name.removesuffix(".weight"))
-            for letter, matrix in ("A", A), ("B", B):
-                tensors[f"base_model.model.{module}.lora_{letter}.weight"] = matrix.T.copy()
+            pairs[name.removesuffix(".weight") + ".lora_{}.weight"] = A.T, lora.scale(cfg) * B.T
+    modules = [key.partition(".lora_")[0] for key in pairs]
     # Where an image encoder may have matrices of the same names, only whole names are safe.
     names = modules if cfg.image_size else [module.rpartition(".")[2] for module in modules]
     if kind in ("gpt2", "plaintrain"):  # There, the last word is not enough.
         names = [".".join(module.split(".")[-2:]) for module in modules]
-    settings = {
+    settings: dict[str, Any] = {
         "peft_type": "LORA",
         "task_type": "SEQ_2_SEQ_LM" if cfg.encoder_layers else "CAUSAL_LM",
         "base_model_name_or_path": base,
@@ -382,8 +448,12 @@ def export_adapters(
         "target_modules": sorted(set(names)),
         "fan_in_fan_out": kind == "gpt2",
     }
+    if ids := list(cfg.lora_tokens):
+        path = "embed" if cfg.tie_embeddings else "head"
+        module = families.weight_name(kind, path, ()).removesuffix(".weight")
+        others[module + adapters.ROWS] = _fetch(params[path], ())[ids].astype(np.float32)
+        settings["trainable_token_indices"] = ids if cfg.tie_embeddings else {module: ids}
+    adapter = adapters.Adapter(pairs, others, settings)
     with hosts.failing_together():
         if hosts.is_first():
-            weights = safetensors.numpy.save(tensors, {"format": "pt"})
-            storage.write(folder / "adapter_model.safetensors", weights)
-            storage.write(folder / "adapter_config.json", json.dumps(settings, indent=2))
+            adapters.write(folder, adapters.on_top(earlier, adapter) if earlier else adapter)

@@ -305,7 +305,9 @@ def next_token_rows(
         tokens, marks = corpus.read(start, end + 1)
         tokens = tokens + first_code * (marks & CODE > 0)
         opens, places = marks == DOCUMENT, np.arange(len(tokens) - 1)
-        real = ~((tokens[:-1] == tokenizer.eos) & opens[1:])  # Nothing follows from an EOS.
+        # Nothing follows from a document's end. Where a token file has no EOS, a BOS marks it.
+        is_end = (tokens[:-1] != tokenizer.eos) & (tokens[1:] == tokenizer.bos)
+        real = is_end | ~opens[1:]
         opens[0] = True
 
         def padded(values: np.ndarray, dtype: type = np.int32) -> np.ndarray:

@@ -26,7 +26,7 @@ import utils
 from model import Source, head, param_table
 from plaintrain import search
 from plaintrain.hf import families, florence
-from plaintrain.inputs import chats, clips, codebook, images
+from plaintrain.inputs import clips, codebook, images, templates
 from plaintrain.inputs.codebook import Book
 from plaintrain.inputs.tokenizer import (
     Tokenizer,
@@ -35,7 +35,7 @@ from plaintrain.inputs.tokenizer import (
     with_control_ids,
     with_markup,
 )
-from plaintrain.nn import parallel
+from plaintrain.nn import lora, parallel
 from plaintrain.search import Decoding
 from plaintrain.settings import MeshConfig, ModelConfig, UserError, check_range, flag_named
 from plaintrain.system import console, hosts
@@ -75,6 +75,7 @@ def _loop(
     dtype: DTypeLike,
     codes: bool,
 ) -> Array:
+    params = lora.with_rows(params)
     params = params | {"head": head(params, "vision_" if codes else "")}
     step, kept = search.begin(params, cfg, prompts.tokens_BL, start, source, dtype)
     step = search.drawing(step, cfg, start) if codes else step
@@ -211,7 +212,9 @@ def load(name: str, *, tokenizer: str | None = None, tensor: int = 1) -> Model:
     MeshConfig(tensor=tensor)  # It checks the number.
     folder = convert.find_model(name)
     cfg, settings = convert.load_config(folder), convert.load_generation(folder)
-    words = load_tokenizer(tokenizer or str(folder), for_decoder=not cfg.encoder_layers)
+    words = load_tokenizer(
+        tokenizer or str(convert.tokenizer_folder(folder)), for_decoder=not cfg.encoder_layers
+    )
     if ignored := [key for key in settings if key in families.UNAPPLIED]:
         say(f"Warning: the model's {', '.join(ignored)} is not applied.", aside=True)
     return Model(
@@ -278,7 +281,7 @@ def complete(
     words = with_control_ids(tokenizer)
     encoded = [encode(words, prompt) for prompt in prompts]
     if chat:
-        template = chats.template(model.plain or tokenizer)
+        template = templates.template(model.plain or tokenizer)
         encoded = [template.prompt([{"role": "user", "content": prompt}]) for prompt in prompts]
     elif cfg.encoder_layers:
         encoded = [[tokenizer.bos, *ids, tokenizer.eos] for ids in encoded]
@@ -286,7 +289,7 @@ def complete(
         pairs = zip(pictures, encoded, strict=True)
         encoded = [[tokenizer.bos, *_clip_ids(model, path), *ids] for path, ids in pairs]
     else:
-        encoded = [[tokenizer.bos] * (tokenizer.bos_in_prompts or not ids) + ids for ids in encoded]
+        encoded = [tokenizer.opened(ids) or [tokenizer.bos] for ids in encoded]
 
     with jax.default_matmul_precision("highest"):
         new = generate_ids(model.params, cfg, model.decoding, encoded, pixels=pixels, seed=seed)

@@ -286,18 +286,28 @@ def attend(
     return dense_attention(cfg, q_BTHK, k_BSGK, v_BSGK, visible_BTS, heads_H, distance_TS)
 
 
+def frequencies(cfg: ModelConfig) -> np.ndarray:
+    """RoPE's, in radians a position. Linear scaling slows all, and the others only the low ones."""
+    pairs = np.arange(cfg.head_size // 2)
+    own, kept = cfg.rope_base ** -(pairs / len(pairs)), 0.0 * pairs
+    turns = own * cfg.rope_original_positions / (2 * np.pi)
+    bounds = np.array([cfg.rope_low_turns, cfg.rope_high_turns])
+    if cfg.rope_scaling == "llama3":
+        kept = np.interp(turns, bounds, [0, 1])
+    if cfg.rope_scaling == "yarn":  # Its ramp runs between the pairs that make so many turns.
+        last, first = np.log(turns[0] / bounds) / np.log(cfg.rope_base) * len(pairs)
+        first, last = max(np.floor(first), 0), min(np.ceil(last), cfg.head_size - 1)
+        kept = 1 - np.clip((pairs - first) / (last - first or 1e-3), 0, 1)
+    return own * (kept + (1 - kept) / cfg.rope_factor)
+
+
 def rotate(cfg: ModelConfig, x_BTHK: Array, positions_BT: Array) -> Array:
     """RoPE, in float32. Feature i pairs with i + K/2, as in transformers' weights."""
-    K = x_BTHK.shape[-1]
-    frequencies = cfg.rope_base ** -(np.arange(0, K, 2) / K)  # in radians a position
-    if cfg.rope_scaling == "llama3":  # Only the low ones are slowed.
-        turns = frequencies * cfg.rope_original_positions / (2 * np.pi)
-        kept = np.interp(turns, [cfg.rope_low_turns, cfg.rope_high_turns], [0, 1])
-        frequencies *= kept + (1 - kept) / cfg.rope_factor
-    else:
-        frequencies /= cfg.rope_factor
-    angles = positions_BT[:, :, None, None].astype(jnp.float32) * frequencies.astype(np.float32)
+    angles = jnp.float32(positions_BT[:, :, None, None]) * frequencies(cfg).astype(np.float32)
     cos, sin = jnp.cos(angles), jnp.sin(angles)
+    if cfg.rope_scaling == "yarn":  # It also sharpens attention.
+        gain = cfg.rope_gain or 1 + 0.1 * math.log(cfg.rope_factor)
+        cos, sin = gain * cos, gain * sin
     a, b = jnp.split(x_BTHK.astype(jnp.float32), 2, axis=-1)
     return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x_BTHK.dtype)
 
@@ -542,6 +552,7 @@ def objective(
     counts, batch = counts or count_targets(cfg, batch), long_rows.own_part(batch, compute.seq)
     seeds_B = None if dropout_keys is None else jax.vmap(jax.random.bits)(dropout_keys)
     params = parallel.for_use(param_table(cfg), params, compute, layer=False)
+    params = lora.with_rows(params) if cfg.lora_rank else params
     x_BTD, aux = forward(params, cfg, batch, seeds_B, compute)
     if compute.tensor > 1:
         x_BTD, batch = parallel.own_tokens((x_BTD, batch), compute.tensor)
@@ -574,6 +585,6 @@ def logits(
     """For inspection: all of them, (B, T, V), without dropout. Vision codes' follow the text's."""
     # Attention in tiles has no forward-mode derivative, so here only long rows get it.
     cfg = replace(cfg, attention_block=max(cfg.attention_block, 4096))
-    x_BTD, _ = forward(params, cfg, batch, None, Compute(dtype))
+    x_BTD, _ = forward(params := lora.with_rows(params), cfg, batch, None, Compute(dtype))
     tables = [head(params), head(params, "vision_")] if cfg.vision_codes else [head(params)]
     return jnp.concatenate([project(cfg, head_VD, x_BTD) for head_VD in tables], -1)

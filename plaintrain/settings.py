@@ -84,16 +84,18 @@ class Architecture:
     positions: Literal["learned", "rope"] = "learned"
     # RoPE: the base of the frequencies.
     rope_base: float = 10_000.0
-    # RoPE: linear slows all frequencies by --model.rope-factor, llama3 only the low ones.
-    rope_scaling: Literal["none", "linear", "llama3"] = "none"
+    # RoPE: linear slows all frequencies by --model.rope-factor, llama3 and yarn only the low ones.
+    rope_scaling: Literal["none", "linear", "llama3", "yarn"] = "none"
     # RoPE: how much a scaling slows the frequencies.
     rope_factor: float = 1.0
-    # llama3 scaling: the row length that the model had before it.
+    # llama3 and yarn: the row length that the model had before it.
     rope_original_positions: int = 8192
-    # llama3 scaling: a frequency with fewer turns than this in that length is slowed in full.
+    # llama3 and yarn: a frequency with fewer turns than this in that length is slowed in full.
     rope_low_turns: float = 1.0
-    # llama3 scaling: a frequency with more turns than this in that length is kept.
+    # llama3 and yarn: a frequency with more turns than this in that length is kept; 32 for yarn.
     rope_high_turns: float = 4.0
+    # yarn: a factor on queries and keys; 0 is 1 + ln(--model.rope-factor) / 10.
+    rope_gain: float = 0.0
     # Experts in place of each MLP; 0 is a plain MLP.
     experts: int = 0
     # Experts that each token goes to.
@@ -156,6 +158,8 @@ class ModelRecipe:
     lora_targets: Annotated[tuple[_Matrix, ...], flag_named("lora.targets")] = get_args(_Matrix)
     # The type that the frozen matrices and embeddings are held in.
     lora_base: Annotated[Literal["fp32", "bf16"], flag_named("lora.base")] = "fp32"
+    # Ids whose rows of the head learn too. Without it, the control tokens that the base never said.
+    lora_tokens: Annotated[tuple[int, ...], flag_named("lora.tokens")] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -188,7 +192,9 @@ class ModelConfig(ModelFree, ModelRecipe, Architecture):
         check(1, math.inf, "width", "heads", "mlp_width", "decoder_layers")
         check(1, math.inf, "rope_base", "rope_factor", "rope_original_positions")
         check(0, math.inf, "vocab_size", "kv_heads", "encoder_layers", "max_positions", "experts")
-        check(0, math.inf, "init_std", "norm_eps", "load_balance_weight", "rope_low_turns")
+        check(0, math.inf, "init_std", "norm_eps", "load_balance_weight")
+        check(0, math.inf, "rope_gain")
+        check(1e-6 * (self.rope_scaling == "yarn"), math.inf, "rope_low_turns")
         check(self.rope_low_turns + 1e-6, math.inf, "rope_high_turns")
         check(1, self.experts or math.inf, "experts_per_token")
         check(0, math.inf, "image_size", "vision_codes", "loss_chunk")
@@ -196,8 +202,10 @@ class ModelConfig(ModelFree, ModelRecipe, Architecture):
         check(1, math.inf, "attention_block", "mlp_chunk")
         check(0, 0.99, "dropout", "drop_path")
         check(0, 2**31 - 1, "head_width", "window", "lora_rank", "lora_alpha")
-        if not self.lora_rank and (self.lora_alpha or self.lora_base != "fp32"):
+        if not self.lora_rank and (self.lora_alpha or self.lora_tokens or self.lora_base != "fp32"):
             raise UserError("the other --lora flags need a --lora.rank.")
+        if not all(0 <= id < (self.vocab_size or math.inf) for id in self.lora_tokens):
+            raise UserError("--lora.tokens has an id that the model lacks.")
         for part, whole in [("kv_heads", "heads")] + [("heads", "width")] * (not self.head_width):
             if getattr(self, whole) % (getattr(self, part) or 1):
                 raise UserError(
@@ -209,7 +217,7 @@ class ModelConfig(ModelFree, ModelRecipe, Architecture):
                 "RoPE needs heads of even width; change --model.heads or --model.width."
             )
         if self.rope_scaling == "none" and self.rope_factor != 1:
-            raise UserError("--model.rope-factor needs --model.rope-scaling linear or llama3.")
+            raise UserError("--model.rope-factor needs a --model.rope-scaling.")
         if self.vision_codes and self.encoder_layers:
             raise UserError("--model.vision-codes needs a decoder; give --model.encoder-layers 0.")
         if self.shifted_keys and not self.encoder_layers:
@@ -482,6 +490,9 @@ class Free:
     # Do not train: compile the step for a TPU slice such as v5e:4x4, or for N cards as h100:N, and
     # say what it takes. No device is needed, only pip install "jax[tpu]" or "jax[cuda13]".
     plan: str | None = None
+
+    # The flags that were given with the preset's own value. They overrule --init as any other does.
+    repeated: tyro.conf.Suppress[tuple[str, ...]] = ()
 
     mesh: MeshConfig = MeshConfig()
 

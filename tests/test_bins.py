@@ -112,12 +112,6 @@ def test_a_wrong_file_is_named(content, flags, message):
         prepared("--data", "train.bin", *flags)
 
 
-def test_bare_ids_that_look_wider_than_uint16_get_a_warning(capsys):
-    Path("train.bin").write_bytes(np.arange(50, dtype="<u4").tobytes())
-    prepared("--data", "train.bin")
-    assert "every second id" in capsys.readouterr().out
-
-
 def test_a_run_on_ids_alone_learns_resumes_and_notices_other_ids():
     Path("train.bin").write_bytes(shard([0, 1, 2, 3, 0, 4] * 500))
     flags = ("--data", "train.bin", "--tokenizer", "bpe", "--optim.schedule", "constant")

@@ -16,7 +16,7 @@ import generate
 import utils
 from config import UserError, parse_args
 from helpers import FAMILIES, metrics_of, prose, published, random_params, write_jsonl
-from plaintrain.inputs import chats
+from plaintrain.inputs import templates
 from plaintrain.inputs.tokenizer import load_tokenizer, save_tokenizer, train_bpe
 from plaintrain.runs.setup import open_run
 from train import train
@@ -41,7 +41,7 @@ TEMPLATES = {  # each with the text of its targets
     ),
     "drops reasoning": (
         HEADER + "{{ m.content.split('It')[-1] }}" + FOOTER,
-        "is. <|im_end|>Grey.<|im_end|>",
+        " is. <|im_end|>Grey.<|im_end|>",
     ),
     "spaces": (
         "{% for m in messages %}{{ '[INST] ' + m.content + ' [/INST]' if m.role == 'user'"
@@ -110,7 +110,7 @@ def test_a_published_template_gives_the_ids_and_the_answer_of_transformers(capsy
         load_tokenizer(str(folder), for_decoder=True),
         AutoTokenizer.from_pretrained(folder),
     )
-    ids, is_target = chats.template(tokenizer).scored(MESSAGES)
+    ids, is_target = templates.template(tokenizer).scored(MESSAGES)
     assert ids.tolist() == theirs.apply_chat_template(MESSAGES)["input_ids"]
     assert spelled(tokenizer, ids[is_target]).split() == TEMPLATES["plain"][1].split()
     save_tokenizer(tokenizer, Path("out"))
@@ -197,7 +197,9 @@ def test_the_export_has_the_loss_the_tokenizer_and_the_answer_of_transformers(te
         or words.apply_chat_template(MESSAGES[:2], tokenize=False) == ours
     )
 
-    ids, is_target = map(torch.tensor, chats.template(generate.load("run").plain).scored(MESSAGES))
+    ids, is_target = map(
+        torch.tensor, templates.template(generate.load("run").plain).scored(MESSAGES)
+    )
     loss = theirs(ids[None].long(), labels=ids.long().where(is_target, -100)[None]).loss
     assert metrics_of("run")[0]["eval_loss"] == pytest.approx(loss.item(), abs=1e-5)
 
@@ -215,7 +217,7 @@ def test_the_export_has_the_loss_the_tokenizer_and_the_answer_of_transformers(te
 def test_a_decoders_source_and_target_are_one_text():
     tokenizer = model_folder(sentencepiece=True)
     _, (row,) = rows_of([{"source": "the river", "target": " stone"}])
-    assert row.tokens[1:].tolist() == tokenizer.backend.encode("the river stone").ids
+    assert row.tokens.tolist() == tokenizer.backend.encode("the river stone").ids
     assert spelled(tokenizer, row.targets[row.weights > 0]) == "▁stone </s>"
 
 

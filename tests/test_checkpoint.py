@@ -119,6 +119,7 @@ def test_a_first_checkpoint_that_does_not_open_stops_the_run():
 def test_a_damaged_best_checkpoint_is_not_exported():
     with Checkpoints(Path("run/checkpoints")) as checkpoints:
         checkpoints.save(1, state_of(1), {})
+        assert checkpoints.has(1)
         like = state_of(0)["params"]
         assert_trees_close(checkpoints.restore_field(1, "params", like), state_of(1)["params"], 0)
         flip_a_weight(1)

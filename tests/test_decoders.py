@@ -43,6 +43,12 @@ from plaintrain.runs.setup import open_run
 DECODER_BYTES = load_tokenizer("bytes", for_decoder=True)
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "rope_theta": 300.0}
 LLAMA3 |= {"rope_type": "llama3", "original_max_position_embeddings": 32}
+YARN = {
+    "rope_type": "yarn",
+    "factor": 2.0,
+    "original_max_position_embeddings": 32,
+    "rope_theta": 50.0,
+}
 VARIANTS = {
     "gpt2": ("gpt2", {}),
     "gpt2 untied": ("gpt2", {"activation_function": "gelu", "tie_word_embeddings": False}),
@@ -53,6 +59,14 @@ VARIANTS = {
         | {"attention_bias": True, "mlp_bias": True},
     ),
     "llama3": ("llama", {"rope_parameters": LLAMA3, "tie_word_embeddings": True}),
+    "yarn": ("llama", {"rope_parameters": YARN}),
+    "yarn scaled": (
+        "qwen2",
+        {
+            "rope_parameters": YARN | {"mscale": 2, "mscale_all_dim": 1, "beta_fast": 2},
+            "num_key_value_heads": 2,
+        },
+    ),
     "mixtral": ("mixtral", {"num_key_value_heads": 1}),
     "mistral": ("mistral", {"num_key_value_heads": 2, "sliding_window": 5, "head_dim": 6}),
     "qwen2": ("qwen2", {"num_key_value_heads": 2, "tie_word_embeddings": True}),
@@ -119,7 +133,7 @@ def test_logits_and_gradients_match_on_random_weights(variant, tmp_path):
     np.testing.assert_allclose(our_logits(params, cfg, batch), their_logits, rtol=0, atol=1e-4)
 
     their_loss.backward()
-    loss, grads = mean_loss_and_grads(params, cfg, batch)
+    loss, grads = mean_loss_and_grads(params, replace(cfg, load_balance_weight=0), batch)
     assert loss == pytest.approx(their_loss.item(), abs=1e-5)
     # Exported as if they were weights, the gradients come out under transformers' own names.
     convert.export(tmp_path / "grads", grads, cfg, DECODER_BYTES)
@@ -279,7 +293,7 @@ def changed_config(family, folder, changes):
         ("llama", "partial_rotary_factor", 0.5, None),
         ("llama", "quantization_config", {"bits": 4}, None),
         ("llama", "rope_scaling", {"type": "dynamic", "factor": 2}, "rope_type = 'dynamic'"),
-        ("llama", "rope_parameters", {"rope_type": "yarn"}, "rope_type = 'yarn'"),
+        ("llama", "rope_parameters", {"rope_type": "dynamic"}, "rope_type = 'dynamic'"),
         ("llama", "rope_scaling", {"rope_type": "llama3", "factor": 2}, "original_max_position"),
         ("llama", "rope_scaling", "linear", None),
         ("moe", "sliding_window", [16], None),

@@ -199,7 +199,7 @@ def test_a_second_run_on_the_folder_is_refused_and_the_first_goes_on():
 LEASE = f"""
 import sys, time
 sys.path.insert(0, {str(ROOT)!r})
-from plaintrain.runs import lock
+from plaintrain.runs import folders
 from plaintrain.system import storage
 folders._RENEWAL_SECONDS = 0.5
 folder = storage.locate("gs://bucket/run")

@@ -131,6 +131,24 @@ def test_every_task_is_spelled_out_as_the_processor_does(tmp_path):
     assert list(map(florence.spell_out, prompts)) == processor._construct_prompts(prompts)
 
 
+def test_the_exported_processor_parses_every_tasks_answer_and_keeps_a_bases_settings():
+    convert.export(Path("a"), random_params(FLORENCE), FLORENCE, BYTES)
+    processor, answer = AutoProcessor.from_pretrained("a"), "cat<loc_0><loc_0><loc_499><loc_999>"
+    parsed = {}
+    for task in processor.tasks_answer_post_processing_type:
+        parsed |= processor.post_process_generation(answer, task=task, image_size=(100, 100))
+    assert parsed["<OD>"] == {"bboxes": [[0, 0, 49, 99]], "labels": ["cat"]}
+
+    processor.post_processor_config["ocr"] = {"AREA_THRESHOLD": 0.5}
+    processor.save_pretrained("a")
+    convert.export(
+        Path("b"), random_params(FLORENCE), FLORENCE, BYTES, convert.load_generation(Path("a"))
+    )
+    assert (
+        AutoProcessor.from_pretrained("b").post_processor_config == processor.post_processor_config
+    )
+
+
 def test_the_published_model_matches():
     folder = published("florence-community/Florence-2-base")
     Image.radial_gradient("L").convert("RGB").save("picture.png")

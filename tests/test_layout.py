@@ -26,8 +26,8 @@ def planned(flags, kind, count=1):
     shape = {"seq": cfg.mesh.seq, "tensor": cfg.mesh.tensor}
     shape["fsdp"] = cfg.mesh.fsdp or count // math.prod(shape.values())
     mesh = SimpleNamespace(devices=np.array([device]), shape=shape, size=count)
-    cfg, rows = without_data(replace(cfg, init=None), mesh)
-    return cfg, mesh, plan.batch_shapes(cfg, utils.make_mesh(jax.devices()[:1]), rows)
+    cfg = without_data(replace(cfg, init=None), mesh)
+    return cfg, mesh, plan.batch_shapes(cfg, utils.make_mesh(jax.devices()[:1]), cfg.batch_size)
 
 
 def chosen(*plans):

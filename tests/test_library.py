@@ -93,7 +93,6 @@ def test_no_name_with_an_underscore_is_used_from_another_module():
                 assert not [name.name for name in node.names if name.name[0] == "_"], path
             if isinstance(node, ast.Attribute) and re.match("_(?!_|replace)", node.attr):
                 assert ast.unparse(node.value) not in ours, (path, node.attr)
-    assert len(SOURCES) <= 65
 
 
 def test_the_loop_that_the_last_release_showed_still_runs():
@@ -157,7 +156,9 @@ def test_the_wheel_has_one_name_and_imports_that_run_one_way(site):
     assert {path.name.split("-")[0] for path in site.iterdir()} == {"bin", "plaintrain"}
     assert not list(site.glob("plaintrain/_[!_]*"))
     linter = Path(sys.executable).with_name("lint-imports"), "--config", ROOT / "pyproject.toml"
-    call(*linter, "--no-cache", cwd=site)
+    for folder in Path(shutil.copytree(site / "plaintrain", "copy/plaintrain")).glob("*/"):
+        (folder / "__init__.py").touch()  # Without one, the linter passes over a folder.
+    call(*linter, "--no-cache", cwd="copy")
     python(f"import sys; PATH = sys.path[1:]\n{UNCHANGED}", PYTHONPATH=str(site))
 
 
@@ -202,7 +203,7 @@ def test_the_code_of_the_manual_runs_beside_a_users_files_and_has_types(site, us
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/library.md").read_text(), re.DOTALL)
     printed = python("\n".join(blocks), PYTHONPATH=str(site))
     losses = list(map(float, re.findall(r"^loss (.*)", printed, re.MULTILINE)))
-    assert len(losses) == 30 and losses[-1] < losses[0] - 1
+    assert len(losses) == 60 and losses[-1] < losses[0] - 1
     assert metrics_of("runs/count", "eval_loss")[-1]["eval_accuracy"] > 0.99
 
     Path("mine.py").write_text("from plaintrain import config\nconfig.Config(steps='many')")

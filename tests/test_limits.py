@@ -15,7 +15,7 @@ import forks
 import generate
 from config import UserError, parse_args
 from helpers import BYTES, FAMILIES, SMALL_GPT, prose, random_params, read_documents, write_jsonl
-from plaintrain.inputs import chats
+from plaintrain.inputs import templates
 from prepare import prepare
 
 TURNS = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes"}]
@@ -38,12 +38,12 @@ def prepared(*flags):
 )
 def test_a_template_that_runs_away_is_stopped_and_the_next_one_works(source, cause):
     with pytest.raises(UserError, match=f"the chat template .*{cause}"):
-        chats.Template(replace(BYTES, chat_template=source)).scored(TURNS)
-    assert chats.Template(BYTES).scored(TURNS)[1].sum() == 4
+        templates.Template(replace(BYTES, chat_template=source)).scored(TURNS)
+    assert templates.Template(BYTES).scored(TURNS)[1].sum() == 4
 
 
 def test_a_conversation_of_very_many_turns_has_all_its_targets():
-    assert chats.Template(BYTES).scored(TURNS * 20_000)[1].sum() == 4 * 20_000
+    assert templates.Template(BYTES).scored(TURNS * 20_000)[1].sum() == 4 * 20_000
 
 
 @pytest.mark.parametrize("ending", [".csv.gz", ".tsv.gz"])
@@ -110,7 +110,7 @@ def test_ctrl_c_does_not_wait_for_the_tokenising(script, words):
         f"import hashlib, signal, sys, {script[:-3]} as command\n"
         "signal.signal(signal.SIGINT, signal.default_int_handler)\n"  # A background job ignores it.
         "from plaintrain.inputs import bpe, token_store\n"
-        "def endless(*_):\n"
+        "def endless(*_, **__):\n"
         "    open('began', 'w').close(), hashlib.pbkdf2_hmac('sha256', b'', b'', 2**31 - 1)\n"
         "token_store.write, bpe.train_bpe = endless, endless\n"
         "command.main(sys.argv[1:])\n"

@@ -25,6 +25,7 @@ from helpers import (
     state_shapes,
     uneven_batch,
 )
+from plaintrain import trees
 
 KEY = jax.random.key(3)
 
@@ -47,7 +48,7 @@ def without_a_mesh(cfg):
 
     grads, metrics = jax.jit(jax.grad(mean_loss, has_aux=True))(random_params(cfg))
     assert norm(grads) > 0.5 and metrics["tokens"] == 206
-    return grads, metrics
+    return trees.trainable(model.param_table(cfg), grads), metrics
 
 
 def on_a_mesh(cfg, mesh):

@@ -145,7 +145,9 @@ def test_no_array_of_all_logits_exists_in_the_gradient():
 
 def test_dropout_keeps_the_mean_and_has_no_pattern():
     seeds = np.arange(8, dtype=np.uint32)  # Neighbouring seeds are the hardest case for a hash.
-    result = np.asarray(model.dropout(np.ones((8, 256, 768), np.float32), 0.1, seeds))
+    result = np.asarray(
+        model.dropout(np.ones((8, 256, 768), np.float32), 0.1, seeds, model.Compute())
+    )
     dropped = result == 0
     assert dropped.mean() == pytest.approx(0.1, abs=0.001)
     assert result.mean() == pytest.approx(1, abs=0.001)

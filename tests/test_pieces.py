@@ -77,11 +77,13 @@ def plain_marks(text, encoding):
 def test_the_quick_encoder_gives_the_ids_and_marks_of_the_plain_one(name):
     own = words(name)
     for seed, tokenizer in enumerate([own, with_control_ids(own)], 1):
-        encoder, texts = Encoder(tokenizer), odd_texts(seed)
+        encoder, texts = Encoder(replace(tokenizer, edges=())), odd_texts(seed)
         plain = tokenizer.backend.encode_batch(texts)
         assert encoder._quickly(texts)[0].tolist() == [id for each in plain for id in each.ids]
-        (found,) = encoder.documents(texts, Counter(), marked=True, keep_empty=True)
-        expected = [[3, *plain_marks(*pair), 0] for pair in zip(texts, plain, strict=True)]
+        (found,) = encoder.documents(texts, Counter(), marked=True)
+        expected = [
+            [3, *plain_marks(*pair), 0] for pair in zip(texts, plain, strict=True) if pair[1].ids
+        ]
         assert found.marks.tolist() == [mark for each in expected for mark in each]
 
 
@@ -190,7 +192,7 @@ def test_a_file_that_changes_while_it_is_read_leaves_nothing_under_its_hash(
 
 
 @pytest.mark.parametrize("at_once", [0, 2**26])
-@pytest.mark.parametrize("name", ["tokens.bin", "encoder.bin", "ends.bin", "tokens.crc"])
+@pytest.mark.parametrize("name", ["tokens.bin", "marks.bin", "ends.bin", "tokens.crc"])
 def test_a_flipped_bit_is_blamed_on_the_store(name, at_once, corpus_file, monkeypatch):
     monkeypatch.setattr(token_store, "MOST_CHECKED_AT_ONCE", at_once)
     prepare(CFG)

@@ -288,10 +288,10 @@ def test_a_devices_peak_goes_by_its_whole_name(kind, teraflops):
 
 
 @pytest.mark.parametrize(
-    "bound", ["", "advice.refuse_the_hopeless = lambda *_, **__: None"], ids=["foreseen", "not"]
+    "bound", ["", "memory.refuse_the_hopeless = lambda *_, **__: None"], ids=["foreseen", "not"]
 )
 def test_a_model_too_large_for_the_memory_ends_with_advice(bound):
-    script = f"import train\nfrom plaintrain.perf import advice\n{bound}\ntrain.main()"
+    script = f"import train\nfrom plaintrain.perf import memory\n{bound}\ntrain.main()"
     limited = ("sh", "-c", 'ulimit -d 3145728 && exec "$@"', "sh", sys.executable, "-c", script)
     flags = "--preset llama_7b --tokenizer bytes --out run"
     done = run_script(*flags.split(), devices=1, command=limited, PYTHONPATH=str(ROOT))

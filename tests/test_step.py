@@ -114,10 +114,10 @@ def poisoned(monkeypatch, poison):
     """Add `poison(weight)` to the loss of any device that holds the token 3."""
     objective = model.objective
 
-    def planted(params, cfg, batch, **options):
-        total, sums = objective(params, cfg, batch, **options)
+    def planted(params, cfg, batch, *rest, **options):
+        total, sums = objective(params, cfg, batch, *rest, **options)
         extra = lax.cond((batch.tokens == 3).any(), poison, lambda w: 0 * w, params["embed"][0, 0])
-        return total + extra, sums | {"loss": sums["loss"] + extra}
+        return total + extra, sums | {name: sums[name] + extra for name in ("loss", "objective")}
 
     monkeypatch.setattr(model, "objective", planted)
     clean = uneven_batch(FAMILIES["gpt"])

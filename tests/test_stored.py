@@ -1,6 +1,7 @@
 """What released versions wrote still opens. Never regenerate a sample: add one for a new format."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import pytest
 
 import checkpoint
 import convert
+import data
 import generate
 import train
 import utils
@@ -49,6 +51,8 @@ LWM_FLAGS = """--preset lwm_tiny --data clips --tokenizer bytes --batch-size 8 -
 # For each run in the folder of this name, its command, and the losses with which that commit took
 # it on to step 5. Also every preset's default folder.
 SECOND = json.loads((STORED / "931027e.json").read_text())
+# The same for the runs in reread.tar.xz, with what they held out.
+REREAD = json.loads((STORED / "reread.json").read_text())
 
 
 @pytest.fixture(autouse=True)
@@ -112,6 +116,22 @@ def test_a_run_that_leaked_goes_on_mended_and_says_so_once(name, trained, held_o
         write_jsonl(Path(path), ["Other.", "Text."])
     with pytest.raises(UserError, match="what --data holds has changed"):
         go_on(6, f"--out {name}")
+
+
+@pytest.mark.parametrize("name", REREAD)
+def test_a_run_whose_data_is_now_read_otherwise_keeps_what_it_held_out(name, capsys):
+    """Those that had the same rows as today have the loss that their release gave at step 2."""
+    shutil.unpack_archive(STORED / "reread.tar.xz", filter="data")
+    stored = REREAD[name]
+    run = open_run(parse_args(stored["flags"].split()), utils.make_mesh())
+    rows = [data.eval_row(run.eval_rows, n) for n in range(run.eval_rows.count)]
+    ids = [id for row in rows for id in [*(row.source or row).tokens, *row.targets]]
+    found = re.findall(r"N(\d+)x", run.text.tokenizer.backend.decode(ids).replace(" ", ""))
+    assert sorted(set(found)) == stored["held_out"]
+    assert go_on(2, stored["flags"]).step == 2
+    assert ("best loss starts afresh" in capsys.readouterr().out) == (stored["loss"] is None)
+    if stored["loss"]:
+        assert metrics_of(run.out, "loss")[-1]["loss"] == pytest.approx(stored["loss"], rel=1e-5)
 
 
 def test_a_run_of_format_2_goes_on_with_its_split_and_its_branch_knows_what_it_trained_on(capsys):

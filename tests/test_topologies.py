@@ -88,6 +88,7 @@ def on_a_tpu_vm(monkeypatch):
     calls = []
     monkeypatch.setattr(os, "environ", {})
     monkeypatch.setattr(hosts, "tpu_chips", lambda: 4)
+    monkeypatch.setattr(hosts.xla_bridge, "backends_are_initialized", lambda: False)
     monkeypatch.setattr(hosts.signal, "signal", lambda *_: None)
     monkeypatch.setattr(importlib.util, "find_spec", lambda _: True)
     monkeypatch.setattr(jax.distributed, "initialize", lambda **options: calls.append(options))

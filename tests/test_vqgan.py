@@ -91,13 +91,20 @@ def test_the_large_world_models_shape_makes_16_by_16_codes_of_256_pixels():
     assert vqgan.VQGAN(weights, vqgan.shape_of(sizes), grid=16).side == 256
 
 
-@pytest.mark.parametrize("black", [-1, 0])
-def test_pictures_are_cropped_to_their_middle_and_each_keeps_its_codes(theirs, black):
+@pytest.mark.parametrize(
+    ("pipeline", "flag", "black"),
+    [("LDM", "", -1), ("Amused", "", 0), ("Amused", "--black -1", -1)],
+)
+def test_pictures_are_cropped_to_their_middle_and_each_keeps_its_codes(
+    theirs, pipeline, flag, black
+):
+    shutil.copytree("vq", "whole/vqvae")
+    Path("whole/model_index.json").write_text(json.dumps({"_class_name": f"{pipeline}Pipeline"}))
     Path("stills").mkdir()
     for number, picture in enumerate(pictures := noise(3, 8, 20)):
         Image.fromarray(picture).save(f"stills/{number}.png")
         Path(f"stills/{number}.txt").write_text("noise")
-    prepare.main(f"stills film --out clips --vqgan vq --grid 2 --black {black}".split())
+    prepare.main(f"stills film --out clips --vqgan whole --grid 2 {flag}".split())
 
     frames = np.concatenate([pictures[:, :, 6:14], noise(2, 8, 8)])
     *stills, first, second = their_codes(theirs, frames / 255 * (1 - black) + black).tolist()

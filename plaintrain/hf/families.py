@@ -3,6 +3,8 @@
 A model that is none of them is described in our own terms, under the type "plaintrain".
 """
 
+import math
+import re
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
@@ -188,6 +190,13 @@ _ROPE_KEYS = {
         "rope_low_turns": "low_freq_factor",
         "rope_high_turns": "high_freq_factor",
     },
+    "yarn": {
+        "rope_factor": "factor",
+        "rope_original_positions": "original_max_position_embeddings",
+        "rope_low_turns": "beta_slow",
+        "rope_high_turns": "beta_fast",
+        "rope_gain": "attention_factor",
+    },
 }
 _LLAMA_KEYS = {
     "vocab_size": ["vocab_size"],
@@ -215,6 +224,27 @@ _LAYER_KINDS = "full_attention", "sliding_attention"
 _LLAMA_BLOCK = {"encoder_layers": 0, "norm": "rms", "norm_place": "pre", "positions": "rope"}
 
 
+def _with_yarn_defaults(given: dict[str, Any]) -> dict[str, Any]:
+    positions = setting(given, "max_position_embeddings", "max_positions")
+    rope: dict[str, Any] = {
+        "beta_slow": 1,
+        "beta_fast": 32,
+        "original_max_position_embeddings": positions,
+    }
+    rope |= {key: value for key, value in given.items() if value is not None}
+    require(rope, "truncate", True, None)
+    rope.setdefault(
+        "factor", positions / max(setting(rope, "original_max_position_embeddings", "window"), 1)
+    )
+    if rope.get("mscale") and rope.get("mscale_all_dim"):
+        step = 0.1 * math.log(max(setting(rope, "factor", "rope_factor"), 1))
+        over, under = (
+            1 + step * setting(rope, key, "rope_gain") for key in ("mscale", "mscale_all_dim")
+        )
+        rope.setdefault("attention_factor", over / under)
+    return {"attention_factor": 0} | rope
+
+
 def _read_llama(theirs: dict[str, Any]) -> dict[str, Any]:
     """From the keys of transformers 4 or 5."""
     heads = setting(theirs, "num_attention_heads", "heads")
@@ -226,6 +256,7 @@ def _read_llama(theirs: dict[str, Any]) -> dict[str, Any]:
     require(rope, "partial_rotary_factor", 1, None)
     require(rope, "rope_interleaved", False, None)
     kind = require(rope, "rope_type", *_ROPE_KEYS)
+    rope = _with_yarn_defaults(rope) if kind == "yarn" else rope
     keys = {"rope_base": "rope_theta"} | _ROPE_KEYS[kind]
     scaling = {"rope_scaling": "none" if kind == "default" else kind}
     settings = {ours: setting(rope, key, ours) for ours, key in keys.items()}
@@ -254,6 +285,7 @@ def _write_llama(cfg: ModelConfig) -> dict[str, Any]:
     theirs["head_dim"] = cfg.head_size
     if cfg.rope_scaling != "none":
         scaling = {key: getattr(cfg, ours) for ours, key in _ROPE_KEYS[cfg.rope_scaling].items()}
+        scaling = {k: v for k, v in scaling.items() if v or k != "attention_factor"}
         theirs["rope_scaling"] = {"rope_type": cfg.rope_scaling} | scaling
     return theirs
 
@@ -321,7 +353,7 @@ FAMILIES = {"bart": _BART, "gpt2": _GPT2, "llama": _LLAMA, "mistral": _MISTRAL, 
 FAMILIES |= {"qwen3": _QWEN3, "mixtral": _MIXTRAL, "florence2": _FLORENCE}
 # Every family that these have an effect in carries them by `fits`, `read` and `write`.
 _CARRIED = {"activation", "biases", "kv_heads", "experts_per_token", "rope_base", "rope_scaling"}
-_CARRIED |= {*_ROPE_KEYS["llama3"], *VISION, *florence.VISION_KEYS}
+_CARRIED |= {*_ROPE_KEYS["yarn"], *VISION, *florence.VISION_KEYS}
 _CARRIED |= {"image_size", "image_mean", "image_std", "exported_as"}
 
 
@@ -504,3 +536,8 @@ def read_generation(theirs: dict[str, Any]) -> dict[str, Any]:
     keys = [*GENERATION, *UNAPPLIED, "do_sample", "eos_token_id"]
     theirs = section(theirs, "text_config") | {k: v for k, v in theirs.items() if v is not None}
     return {key: theirs[key] for key in keys if theirs.get(key) not in (None, UNAPPLIED.get(key))}
+
+
+def bare(name: str) -> str:
+    """A weight's name as a model without a head saves it."""
+    return re.sub(r"^(model\.)?(transformer\.|language_model\.)?", "", name)

@@ -33,6 +33,10 @@ FIXED_PROCESSING = {
 # transformers stores this table beside the weights. A picture uses only its first row.
 FRAME_POSITIONS = "model.multi_modal_projector.visual_temporal_embed.pos_idx_to_embed"
 _FRAMES = 100
+# The processor parses only those kinds of answer that it has settings for, under this key.
+PARSING = "post_processor_config"
+_ANSWERS = ["pure_text", "ocr", "phrase_grounding", "bboxes", "polygons"]
+_ANSWERS += [f"description_with_{what}" for what in ("bboxes", "polygons", "bboxes_or_polygons")]
 
 # The published models know each task by exactly this sentence. {} is what follows the task's name.
 _TASKS = {
@@ -99,9 +103,10 @@ def processor_configs(cfg: ModelConfig) -> dict[str, dict[str, Any]]:
         "do_center_crop": False,
         "do_convert_rgb": True,
     }
+    parsing: dict[str, Any] = {kind: {} for kind in _ANSWERS}
     return {
         "preprocessor_config.json": processor | images | FIXED_PROCESSING,
-        "processor_config.json": processor | {"num_additional_image_tokens": 0},
+        "processor_config.json": processor | {"num_additional_image_tokens": 0, PARSING: parsing},
     }
 
 

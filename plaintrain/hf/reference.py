@@ -41,6 +41,17 @@ def _heads(w: Any, cfg: ModelConfig, x_TD: Any, positions_T: Any = None) -> Any:
         if cfg.rope_scaling == "llama3":
             turns = speeds * cfg.rope_original_positions / (2 * np.pi) - cfg.rope_low_turns
             share = np.clip(turns / (cfg.rope_high_turns - cfg.rope_low_turns), 0, 1)
+        if cfg.rope_scaling == "yarn":
+            turns = np.array([cfg.rope_high_turns, cfg.rope_low_turns])
+            ends = (
+                np.log(cfg.rope_original_positions / 2 / np.pi / turns)
+                / np.log(cfg.rope_base)
+                * K
+                / 2
+            )
+            low, high = max(np.floor(ends[0]), 0), min(np.ceil(ends[1]), K - 1)
+            share = 1 - np.clip((np.arange(K // 2) - low) / (high - low or 1e-3), 0, 1)
+            x_THK = x_THK * (cfg.rope_gain or 1 + 0.1 * np.log(cfg.rope_factor))
         angles = positions_T[:, None, None] * speeds * (share + (1 - share) / cfg.rope_factor)
         turned = (x_THK[..., : K // 2] + 1j * x_THK[..., K // 2 :]) * np.exp(1j * angles)
         x_THK = np.concatenate([turned.real, turned.imag], -1)
@@ -141,6 +152,7 @@ def is_computed(cfg: ModelConfig) -> bool:
         "image_size": 0,
     }
     others: Any = {"lora_rank": 0, "lora_alpha": 0.0, "lora_base": "fp32", "dropout": 0.0}
+    others["lora_tokens"] = ()
     try:
         small = replace(cfg, **sizes | others | asdict(ModelFree()))
         return _agrees(small, *filter(callable, vars(model).values()))

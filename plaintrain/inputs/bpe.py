@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
+from plaintrain.hf import families
 from plaintrain.inputs import cache, chats, clips, held_out, parsers, readers, text
 from plaintrain.inputs.held_out import Past, Pool
 from plaintrain.inputs.pieces import Found
@@ -39,6 +40,10 @@ def size(cfg: Config) -> int | None:
         limits = f"{least} or more, and at most {_LARGEST:,}"
         raise UserError(f"--tokenizer {cfg.tokenizer:.40} needs a size of {limits}: bpe:8192.")
     return int(size)
+
+
+def _is_qwen(cfg: Config) -> bool:
+    return families.model_type(cfg.model) == "qwen2"
 
 
 class _Sample(NamedTuple):
@@ -143,7 +148,8 @@ def _write(
         yield from filter(None, (aside.head for aside in asides.values()))
 
     with workers.threads(1) as thread:  # The trainer heeds no signal.
-        save_tokenizer(thread.submit(train_bpe, texts(), size(cfg) or 0).result(), folder)
+        trained = thread.submit(train_bpe, texts(), size(cfg) or 0, qwen=_is_qwen(cfg))
+        save_tokenizer(trained.result(), folder)
     tokenizer = load_tokenizer(str(folder), for_decoder=not cfg.model.encoder_layers)
     left: list[Any] = [[[], 0]] * len(sources)
     for number, aside in asides.items():
@@ -157,7 +163,7 @@ def trained(
 ) -> tuple[Tokenizer, list[Past]]:
     """On `sources`, but on nothing `given` to hold out, nor on what one that `draws` may draw."""
     digests = [[found.digest for found in each] for each in (sources, given)]
-    settings = cfg.eval_fraction, cfg.control_tokens, cfg.model.encoder_layers > 0
+    settings = cfg.eval_fraction, cfg.control_tokens, cfg.model.encoder_layers > 0, _is_qwen(cfg)
     name = f"bpe-{cache.digest(digests, draws, settings, size(cfg))}"
     folder = cache.cached(cfg, name, lambda to: _write(cfg, sources, draws, given, to), share=True)
     pasts = [

@@ -82,13 +82,26 @@ def _beside(pictures: Sequence[Path], prompt: str) -> Iterator[Caption]:
         )
 
 
+def _reading(table: Path, field: str, remarks: Counter[str]) -> readers.Reading:
+    """By our names, or by an imagefolder's, or by Florence-2's."""
+    texts = [field] + ["caption", "suffix"] * (field == Config.text_field)
+    choices = texts, ["image", "file_name"], ["prompt", "prefix"]
+    headers = [[text, picture] for text in texts for picture in choices[1]]
+    has = {name.strip().casefold() for name in readers.first_fields(table, headers) or ()}
+    text, picture, prompt = (next((n for n in names if n in has), names[0]) for names in choices)
+    return readers.Reading(
+        fields={text: "--text-field", picture: "", prompt: None}, remarks=remarks
+    )
+
+
 def read(files: Sequence[Path], field: str, prompt: str) -> list[Caption]:
     """The captions in the tables among `files`, and those beside the pictures among them."""
     tables = [file for file in files if readers.file_format(file) in readers.TABLES]
     pictures = [file for file in files if readers.file_format(file) not in readers.TABLES]
     captions = list(_beside(pictures, florence.spell_out(prompt)))
-    reading = readers.Reading(fields={field: "--text-field", "image": "", "prompt": None})
-    found = ((t, readers.read_spans(readers.texts, reading, [readers.Span(t)])) for t in tables)
+    remarks = Counter[str]()
+    readings = ((table, _reading(table, field, remarks)) for table in tables)
+    found = ((t, readers.read_spans(readers.texts, own, [readers.Span(t)])) for t, own in readings)
     for table, (place, (text, name, own)) in ((t, row) for t, rows in found for row in rows):
         picture = table.parent / name
         if not picture.exists():  # A table from Windows has backslashes.
@@ -97,7 +110,7 @@ def read(files: Sequence[Path], field: str, prompt: str) -> list[Caption]:
             captions.append(Caption(picture, florence.spell_out(own or prompt), text))
         except UserError as error:
             raise UserError(f"{place}: {error}") from error
-    readers.say_remarks(reading.remarks)
+    readers.say_remarks(remarks)
     if not captions:
         raise UserError(f"there is no caption in {some(files)}; give other data.")
     return captions
@@ -152,7 +165,7 @@ def recognise(cfg: Config, files: list[Path]) -> Found:
         caption._replace(file_key=int(picture[:16], 16), key=key)
         for caption, picture, key in zip(captions, pictures, keys, strict=True)
     ]
-    return Found(sys.modules[__name__], [], content, records=known)
+    return Found(sys.modules[__name__], [], content, hashes, records=known)
 
 
 # --- The built-in sample ---

@@ -5,160 +5,36 @@ open alike are held out together, and marks say which of the rest is no target.
 """
 
 import json
-import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import lru_cache
+from functools import partial
 from itertools import takewhile
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import numpy as np
-import tokenizers
 
 from data import UNSCORED
-from plaintrain.inputs import pairs, parsers, pieces, readers, renderer
+from plaintrain.inputs import pairs, parsers, pieces, readers
 from plaintrain.inputs.encoder import Documents, Encoder, framed
 from plaintrain.inputs.held_out import Pool
 from plaintrain.inputs.readers import Reading, text_of, value_of
-from plaintrain.inputs.tokenizer import Tokenizer, settings_of
+from plaintrain.inputs.templates import REASONING, Messages, template
+from plaintrain.inputs.tokenizer import Tokenizer
 from plaintrain.settings import Config, UserError
 from plaintrain.system.console import say
-
-# --- Through the chat template ---
-
-
-PLAIN = (
-    "{% for message in messages %}{{ message.role | capitalize + ':\\n' + message.content }}"
-    "{{ eos_token if message.role == 'assistant' else '' }}{{ '\\n' }}{% endfor %}"
-    "{{ 'Assistant:\\n' if add_generation_prompt else '' }}"
-)
-# Unicode keeps these three for a program's own use. The first hides a control token's spelling
-# from the tokenizer, which then drops it. The others find an answer in what the template writes.
-_GUARD, _OPEN, _CLOSE = "\ufdd0\ufdd1\ufdd2"
-
-Messages = list[dict[str, Any]]
-
-
-def with_template(tokenizer: Tokenizer) -> Tokenizer:
-    """`tokenizer` with its own template, or else the plain one."""
-    opening = "{{ bos_token }}" * tokenizer.bos_in_prompts
-    return replace(tokenizer, chat_template=tokenizer.chat_template or opening + PLAIN)
-
-
-def _marked(message: dict[str, Any], inside: bool) -> dict[str, Any]:
-    """With marks around its content, or `inside` the space around that."""
-    text = message["content"]
-    start, end = (len(text) - len(text.lstrip()), len(text.rstrip())) if inside else (0, len(text))
-    end = max(start, end)
-    return message | {"content": text[:start] + _OPEN + text[start:end] + _CLOSE + text[end:]}
-
-
-class Template:
-    """The template of `tokenizer`. Control tokens inside a message stay text, unless `as_ids`."""
-
-    def __init__(self, tokenizer: Tokenizer, as_ids: bool = False) -> None:
-        tokenizer = with_template(tokenizer)
-        named = {k: v for k, v in settings_of(tokenizer).items() if k.endswith("_token") and v}
-        self._tokens = {k: v["content"] if isinstance(v, dict) else v for k, v in named.items()}
-        self._source = str(tokenizer.chat_template)
-
-        layout = json.loads(tokenizer.backend.to_str())
-        self._backend = tokenizers.Tokenizer.from_str(json.dumps(layout))
-        controls = [token for token in layout["added_tokens"] if token["special"]]
-        spellings = sorted((token["content"] for token in controls), key=len, reverse=True)
-        self._control = re.compile("|".join(map(re.escape, spellings)))
-        self._as_ids, self._control_ids = as_ids, {token["id"] for token in controls}
-        for token in controls:
-            token["normalized"] = False
-        drop = {"type": "Replace", "pattern": {"String": _GUARD}, "content": ""}
-        steps = list(filter(None, [drop, layout["normalizer"]]))
-        layout["normalizer"] = {"type": "Sequence", "normalizers": steps}
-        self._guarded = tokenizers.Tokenizer.from_str(json.dumps(layout))
-
-    def _as_text(self, value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: self._as_text(item) for key, item in value.items() if item is not None}
-        if isinstance(value, list):
-            return list(map(self._as_text, value))
-        if not isinstance(value, str):
-            return value
-        text = re.sub("[\ud800-\udfff\ufdd0-\ufdd2]", "\ufffd", value)
-        return text if self._as_ids else self._control.sub(lambda m: _GUARD.join(m[0]), text)
-
-    def _render(self, messages: Messages, tools: Any, prompting: bool = False) -> str:
-        given = {"messages": messages, "tools": tools, "documents": None}
-        try:
-            return renderer.render(
-                self._source, add_generation_prompt=prompting, **given, **self._tokens
-            )
-        except renderer.Refusal as error:
-            raise UserError(f"the chat template {error}.") from error
-
-    def _encode(self, text: str) -> tokenizers.Encoding:
-        return (self._guarded if _GUARD in text else self._backend).encode(text)
-
-    def prompt(self, messages: Messages) -> list[int]:
-        """The ids after which the assistant answers."""
-        return self._encode(self._render(self._as_text(messages), None, prompting=True)).ids
-
-    def _answers(self, messages: Messages, tools: Any, text: str) -> list[tuple[int, int]]:
-        """Where the assistant's words lie in `text`, which is what `messages` are rendered as."""
-        answers = [message for message in messages if message["role"] == "assistant"]
-        for inside in False, True:  # If the template trims an answer, the marks must go inside.
-            marked = [_marked(m, inside) if m["role"] == "assistant" else m for m in messages]
-            *parts, rest = self._render(marked, tools).split(_CLOSE)
-            if "".join([*parts, rest]).replace(_OPEN, "") == text and len(parts) == len(answers):
-                break
-        else:
-            raise UserError("the chat template rewrites the answers, so they cannot be found.")
-        spans, end = [], 0
-        for part, answer in zip(parts, answers, strict=True):
-            end += len(part) - part.count(_OPEN)
-            length = len(part.rpartition(_OPEN)[2])
-            if _OPEN not in part:  # Its start was left out, as earlier reasoning often is.
-                same = map(str.__eq__, reversed(part), reversed(answer["content"]))
-                length = sum(takewhile(bool, same))
-                length = len(part[len(part) - length :].lstrip())
-            spans.append((end - length, end))
-        return spans
-
-    def scored(self, messages: Messages, tools: Any = None) -> tuple[np.ndarray, np.ndarray]:
-        """The ids, and which are targets: each answer, and the control token that ends it."""
-        messages, tools = self._as_text(messages), self._as_text(tools)
-        encoding = self._encode(text := self._render(messages, tools))
-        starts, ends = np.array(encoding.offsets, int).reshape(-1, 2).T
-        is_target = np.zeros(len(encoding), bool)
-        answers = (message for message in messages if message["role"] == "assistant")
-        for (start, end), answer in zip(self._answers(messages, tools, text), answers, strict=True):
-            closing = self._control.search(text, end)
-            if closing and (answer.get("tool_calls") or not text[end : closing.start()].strip()):
-                end = closing.end()
-            is_target[ends.searchsorted(start, "right") : starts.searchsorted(end)] |= start < end
-        return np.array(encoding.ids, np.uint32), is_target
-
-    def turn_end(self) -> int | None:
-        """The id of the control token that ends an answer, if one does."""
-        with suppress(UserError, IndexError):
-            turns = [{"role": role, "content": "a"} for role in ("user", "assistant")]
-            ids, is_target = self.scored(turns)
-            return last if (last := int(ids[is_target][-1])) in self._control_ids else None
-        return None
-
-
-template = lru_cache(maxsize=2)(Template)
-
 
 PAIRED = True
 rows, notes = pairs.rows, pairs.notes
 
 LISTS = "messages", "conversations", "conversation"
 ALPACA = ["instruction", "output"]
-FIELDS: dict[str, str | None] = dict.fromkeys([*LISTS, *ALPACA, "input", "system", "tools"])
-_ROLES = {"human": "user", "prompter": "user", "gpt": "assistant", "chatgpt": "assistant"}
-_ROLES |= dict.fromkeys(["bot", "model", "bard", "bing"], "assistant")
+_BESIDE = "input", "history", "system", "tools", "functions", "documents", "chat_template_kwargs"
+_ROLES = {"human": "user", "prompter": "user", "observation": "tool", "function": "tool"}
+_ROLES |= dict.fromkeys(["gpt", "chatgpt", "bot", "model", "bard", "bing"], "assistant")
+_KNOWN_ROLES = "user", "assistant", "system", "developer", "tool", "ipython"
 _MOST_CHARACTERS = 1_000_000
 
 
@@ -167,66 +43,152 @@ class Conversation(NamedTuple):
 
     place: str
     messages: Messages
-    tools: list[Any] | None
+    given: dict[str, Any]  # to the template beside them, such as "tools"
+
+
+def sides(cfg: Config) -> list[str]:
+    """The fields of a conversation in two lists, of which only the second is learned."""
+    is_named = (cfg.source_field, cfg.target_field) != (Config.source_field, Config.target_field)
+    return [cfg.source_field, cfg.target_field] if is_named else ["prompt", "completion"]
+
+
+# --- From a record to transformers' layout ---
+
+
+def _parsed(place: str, value: Any) -> Any:
+    """Tables and APIs keep a list or an object as a string of JSON."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        with suppress(ValueError, RecursionError):
+            parsers.check_depth(place, value := json.loads(value))
+    return value
+
+
+def _listed(place: str, value: Any) -> list[Any]:
+    value = _parsed(place, value)
+    return value if isinstance(value, list) else [value] if value else []
+
+
+def _without_nulls(value: Any, levels: int = 99) -> Any:
+    if isinstance(value, list):
+        return [_without_nulls(item, levels) for item in value]
+    if not (levels and isinstance(value, dict)):
+        return value
+    return {k: _without_nulls(item, levels - 1) for k, item in value.items() if item is not None}
+
+
+def _call(place: str, call: Any) -> dict[str, Any]:
+    call = _without_nulls(_parsed(place, call), 1)
+    function = value_of(place, call, "function", call)
+    if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
+        raise UserError(f"{place}: a tool call needs a 'name', and one is {call!r:.80}.")
+    arguments = _parsed(place, function.get("arguments") or {})
+    function = {"name": function["name"]} | function | {"arguments": arguments}
+    return {"type": "function"} | (call if "function" in call else {}) | {"function": function}
 
 
 def _message(place: str, turn: Any, reading: Reading) -> dict[str, Any]:
     role = value_of(place, turn, "role") or value_of(place, turn, "from")
-    name = "content" if value_of(place, turn, "value") is None else "value"
-    is_whole = isinstance(role, str) and {name, "tool_calls"} & {key.lower() for key in turn}
-    if not is_whole:
+    if not isinstance(role, str):
         raise UserError(f"{place}: a turn needs a role and a content, and one is {turn!r:.80}.")
-    parts, role = value_of(place, turn, name), role.strip().lower()
-    if not isinstance(parts, list):
+    name, role = (
+        "content" if value_of(place, turn, "value") is None else "value",
+        role.strip().lower(),
+    )
+    turn = {key.strip().lower(): value for key, value in turn.items() if value is not None}
+    if role == "function_call":
+        role, turn = "assistant", turn | {"tool_calls": turn.get(name), name: None}
+    calls = _listed(place, turn.pop("tool_calls", None) or turn.pop("function_call", None))
+    if isinstance(parts := turn.get(name), dict) or (role == "tool" and not _is_text(place, parts)):
+        content = json.dumps(parts, ensure_ascii=False, default=str)  # what a tool gave back
+    elif not isinstance(parts, list):
         content = text_of(place, turn, name, reading)
-    elif all(isinstance(value_of(place, part, "text"), str) for part in parts):
+    elif _is_text(place, parts):
         content = "".join(value_of(place, part, "text") for part in parts)
     else:
         raise UserError(f"{place}: a turn holds something other than text; leave it out.")
-    if (role := _ROLES.get(role, role)) not in ("user", "assistant", "system", "tool"):
+    if (role := _ROLES.get(role, role)) not in _KNOWN_ROLES:
         reading.remarks[
             f"Warning: {{}} turns have the role {role!r:.30}, and so are no targets."
         ] += 1
-    return turn | {"role": role, "content": content}
+    if (weight := str(turn.get("weight", 1)).lower()) in ("0", "0.0", "false"):
+        turn["weight"] = 0
+    elif weight not in ("1", "1.0", "true"):
+        reading.remarks["Warning: {} turns have a weight other than 0 or 1, and count as 1."] += 1
+    message = turn | {"role": role, "content": None if calls and parts is None else content}
+    return message | ({"tool_calls": [_call(place, call) for call in calls]} if calls else {})
 
 
-def _messages(place: str, record: dict[str, Any], reading: Reading) -> Messages:
-    turns = next((t for name in LISTS if (t := value_of(place, record, name)) is not None), None)
+def _is_text(place: str, parts: Any) -> bool:
+    return not isinstance(parts, list) or all(
+        isinstance(value_of(place, part, "text"), str) for part in parts
+    )
+
+
+def _of_alpaca(place: str, record: dict[str, Any], reading: Reading) -> list[Any]:
+    task, more, answer = (
+        text_of(place, record, n, reading) for n in ("instruction", "input", "output")
+    )
+    history = _listed(place, value_of(place, record, "history"))
+    if not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+        raise UserError(f"{place}: 'history' must be a list of [question, answer]. Mend it.")
+    return [
+        {"role": role, "content": content}
+        for pair in [*history, ["\n\n".join(filter(str.strip, [task, more])), answer]]
+        for role, content in zip(["user", "assistant"], pair, strict=True)
+    ]
+
+
+def conversation(place: str, record: dict[str, Any], reading: Reading) -> Conversation:
+    """That of a record. The last two fields to read are the `sides`."""
+
+    def field(name: str) -> Any:
+        return _parsed(place, value_of(place, record, name))
+
+    parsers.check_depth(place, record)
+    prompt, turns = map(field, [*reading.fields][-2:])
+    if not (isinstance(prompt, list) and isinstance(turns, list)):
+        prompt, turns = [], next((t for t in map(field, LISTS) if t is not None), None)
     if turns is None and all(value_of(place, record, name, place) is not place for name in ALPACA):
-        task, more, answer = (
-            text_of(place, record, n, reading) for n in ("instruction", "input", "output")
-        )
-        turns = [{"role": "user", "content": "\n\n".join(filter(str.strip, [task, more]))}]
-        turns += [{"role": "assistant", "content": answer}] * bool(answer.strip())
+        turns = _of_alpaca(place, record, reading)
     if not isinstance(turns, list):
         raise UserError(
             f"{place}: a conversation needs a list as 'messages' or 'conversations', or else an "
             "'instruction' and an 'output'. Mend the record."
         )
-    messages = [_message(place, turn, reading) for turn in turns]
-    if (
-        (system := text_of(place, record, "system", reading))
-        and messages
-        and messages[0]["role"] != "system"
-    ):
-        messages.insert(0, {"role": "system", "content": system})
-    parsers.check_size(place, sum(len(m["content"]) for m in messages), _MOST_CHARACTERS)
-    return messages
+    messages = [_message(place, turn, reading) | {"weight": 0} for turn in prompt]
+    messages += [_message(place, turn, reading) for turn in turns]
+    if (system := text_of(place, record, "system", reading)) and messages:
+        if messages[0]["role"] != "system":
+            messages.insert(0, {"role": "system", "content": system})
+        elif messages[0]["content"] != system:
+            reading.remarks["Warning: in {} records, a system turn overrules the 'system'."] += 1
+    parsers.check_size(place, sum(len(str(m["content"])) for m in messages), _MOST_CHARACTERS)
+
+    tools = [_parsed(place, tool) for tool in _listed(place, field("tools") or field("functions"))]
+    if not all(isinstance(tool, dict) for tool in tools):
+        reading.remarks["Warning: the 'tools' of {} records are no JSON, and are left out."] += 1
+        tools = []
+    if field("functions") or any("from" in message for message in messages):  # These are bare.
+        tools = [t if "function" in t else {"type": "function", "function": t} for t in tools]
+    given = options if isinstance(options := field("chat_template_kwargs"), dict) else {}
+    lists = {"tools": tools, "documents": _listed(place, field("documents"))}
+    return Conversation(place, messages, given | {k: v for k, v in lists.items() if v})
 
 
 def _read(
     reading: Reading, path: Path, raw: IO[bytes], part: range | None
 ) -> Iterator[Conversation]:
-    for place, record in readers.objects(path, raw, FIELDS, [ALPACA], part):
-        parsers.check_depth(place, record)
-        tools = value_of(place, record, "tools")
-        tools = tools if isinstance(tools, list) else None
-        yield Conversation(place, _messages(place, record, reading), tools)
+    is_columnar = readers.file_format(path) in (".parquet", ".arrow")
+    for place, record in readers.objects(path, raw, reading.fields, [ALPACA], part):
+        if is_columnar:  # Each of its objects has the keys of all.
+            record = {name: _without_nulls(value) for name, value in record.items()}
+        yield conversation(place, record, reading)
 
 
 def reading(cfg: Config, eos: str = "") -> Reading:
     """What to take from a file."""
-    return Reading(fields=FIELDS)
+    others = [name for name in (*LISTS, *ALPACA, *_BESIDE) if name not in sides(cfg)]
+    return Reading(fields=dict.fromkeys([*others, *sides(cfg)]))
 
 
 def records(cfg: Config, reading: Reading, parts: Sequence[readers.Span]) -> Iterator[Conversation]:
@@ -234,11 +196,20 @@ def records(cfg: Config, reading: Reading, parts: Sequence[readers.Span]) -> Ite
     return readers.read_spans(_read, reading, parts)
 
 
+def _texts(message: dict[str, Any]) -> list[str]:
+    spell = partial(json.dumps, ensure_ascii=False, default=str)
+    calls = [spell(call["function"]) for call in message.get("tool_calls", ())]
+    return [*(str(message[k]) for k in REASONING if k in message), message["content"] or "", *calls]
+
+
 def contents(conversation: Conversation) -> tuple[list[str], str, str]:
     """A record's texts, what its copies have too, and what its group has."""
-    turns = [(message["role"], message["content"]) for message in conversation.messages]
+    turns = [(message["role"], *_texts(message)) for message in conversation.messages]
     opening = list(takewhile(lambda turn: turn[0] != "assistant", turns))
-    return [content for _, content in turns], repr(turns), repr(opening)
+    return [text for turn in turns for text in turn[1:]], repr(turns), repr(opening)
+
+
+# --- From conversations to examples ---
 
 
 def documents(
@@ -246,12 +217,12 @@ def documents(
 ) -> Iterator[Documents]:
     """Two for each conversation that has a target."""
     own = template(encoder.tokenizer, cfg.control_tokens == "ids")
-    for place, messages, tools in conversations:
-        encoder.remark_on([message["content"] for message in messages], remarks)
+    for place, messages, given in conversations:
+        encoder.remark_on([message["content"] or "" for message in messages], remarks)
         ids, is_target = np.zeros(0, int), np.zeros(0, bool)
         try:
             if any(message["role"] == "assistant" for message in messages):
-                ids, is_target = own.scored(messages, tools)
+                ids, is_target = own.scored(messages, given, remarks)
         except UserError as error:
             raise UserError(f"{place}: {error}") from error
         is_target[:1] = False  # Nothing predicts it.
@@ -269,7 +240,9 @@ def describe(examples: pairs.Examples, rows: int) -> str:
 
 def open(cfg: Config, found: pieces.Found, tokenizer: Tokenizer) -> Pool:
     """All that have a target within a row, tokenised."""
-    whole = pairs.pool(pieces.store(cfg, found, tokenizer, reading(cfg), tokenizer.chat_template))
+    source = str(tokenizer.chat_template)
+    name = f"{source} {tokenizer.date * ('strftime_now' in source)} {sides(cfg)}"
+    whole = pairs.pool(pieces.store(cfg, found, tokenizer, reading(cfg), name))
     openings = whole.content.lengths[:, 0]
     if not len(fit := np.flatnonzero(openings <= cfg.seq_len)):
         least = f"--seq-len {openings.min() + 1} or more"

@@ -22,7 +22,7 @@ import tyro
 from PIL import Image, ImageSequence
 
 from plaintrain.hf import hub
-from plaintrain.inputs import captions, images, readers, sources
+from plaintrain.inputs import captions, images, parsers, readers, sources
 from plaintrain.nn import vqgan
 from plaintrain.settings import UserError, check_range
 from plaintrain.system import storage
@@ -185,7 +185,7 @@ def find(folders: Sequence[Path]) -> Book | None:
     return books[0] if books else None
 
 
-_RECORDS, _PREVIEW = "clips.jsonl", "preview.gif"
+_RECORDS, _PREVIEW, _PIPELINE = "clips.jsonl", "preview.gif", "model_index.json"
 _FITTED_CLIPS, _FITTED_FRAMES = 500, 1000  # The codebook is fitted on no more.
 _AT_ONCE = 64  # frames that are encoded together, of one clip or of several
 
@@ -306,8 +306,9 @@ class Flags:
     # Use this VQGAN instead: a folder or hub name of diffusers' VQModel. It has its own codes, and
     # its own pixels for each.
     vqgan: str | None = None
-    # The value that the VQGAN was trained to take for black, where white is 1. aMUSEd's is 0.
-    black: Literal[-1, 0] = -1
+    # The value that the VQGAN was trained to take for black, where white is 1. Without it, 0 in
+    # a pipeline of aMUSEd's, and else -1.
+    black: Literal[-1, 0] | None = None
 
     def __post_init__(self) -> None:
         check_range(self, "", 0, 2**31, "frames")
@@ -320,19 +321,24 @@ class Flags:
             raise UserError(f"--{given[0]} {needs} a --vqgan; leave it out.")
 
 
-def _vqgan_folder(name: str) -> Path:
-    """A VQModel's, or the one inside a pipeline's."""
+def _vqgan(name: str, grid: int, black: int | None) -> vqgan.VQGAN:
+    """A VQModel, or the one inside a pipeline. Only that knows the range of its pixels."""
     places = ["vqvae/", ""]
-    root = hub.model_folder(name, [place + vqgan.CONFIG for place in places])
+    root = hub.model_folder(name, [_PIPELINE, *(place + vqgan.CONFIG for place in places)])
     if (place := next((p for p in places if (root / p / vqgan.CONFIG).is_file()), None)) is None:
         raise UserError(f"{name} has no {vqgan.CONFIG}; give a VQModel that diffusers has saved.")
     vqgan.read_shape(root / place)  # What we cannot compute is refused before its weights come.
-    return hub.model_folder(name, [place + vqgan.CONFIG, place + vqgan.WEIGHTS]) / place
+    folder = (
+        hub.model_folder(name, [_PIPELINE, place + vqgan.CONFIG, place + vqgan.WEIGHTS]) / place
+    )
+    pipeline = parsers.read_object(folder.absolute().parent / _PIPELINE).get("_class_name")
+    usual = 0 if str(pipeline).startswith("Amused") else -1
+    return vqgan.load(folder, grid, usual if black is None else black)
 
 
 def _chosen(flags: Flags, clips: list[Clip]) -> Book:
     if flags.vqgan is not None:
-        return vqgan.load(_vqgan_folder(flags.vqgan), flags.grid, flags.black)
+        return _vqgan(flags.vqgan, flags.grid, flags.black)
     if flags.codebook:
         path = Path(flags.codebook).expanduser()
         return find([path, path / "model"]) or load(path)

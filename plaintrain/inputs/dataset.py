@@ -14,7 +14,7 @@ import numpy as np
 
 import data
 from data import Rows
-from plaintrain.hf import hub
+from plaintrain.hf import families, hub
 from plaintrain.inputs import (
     bpe,
     captions,
@@ -27,13 +27,16 @@ from plaintrain.inputs import (
     pairs,
     readers,
     sources,
+    templates,
     text,
 )
 from plaintrain.inputs.cache import cached, digest, file_hash, remembered
+from plaintrain.inputs.encoder import TEMPLATED
 from plaintrain.inputs.held_out import Part, Past, Split
 from plaintrain.inputs.pieces import Found
 from plaintrain.inputs.tokenizer import (
     Tokenizer,
+    as_qwen,
     load_tokenizer,
     numbers_tokenizer,
     with_image_token,
@@ -50,22 +53,23 @@ _SAMPLED = 64  # of a program's own rows, which tell one set of them from anothe
 def _survey(cfg: Config, path: Path) -> tuple[str, int]:
     """A .bin file's hash and largest id."""
     file = ids.open_file(path)
-    kind = "bin" if file.dtype == "<u2" else f"bin-{file.dtype[-2:]}"
-    content, largest, looks_wider = remembered(cfg, path, kind, partial(ids.survey, file))
-    if looks_wider and file.dtype == "<u2":
-        say(f"Warning: every second id in {path} is 0. It is read as uint16; is it wider?")
-    return content, largest
+    return remembered(cfg, path, f"ids-{file.dtype[-2:]}", partial(ids.survey, file))
 
 
 def _first_fields(cfg: Config, files: list[Path]) -> tuple[Any, set[str]]:
     """The first file that is not empty, and its first record's fields, in lower case too."""
-    headers = [[cfg.text_field], list(pairs.fields(cfg)), chats.ALPACA]
+    headers = [[cfg.text_field], list(pairs.fields(cfg)), chats.ALPACA, chats.sides(cfg)]
     for path in files:
         find = partial(readers.first_fields, path, headers)
-        fields = find() if isinstance(path, Path) else remembered(cfg, path, "fields-2", find)
+        fields = find() if isinstance(path, Path) else remembered(cfg, path, digest(headers), find)
         if fields is not None:
             return path, {name.strip().casefold() for name in fields} | set(fields)
     return files and files[0], set()
+
+
+def _has_sides(cfg: Config, fields: set[str]) -> bool:
+    """Whether a source and a target are lists of messages."""
+    return {f"{name.casefold()}[]" for name in chats.sides(cfg)} <= fields
 
 
 def _holds_pairs(cfg: Config, path: Path, fields: set[str]) -> bool:
@@ -81,6 +85,7 @@ def _holds_pairs(cfg: Config, path: Path, fields: set[str]) -> bool:
 
 def _holds_conversations(cfg: Config, path: Path, fields: set[str]) -> bool:
     lists = [name for name in chats.LISTS if name in fields]
+    lists += chats.sides(cfg) if _has_sides(cfg, fields) else []
     if not (lists or set(chats.ALPACA) <= fields):
         return False
     if cfg.text_field in fields and cfg.text_field not in (*lists, "instruction"):
@@ -137,7 +142,7 @@ def recognise(cfg: Config, files: list[Path]) -> Found:
         return found(clips, cfg.text_field, cfg.txt_document, layout)
     if cfg.model.vision_codes and not cfg.data_weights:
         say(f"{first} has no vision codes. To make them of pictures, run prepare.py first.")
-    if files and _holds_pairs(cfg, first, fields):
+    if files and not _has_sides(cfg, fields) and _holds_pairs(cfg, first, fields):
         return found(pairs, list(pairs.fields(cfg)))
     if files and _holds_conversations(cfg, first, fields):
         return found(chats, "conversations")
@@ -169,8 +174,14 @@ class Files(NamedTuple):
         return any(found.kind is chats for found in self.sources + self.given)
 
 
+def _with_pairs(cfg: Config, *names: Any, held_out: bool) -> sources.Listing:
+    return sources.Listing(
+        *(pairs.joined(cfg, f) for f in sources.find(cfg, *names, held_out=held_out))
+    )
+
+
 def _listing(
-    cfg: Config, names: Sequence[str], lister: Callable = sources.find, *, held_out: bool = False
+    cfg: Config, names: Sequence[str], lister: Callable = _with_pairs, *, held_out: bool = False
 ) -> sources.Listing:
     pictures = captions.find_files if cfg.model.image_size else None
     listing = lister(cfg, names, pictures, held_out=held_out)
@@ -186,7 +197,7 @@ def find_data(cfg: Config) -> tuple[list[Path], list[Path]]:
     return train, _listing(cfg, cfg.eval_data, held_out=True).train or validation
 
 
-def find(cfg: Config, lister: Callable = sources.find) -> Files:
+def find(cfg: Config, lister: Callable = _with_pairs) -> Files:
     """List, hash and recognise what `cfg` names."""
     eval_files = _listing(cfg, cfg.eval_data, lister, held_out=True).train
     evaluated, found, apart = {file.resolve() for file in eval_files}, [], []
@@ -242,10 +253,12 @@ def make_tokenizer(cfg: Config, files: Files) -> tuple[Tokenizer, list[Past]]:
     tokenizer, pasts = _new_or_loaded(cfg, files)
     if cfg.model.image_size:
         tokenizer = with_image_token(tokenizer)
+    if families.model_type(cfg.model) == "qwen2":
+        tokenizer = as_qwen(tokenizer)
     if cfg.init and tokenizer.pad >= cfg.model.vocab_size > 0:  # It was added after the training.
         tokenizer = replace(tokenizer, pad=tokenizer.eos)
     if files.has_chats:
-        tokenizer = chats.with_template(tokenizer)
+        tokenizer = templates.with_template(tokenizer)
     return tokenizer, pasts or [Past()] * len(files.sources)
 
 
@@ -319,7 +332,8 @@ class Prepared:
     held_out: Any
     fingerprints: dict[str, str]
     split: Split | None = None
-    turn_end: int | None = None  # of conversations, the id that ends an answer
+    has_chats: bool = False
+    turn_end: int | None = None  # the id that ends an answer in the tokenizer's chat template
 
     @property
     def paired(self) -> bool:
@@ -387,6 +401,11 @@ def prepared(cfg: Config, files: Files, tokenizer: Tokenizer, split: Split | Non
         )
     if split:
         _say_copies(split)
+    parts = split.trained if split else []
+    is_templated = files.has_chats or (
+        tokenizer.chat_template
+        and any(TEMPLATED in part.pool.remarks or part.pool.kind is pairs for part in parts)
+    )
     return Prepared(
         tokenizer=tokenizer,
         kind=kind,
@@ -394,7 +413,8 @@ def prepared(cfg: Config, files: Files, tokenizer: Tokenizer, split: Split | Non
         held_out=apart,
         fingerprints=fingerprints(files, tokenizer),
         split=split,
-        turn_end=chats.template(tokenizer).turn_end() if files.has_chats else None,
+        has_chats=files.has_chats,
+        turn_end=templates.template(tokenizer).turn_end() if is_templated else None,
     )
 
 

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache, cached_property
+from itertools import groupby
 from typing import NamedTuple
 
 import fastokens
@@ -15,9 +16,10 @@ import regex
 
 from data import DOCUMENT, SENTENCE, WORD
 from plaintrain.inputs import parsers
-from plaintrain.inputs.tokenizer import Tokenizer
+from plaintrain.inputs.tokenizer import Tokenizer, with_control_ids
 from plaintrain.settings import UserError
 
+TEMPLATED = "{} texts open or end with a control token, so all that they spell are ids."
 _BATCH_CHARACTERS = 500_000
 _PROBE = [
     "It's 12345.6\u00a0\u2003x\r\n\n  (e\u0301 \ufb01 İß) 川🙂\t\0ไทย'LL ",
@@ -47,6 +49,7 @@ class Encoder:
         self._split = backend.encode_special_tokens
         controls = [token.content for token in added if token.special and self._split]
         self._controls = re.compile("|".join(map(re.escape, controls)) or "(?!)")
+        self._edges = re.compile("|".join(map(re.escape, tokenizer.edges)) or "(?!)")
         self._fast, self._is_byte_level = None, False
         layout = json.loads(text := backend.to_str())
         probe = [*_PROBE, *(f"a {t.content} b{t.content}{t.content}c" for t in list(added)[:300])]
@@ -123,14 +126,53 @@ class Encoder:
                 "--control-tokens ids gives such tokens their ids."
             ] = 1
 
+    def is_templated(self, text: str) -> bool:
+        """Whether a control token opens or ends a decoder's text. Then all that it spells count."""
+        if not (self.tokenizer.for_decoder and self._edges.search(text)):
+            return False
+        text, edges = text.strip(), self.tokenizer.edges
+        opens, ends = text.startswith(edges), text.endswith(edges)
+        return opens and ends if "<s>" in text and "</s>" in text else opens or ends  # HTML has it.
+
+    @cached_property
+    def spelling(self) -> "Encoder":
+        """One that gives control tokens their ids."""
+        return Encoder(with_control_ids(self.tokenizer))
+
+    def without_eos(self, text: str) -> str:
+        """A templated `text`, without the EOS that every document gets."""
+        eos = str(self.tokenizer.backend.id_to_token(self.tokenizer.eos))
+        return text.rstrip().removesuffix(eos) if text.rstrip().endswith(eos) else text
+
+    def unframed(self, text: str) -> str:
+        """Without a BOS and an EOS of its own, where those would become ids."""
+        bos = str(self.tokenizer.backend.id_to_token(self.tokenizer.bos))
+        is_spelled = self.tokenizer.edges and not (self._split or self.tokenizer.for_decoder)
+        return self.without_eos(text).removeprefix(bos) if is_spelled else text
+
+    def _templated(self, texts: Iterable[str]) -> Iterator[Documents]:
+        """Each opens as a prompt does."""
+        ids, counts = self.spelling.ids(list(map(self.without_eos, texts)))
+        for own in np.split(ids, counts.cumsum()[:-1]):
+            if own.tolist() not in ([], [self.tokenizer.bos]):
+                tokens = np.array([*self.tokenizer.opened(own.tolist()), self.tokenizer.eos], "<u4")
+                marks = DOCUMENT * (np.arange(len(tokens)) == 0)
+                yield Documents(tokens, marks, np.array([len(tokens)]))
+
     def documents(
-        self, texts: Iterable[str], remarks: Counter[str], *, marked: bool, keep_empty: bool = False
+        self, texts: Iterable[str], remarks: Counter[str], *, marked: bool
     ) -> Iterator[Documents]:
         """Each text as BOS, ids, EOS. Its words and sentences are `marked` only if asked."""
-        for batch in batches(texts):
-            self.remark_on(batch, remarks)
-            ids, counts, *found = self._marked(batch) if marked else self.ids(batch)
-            yield framed(self.tokenizer, ids, counts if keep_empty else counts[counts > 0], *found)
+        for is_templated, alike in groupby(texts, self.is_templated):
+            for batch in batches(alike):
+                if is_templated:
+                    remarks[TEMPLATED] += len(batch)
+                    yield from self._templated(batch)
+                    continue
+                self.remark_on(batch, remarks)
+                batch = batch if self._split else list(map(self.unframed, batch))
+                ids, counts, *found = self._marked(batch) if marked else self.ids(batch)
+                yield framed(self.tokenizer, ids, counts[counts > 0], *found)
 
 
 def batches(texts: Iterable[str]) -> Iterator[list[str]]:

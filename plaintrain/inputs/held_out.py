@@ -39,6 +39,7 @@ class Pool:
     groups: Any = None  # for each example, the key of its source or its picture
     by_end: bool | None = None  # whether its end is held out; None: if its documents are too long
     kind: Any = None  # the module that makes rows of it
+    remarks: Any = ()  # those of its store
 
     def bounds(self, numbers: np.ndarray) -> np.ndarray:
         """Where these documents start and end."""
@@ -60,7 +61,7 @@ class Pool:
 
 def of_store(store: token_store.Store) -> Pool:
     """All its documents."""
-    return Pool(token_store.whole(store), store.keys(), store.ends)
+    return Pool(token_store.whole(store), store.keys(), store.ends, remarks=store.remarks)
 
 
 @dataclass(frozen=True, eq=False)

@@ -38,22 +38,44 @@ class TokenFile:
     dtype: str
     offset: int
     length: int
+    index: Path | None = None  # Megatron's, which says where its documents are
 
 
 def _indexed(path: Path, index: Path) -> TokenFile:
     with index.open("rb") as file:
-        name, _, code, count, _ = _INDEX.unpack(file.read(_INDEX.size).ljust(_INDEX.size, b"\0"))
-    is_whole = count and index.stat().st_size >= _INDEX.size + 12 * count
+        name, _, code, count, bounds = _INDEX.unpack(
+            file.read(_INDEX.size).ljust(_INDEX.size, b"\0")
+        )
+    is_whole = count and index.stat().st_size >= _INDEX.size + 12 * count + 8 * bounds
     if name != b"MMIDIDX\0\0" or code not in _INDEX_TYPES or not is_whole:
         raise UserError(f"{index} is not a whole index of Megatron's; replace it or move it away.")
     length = int(np.memmap(index, "<i4", "r", _INDEX.size, count).sum(dtype=np.int64))
     if path.stat().st_size != length * np.dtype(_INDEX_TYPES[code]).itemsize:
         raise UserError(f"{path} does not have the {length:,} ids of {index}; copy both again.")
-    return TokenFile(path, _INDEX_TYPES[code], 0, length)
+    return TokenFile(path, _INDEX_TYPES[code], 0, length, index)
+
+
+def _indexed_ends(index: Path) -> np.ndarray:
+    """Of its documents, each of which is some of its sequences."""
+    *_, count, bounds = _INDEX.unpack(np.fromfile(index, "u1", _INDEX.size).data)
+    ends = np.append(0, np.fromfile(index, "<i4", count, offset=_INDEX.size).cumsum(dtype=np.int64))
+    firsts = np.fromfile(index, "<i8", bounds, offset=_INDEX.size + 12 * count)
+    return np.union1d(ends[firsts.clip(0, count)], ends[[0, -1]])[1:]
+
+
+def _bare_type(path: Path, size: int) -> str:
+    """In wider ids, every second half is 0 or hardly more, which in text no second id is."""
+    for half, whole in ("<u4", "<i8"), ("<u2", "<u4"):
+        if size >= 32 and size % np.dtype(whole).itemsize == 0:
+            count = min(size, 2**20) // np.dtype(half).itemsize
+            low, high = np.fromfile(path, half, count).reshape(-1, 2).max(0).tolist()
+            if high < (16 if half == "<u2" else 1) and low > 16 * high:
+                return whole
+    return "<u2"
 
 
 def open_file(path: Path) -> TokenFile:
-    """The layout of `path`: what its header or its .idx says, else uint16 from the start."""
+    """The layout of `path`: what its header or its .idx says, else ids from the start."""
     size = path.stat().st_size
     with path.open("rb") as file:
         head = file.read(_HEADER_BYTES)
@@ -83,12 +105,12 @@ def open_file(path: Path) -> TokenFile:
         )
     if size % 2:
         raise UserError(f"{path} has an odd number of bytes, so it is not uint16; copy it again.")
-    return TokenFile(path, "<u2", 0, size // 2)
+    return TokenFile(path, dtype := _bare_type(path, size), 0, size // np.dtype(dtype).itemsize)
 
 
-def survey(file: TokenFile) -> tuple[str, int, bool]:
-    """A hash of the ids, the largest of them, and whether they look like halves of wider ones."""
-    digest, largest, odd_places_used = hashlib.sha256(), 0, False
+def survey(file: TokenFile) -> tuple[str, int]:
+    """A hash of the ids, and the largest of them."""
+    digest, largest = hashlib.sha256(), 0
     with file.path.open("rb") as stream:
         stream.seek(file.offset)
         while block := stream.read(_BLOCK):
@@ -97,8 +119,7 @@ def survey(file: TokenFile) -> tuple[str, int, bool]:
             if ids.dtype.kind == "i" and ids.min() < 0:
                 raise UserError(f"{file.path} has the id {ids.min()}; copy it again.")
             largest = max(largest, int(ids.max()))
-            odd_places_used = odd_places_used or bool(ids[1::2].any())
-    return digest.hexdigest(), largest, largest > 0 and not (odd_places_used or file.offset)
+    return digest.hexdigest(), largest
 
 
 @dataclass(frozen=True)
@@ -109,16 +130,28 @@ class _Marks:
     starts: np.ndarray  # for each id, the unit that starts with it
     ends_sentence: np.ndarray
     eos: int | None  # In files that have no BOS, a document starts after this.
+    indexed: dict[int, Flat]  # for each file that has an index, by its number, its documents' ends
 
     def __getitem__(self, index: np.ndarray) -> np.ndarray:
         marks, before = self.starts[self.ids[index]], self.ids[np.maximum(index - 1, 0)]
         marks[(marks == WORD) & self.ends_sentence[before]] = SENTENCE
         if self.eos is not None:
             marks[(before == self.eos) | np.isin(index, self.ids.starts)] = DOCUMENT
+        numbers = self.ids.starts.searchsorted(index, "right") - 1
+        for number in self.indexed.keys() & set(numbers.tolist()):
+            places = index[inside := numbers == number] - self.ids.starts[number]
+            opens = token_store.is_among(places, self.indexed[number]) | (places == 0)
+            marks[inside] = np.where(opens, DOCUMENT, marks[inside] % DOCUMENT)
         return marks
 
 
-def open_corpus(files: Sequence[TokenFile], tokenizer: Tokenizer, *, separated: bool) -> Corpus:
+def open_corpus(
+    files: Sequence[TokenFile],
+    tokenizer: Tokenizer,
+    *,
+    separated: bool,
+    indexed: dict[int, Flat] | None = None,
+) -> Corpus:
     """`files` as one stream. If `separated`, a document starts at a BOS, else after an EOS."""
     # Each token after another, since a decoder may drop the space that a text opens with.
     decode, before = tokenizer.backend.decode_batch, tokenizer.eos
@@ -135,16 +168,24 @@ def open_corpus(files: Sequence[TokenFile], tokenizer: Tokenizer, *, separated: 
     opening_ids = ids[np.arange(1, min(len(ids), 2**18))]
     by_eos = separated and tokenizer.eos in opening_ids
     eos = tokenizer.eos if by_eos and tokenizer.bos not in opening_ids else None
-    return Corpus(ids, _Marks(ids, starts, ends_sentence, eos), np.array([[0, len(ids)]]), None)
+    marks = _Marks(ids, starts, ends_sentence, eos, indexed or {})
+    return Corpus(ids, marks, np.array([[0, len(ids)]]), None)
 
 
 def _write_documents(file: TokenFile, controls: list[int], folder: Path) -> None:
-    """Their ends and keys. One opens at a BOS or after an EOS, or where a block has neither."""
+    """Their ends and keys. Without an index, one opens at a BOS, after an EOS or at a block."""
+    given = _indexed_ends(file.index) if file.index else None
     whole, start = np.memmap(file.path, file.dtype, "r", file.offset, file.length), 0
     with (folder / "ends.bin").open("wb") as all_ends, (folder / "keys.bin").open("wb") as keys:
-        while len(ids := np.asarray(whole[start : start + _BLOCK // 8])):
+        while start < file.length:
+            end = start + _BLOCK // 8
+            if given is not None:
+                own = given[slice(*given.searchsorted([start + 1, end]) + np.array([0, 1]))] - start
+                end = start + own[-1]
+            ids = np.asarray(whole[start:end])
             at = np.flatnonzero(np.isin(ids, controls, kind="sort"))
             ends = np.unique(at + (ids[at] != controls[0])) if controls else at
+            ends = ends if given is None else own
             if start + len(ids) == file.length or not ends.any():
                 ends = np.union1d(ends, len(ids))
             starts = np.append(0, (ends := ends[ends > 0])[:-1])
@@ -168,11 +209,14 @@ def open(cfg: Config, found: Found, tokenizer: Tokenizer) -> Pool:
     controls = [tokenizer.bos, tokenizer.eos] * (cfg.tokenizer != "bytes")
     files, keys, ends, before = list(map(open_file, found.files)), [], [], 0
     for file in files:
-        name = f"documents-{cache.digest(found.hashes[file.path], file.dtype, controls)}"
+        index = file.index and cache.file_hash(cfg, file.index)
+        name = f"documents-{cache.digest(found.hashes[file.path], file.dtype, controls, index)}"
         folder = cache.cached(cfg, name, partial(_write_documents, file, controls))
         count = (folder / "ends.bin").stat().st_size // 8
         keys.append(Flat(folder / "keys.bin", "<u8", count))
         ends.append(Flat(folder / "ends.bin", "<i8", count, shift=before))
         before += file.length
-    corpus = open_corpus(files, tokenizer, separated=tokenizer.for_decoder and bool(controls))
+    indexed = {n: ends[n] for n, file in enumerate(files) if file.index and tokenizer.for_decoder}
+    separated = tokenizer.for_decoder and bool(controls)
+    corpus = open_corpus(files, tokenizer, separated=separated, indexed=indexed)
     return Pool(corpus, Joined(keys, np.uint64), Joined(ends, np.int64), by_end=True)

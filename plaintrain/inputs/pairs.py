@@ -1,11 +1,14 @@
 """Pairs of a source and a target, with a picture or without."""
 
+import json
 import math
+import re
 from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain
+from functools import partial
+from itertools import chain, groupby, takewhile, zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -16,14 +19,18 @@ from numpy.random import Generator
 import data
 from data import Rows
 from model import Batch
-from plaintrain.inputs import images, pieces, readers, token_store
-from plaintrain.inputs.encoder import Documents, Encoder, batches, framed
+from plaintrain.inputs import cache, images, parsers, pieces, readers, token_store
+from plaintrain.inputs.encoder import TEMPLATED, Documents, Encoder, batches, framed
 from plaintrain.inputs.held_out import Pool
 from plaintrain.inputs.readers import Reading
+from plaintrain.inputs.sources import SIDES
 from plaintrain.inputs.tokenizer import Tokenizer, with_markup
 from plaintrain.settings import Config, ModelConfig, UserError
+from plaintrain.system import storage
 
 PAIRED = True
+_SOURCE = re.compile("(?<![a-z])(source|src)(?![a-z])")
+PARTED = "{} sources end inside what would be one token, which is parted there as after a prompt."
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +41,7 @@ class Examples:
     bounds: np.ndarray  # for each example, where its source starts, its target starts and ends
     pictures: list[Path]  # one for each example, or none
     is_chat: bool = False  # Then the two make one text, which has all its own control tokens.
+    has_bos: bool = True  # whether a decoder's row opens with one, as its prompts do
 
     def __len__(self) -> int:
         return len(self.bounds)
@@ -60,6 +68,47 @@ class Examples:
 # --- From files to a store ---
 
 
+def _write_joined(cfg: Config, sides: list[Any], folder: Path) -> None:
+    with (
+        readers.opened(sides[0]) as first,
+        readers.opened(sides[1]) as second,
+        storage.writing(folder / "pairs.jsonl") as file,
+    ):
+        both = zip_longest(parsers.lines(sides[0], first), parsers.lines(sides[1], second))
+        for number, lines in enumerate(both, 1):
+            if None in lines and any(line and line.strip() for line in lines):
+                raise UserError(
+                    f"{sides[0]} and {sides[1]} look like the two sides of pairs, but only one has "
+                    f"a line {number:,}. Mend that, or for plain text give each a --data-weights."
+                )
+            texts = [(line or "").rstrip("\n") for line in lines]
+            parsers.check_size(
+                f"{sides[0]}, line {number}", max(map(len, texts)), readers.LONGEST_EXAMPLE
+            )
+            file.write(f"{json.dumps(dict(zip(fields(cfg), texts, strict=True)))}\n".encode())
+
+
+def joined(cfg: Config, files: list[Any]) -> list[Any]:
+    """`files`, with one in the cache for each two that have sources and targets line by line."""
+    known, found = {str(file).lower(): file for file in files}, dict.fromkeys(files)
+    for file in (file for file in files if readers.file_format(file) in (".txt", *SIDES)):
+        before, name = str(file).lower().removesuffix(file.name.lower()), file.name.lower()
+        others = (_SOURCE.sub(word, name) for word in ("target", "tgt", "trg"))
+        if target := next(
+            (known[before + n] for n in others if n != name and before + n in known), None
+        ):
+            hashes = [cache.file_hash(cfg, side) for side in (file, target)]
+            name = f"pairs-{cache.digest([*fields(cfg)], hashes)}"
+            found[file] = (
+                cache.cached(cfg, name, partial(_write_joined, cfg, [file, target])) / "pairs.jsonl"
+            )
+            del found[target]
+    for file in found:
+        if not found[file] and readers.file_format(file) in SIDES:
+            raise UserError(f"{file} is one side of pairs; give the other too, or their folder.")
+    return [both or file for file, both in found.items()]
+
+
 def fields(cfg: Config) -> dict[str, str | None]:
     """Each with the flag that names it."""
     if cfg.source_field == cfg.target_field:
@@ -84,25 +133,52 @@ def contents(pair: list[str]) -> tuple[list[str], str, str]:
     return pair, "\0".join(pair), pair[0]
 
 
+def _after(tokenizer: Tokenizer, source: list[int], both: list[int]) -> list[int]:
+    """The ids of a target after those of its `source` alone, from those of `both` as one text."""
+    if both[: len(source)] == source:
+        return both[len(source) :]
+    same = sum(takewhile(bool, map(int.__eq__, source, both)))
+    spell: Any = tokenizer.backend.id_to_token
+    tail, merged, end = "".join(map(spell, source[same:])), "", same
+    while len(merged) < len(tail) and end < len(both):  # A token has a part of each.
+        merged, end = merged + spell(both[end]), end + 1
+    rest = merged.removeprefix(tail)
+    return [token.id for token in tokenizer.backend.model.tokenize(rest) if rest] + both[end:]
+
+
+def _as_one_text(
+    encoder: Encoder, batch: list[str], is_templated: bool, remarks: Counter[str]
+) -> list[list[int]]:
+    """A decoder's sources have the ids that they have as prompts, and each target goes on there."""
+    tokenizer, sources = encoder.tokenizer, batch[::2]
+    targets = map(encoder.without_eos, batch[1::2]) if is_templated else batch[1::2]
+    texts = [*sources, *map(str.__add__, sources, targets)]
+    ids, counts = (encoder.spelling if is_templated else encoder).ids(texts)
+    each, parts = [own.tolist() for own in np.split(ids, counts.cumsum()[:-1])], []
+    for source, both in zip(each, each[len(sources) :], strict=False):
+        if both[: len(source)] != source:
+            remarks[PARTED] += 1
+        has_bos = tokenizer.bos_in_prompts and source[:1] == [tokenizer.bos]  # Its row adds one.
+        parts += [source[has_bos:], _after(tokenizer, source, both)]
+    return parts
+
+
 def documents(
     cfg: Config, pairs: Iterable[Sequence[str]], encoder: Encoder, remarks: Counter[str]
 ) -> Iterator[Documents]:
-    """Of sources and targets in turn. A decoder reads each pair as one text.
-
-    Then the target starts at the first id that the source alone does not have.
-    """
-    for batch in batches(chain.from_iterable(pairs)):
-        encoder.remark_on(batch, remarks)
-        if not cfg.model.encoder_layers:
-            batch[1::2] = map(str.__add__, batch[::2], batch[1::2])
-        ids, counts = encoder.ids(batch)
-        if not cfg.model.encoder_layers:
-            each, parts = np.split(ids, counts.cumsum()[:-1]), []
-            for alone, both in zip(each[::2], each[1::2], strict=True):
-                same = alone[: len(both)] == both[: len(alone)]
-                parts += np.split(both, [np.append(same, False).argmin()])
-            ids, counts = np.concatenate(parts), np.array(list(map(len, parts)))
-        yield framed(encoder.tokenizer, ids, counts)
+    """Of sources and targets in turn."""
+    for is_templated, alike in groupby(pairs, lambda pair: encoder.is_templated("".join(pair))):
+        for batch in batches(chain.from_iterable(alike)):
+            if is_templated:
+                remarks[TEMPLATED] += len(batch) // 2
+            else:
+                encoder.remark_on(batch, remarks)
+            if cfg.model.encoder_layers:
+                ids, counts = encoder.ids(list(map(encoder.unframed, batch)))
+            else:
+                parts = _as_one_text(encoder, batch, is_templated, remarks)
+                ids, counts = np.fromiter(chain(*parts), "<u4"), np.array(list(map(len, parts)))
+            yield framed(encoder.tokenizer, ids, counts)
 
 
 def pool(store: token_store.Store) -> Pool:
@@ -111,7 +187,7 @@ def pool(store: token_store.Store) -> Pool:
     bounds = np.stack([ends[:-1:2], ends[1::2], ends[2::2]], axis=1)
     sources, targets = np.concatenate(list(store.keys().blocks())).reshape(-1, 2).T
     examples = Examples(token_store.whole(store), bounds, [])
-    return Pool(examples, keys=3 * sources + 5 * targets, groups=sources)
+    return Pool(examples, keys=3 * sources + 5 * targets, groups=sources, remarks=store.remarks)
 
 
 # --- Rows ---
@@ -125,7 +201,7 @@ def kept_lengths(examples: Examples, cfg: ModelConfig, seq_len: int) -> np.ndarr
         return np.stack([np.minimum(source, room - 2), np.minimum(target, seq_len - 2)], axis=1)
     if examples.is_chat:  # It loses its end.
         return np.stack([source, np.clip(seq_len + 1 - source, 0, target)], axis=1)
-    room = seq_len - 1  # They share a row after the BOS, and the longer one gives way first.
+    room = seq_len - examples.has_bos  # They share a row, and the longer one gives way first.
     target = np.minimum(target, np.maximum(room - source, room // 2))
     return np.stack([np.minimum(source, room - target), target], axis=1)
 
@@ -146,7 +222,9 @@ def places(examples: Examples, cfg: ModelConfig, seq_len: int) -> np.ndarray:
     kept = kept_lengths(examples, cfg, seq_len)
     if cfg.encoder_layers:
         return kept + np.array([cfg.image_tokens + 2, 2])
-    return (kept.sum(1, keepdims=True) + (-1 if examples.is_chat else 1)) * np.array([0, 1])
+    return (kept.sum(1, keepdims=True) + (-1 if examples.is_chat else examples.has_bos)) * np.array(
+        [0, 1]
+    )
 
 
 def example_rows(
@@ -163,8 +241,9 @@ def example_rows(
             ids = np.append(examples._ids(start + 1, middle - 1), target[:T])
             return decoder_row(ids, np.append([False] * S, marks[:T] == 0), length)
         if not cfg.encoder_layers:  # A source loses its start, for its end leads into the target.
-            ids = np.append([bos, *examples._ids(middle - 1 - S, middle - 1)], target)
-            return decoder_row(ids, np.arange(len(ids)) > S, length)
+            prompt = [bos] * examples.has_bos + examples._ids(middle - 1 - S, middle - 1)
+            ids = np.array([*prompt, *target])
+            return decoder_row(ids, np.arange(len(ids)) >= len(prompt), length)
         row = data.pack_pairs([], [[bos, *target[:T], eos]], length, tokenizer)
         source = [*[tokenizer.pad] * cfg.image_tokens, *examples._ids(start, start + S + 1), eos]
         packed = data.pack([source], source_length, tokenizer.pad)
@@ -207,7 +286,8 @@ def notes(cfg: Config, train: Examples, held_out: Examples) -> list[str]:
 
 def open(cfg: Config, found: pieces.Found, tokenizer: Tokenizer) -> Pool:
     """All of it, tokenised."""
-    return pool(pieces.store(cfg, found, with_markup(tokenizer), reading(cfg)))
+    whole = pool(pieces.store(cfg, found, with_markup(tokenizer), reading(cfg)))
+    return replace(whole, content=replace(whole.content, has_bos=tokenizer.bos_in_prompts))
 
 
 # --- --pack: several whole examples in a row, each with a segment of its own ---

@@ -160,6 +160,11 @@ def _lines(path: Path, file: IO[str]) -> Iterator[str]:
 # --- Plain text ---
 
 
+def lines(path: Path, raw: IO[bytes]) -> Iterator[str]:
+    """All of them, the empty ones too."""
+    return _lines(path, _decoded(path, raw))
+
+
 def cut(text: str) -> list[str]:
     """`text` in parts of a bounded length, cut before a space where there is one."""
     parts, start = [], 0
@@ -417,3 +422,12 @@ def from_arrow(path: Path, raw: IO[bytes], wanted: Collection[str]) -> Records:
         unread = dict.fromkeys(batch.schema.names)
         for row in batch.select(_needed(list(unread), wanted)).to_pylist():
             yield f"{path}, row {next(rows)}", unread | row
+
+
+def read_object(path: Path) -> dict[str, Any]:
+    """A small file of JSON, such as a model's config. One that is missing counts as empty."""
+    try:
+        check_depth(path, found := json.loads(path.read_bytes()) if path.exists() else {})
+        return dict(found)
+    except (ValueError, TypeError, RecursionError) as error:
+        raise UserError(f"{path} is not a JSON object ({error}); mend or replace it.") from error

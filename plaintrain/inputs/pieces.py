@@ -27,7 +27,7 @@ from plaintrain.settings import Config, UserError
 from plaintrain.system import workers
 from plaintrain.system.console import progress_bar
 
-_READING = 2  # It is in every store's name: raise it when the same file gives other tokens.
+_READING = 3  # It is in every store's name: raise it when the same file gives other tokens.
 _LEAST_FOR_WORKERS = 2**24  # bytes; for less, starting them takes longer than it saves
 _MOST_SMALL_FILES = 256  # that are a piece each
 _FETCHED_BYTES = 2**33  # of remote files on the disk at once, unless two are larger
@@ -239,10 +239,10 @@ def store(
     cfg: Config, found: Found, tokenizer: Tokenizer, reading: Reading, template: str | None = None
 ) -> token_store.Store:
     """From the cache, where the pieces that are missing are made first."""
-    words = cache.digest(tokenizer.backend.to_str(), *tokenizer.decoder_controls)
+    words = cache.digest(tokenizer.backend.to_str(), *tokenizer.decoder_controls, tokenizer.edges)
     if cfg.control_tokens == "ids":
         tokenizer = with_control_ids(tokenizer)
-    settings = _READING, cfg.control_tokens, cfg.model.encoder_layers > 0
+    settings = _READING, cfg.control_tokens, cfg.model.encoder_layers > 0, tokenizer.bos_in_prompts
     name = cache.digest(token_store.FORMAT, words, found.layout, settings, template)
     job = Job(cfg=cfg, kind=found.kind, reading=reading, tokenizer=tokenizer, name=name)
     if found.files:

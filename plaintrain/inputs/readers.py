@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
-from itertools import pairwise
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -89,12 +89,17 @@ def read_text(path: Path) -> str:
 
 
 def first_fields(path: Path, headers: Sequence[Collection[str]] = ()) -> list[str] | None:
-    """Those of the first record, if it has one. A fault gives no fields, and its message later."""
+    """Those of the first record, if it has one, and each that is a list again with [] after it.
+
+    A fault gives no fields, and its message later.
+    """
     with path.open("rb") as raw:
         try:
             if is_plain(path, raw, headers):
                 return [] if parsers.opening_text(path, raw).strip() else None
-            return next((list(record) for _, record in objects(path, raw, ["text"], headers)), None)
+            for _, record in objects(path, raw, ["text", *chain(*headers)], headers):
+                return [*record, *(f"{k}[]" for k, v in record.items() if isinstance(v, list))]
+            return None
         except Exception:
             return []
 

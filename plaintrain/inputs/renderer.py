@@ -43,13 +43,14 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
 
 @cache
 def _compiled(source: str) -> jinja2.Template:
-    """With what transformers gives a template. Its tags around an answer write nothing."""
+    """With what transformers gives a template. A generation block lies between two `_marks`."""
     sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
-    sandbox.filters["tojson"] = _to_json
-    sandbox.globals |= {"raise_exception": _raise, "strftime_now": datetime.now().strftime}
-    return sandbox.from_string(re.sub(r"(\{%[-+]?\s*(?:end)?)generation\b", r"\1with", source))
+    sandbox.filters |= {"tojson": _to_json, "between": lambda text, mark: f"{mark}{text}{mark}"}
+    sandbox.globals["raise_exception"] = _raise
+    source = re.sub(r"(\{%[-+]?\s*)generation\b", r"\1filter between(_marks)", source)
+    return sandbox.from_string(re.sub(r"(\{%[-+]?\s*end)generation\b", r"\1filter", source))
 
 
 def _answer(source: str, content: bytes) -> tuple[str, str]:
@@ -57,7 +58,9 @@ def _answer(source: str, content: bytes) -> tuple[str, str]:
     signal.setitimer(signal.ITIMER_PROF, _SECONDS + _SECONDS_A_BYTE * len(content))  # It kills.
     most, parts, size = _CHARACTERS + _CHARACTERS_A_BYTE * len(content), [], 0
     try:
-        for part in _compiled(source).generate(json.loads(content)):
+        date = (values := json.loads(content))["_date"]
+        now = datetime.fromisoformat(date) if date else datetime.now()
+        for part in _compiled(source).generate(values, strftime_now=now.strftime):
             parts.append(part)
             if (size := size + len(part)) > most:
                 return "", f"writes more than {most:,} characters for this conversation"
@@ -91,8 +94,8 @@ def _process(parent: int) -> Any:
     return subprocess.Popen(command, stdin=pipe, stdout=pipe)
 
 
-def render(source: str, **values: Any) -> str:
-    """What the template `source` writes."""
+def render(source: str, values: dict[str, Any]) -> str:
+    """What the template `source` writes on the `_date` among its `values`, or else now."""
     with _TURNS:
         process, line = _process(os.getpid()), b""
         try:

@@ -18,6 +18,7 @@ from plaintrain.system.console import say
 WIKIPEDIA = "hf://datasets/wikimedia/wikipedia/20231101.en"
 
 _FORMATS = (".txt", ".jsonl", ".parquet")
+SIDES = (".source", ".src", ".target", ".tgt", ".trg")  # of pairs, a line of each for one
 _OFTEN_METADATA = (".json", ".csv", ".tsv")
 _ABOUT_THE_DATA = re.compile(
     r"(.*[-_. ])?(licen[cs]es?|readme|urls|(md5|sha\d+|check)sums?)([-_. ].*)?\.(txt|json|csv|tsv)"
@@ -106,6 +107,8 @@ def _matches(root: Path, pattern: str, endings: Sequence[str]) -> list[Path]:
         file for file in files if ".txt" in endings and re.fullmatch(r"(?i)[^.]*\.gz", file.name)
     ]
     chosen = sorted(with_ending(files, *endings) + with_ending(named, ".json") + bare)
+    if ".png" in endings and not with_ending(files, ".txt", ".jsonl"):  # An imagefolder's captions.
+        chosen += sorted(file for file in files if file.name.lower() == "metadata.csv")
     chosen = chosen or with_ending(files, ".bin") or doubtful
     if left := sorted(set(doubtful) - set(chosen)):
         say(f"Left out, as it may be metadata: {some(left)}. Name a file to read it.")
@@ -135,7 +138,7 @@ def _data_among(files: list[Any], named: list[Any]) -> list[Any]:
         return sum(file.stat().st_size for file in files)
 
     candidates, matched = [file for file in files if not _is_about_the_data(file)], set(named)
-    shards, text = of(".jsonl", ".parquet", ".arrow"), of(".txt")
+    shards, text = of(".jsonl", ".parquet", ".arrow", *SIDES), of(".txt")
     shards += [f for f in of(".json") if f in matched or f.name.lower().endswith(parsers.PACKED)]
     others = of(".bin") or of(*_OFTEN_METADATA)
     return shards + text if shards or (text and 4 * size(text) >= size(others)) else others

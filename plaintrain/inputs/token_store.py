@@ -41,6 +41,12 @@ def _map(path: Path, offset: int, _owner: object) -> np.ndarray:
     return np.asarray(np.memmap(path, np.uint8, "r", offset))
 
 
+def is_among(numbers: np.ndarray, file: Flat) -> np.ndarray:
+    """Which are in a `file` of rising numbers."""
+    own = _map(file.path, file.offset, None).view(file.dtype)
+    return own[own.searchsorted(numbers).clip(max=len(own) - 1)] == numbers
+
+
 def sums_of(path: Path) -> bytes:
     """The content of a file of checksums."""
     with path.open("rb") as file:

@@ -10,7 +10,15 @@ from typing import Any
 
 import regex
 import tokenizers
-from tokenizers import AddedToken, decoders, models, pre_tokenizers, processors, trainers
+from tokenizers import (
+    AddedToken,
+    decoders,
+    models,
+    normalizers,
+    pre_tokenizers,
+    processors,
+    trainers,
+)
 
 from plaintrain.hf import florence, hub
 from plaintrain.inputs import parsers
@@ -34,6 +42,16 @@ _DECODER_SPELLINGS = {
 _BART_CONTROLS = ("<s>", "<pad>", "</s>", "<unk>", "<mask>")
 _LONG_WORD = regex.compile(r"\p{L}{256}|\p{N}{256}|[^\s\p{L}\p{N}]{256}|\s{256}")
 _OTHER_CONTROLS = ("<unk>", florence.IMAGE_TOKEN)
+_FOR_WORDS = (*_OTHER_CONTROLS, "[UNK]", *_SPELLINGS["mask"])  # They stand for a part of a text.
+_QWEN_WORDS = "|".join(
+    [
+        r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}",
+        r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+    ]
+)
+# transformers would build a tokenizer anew from these. A saved tokenizer.json has their effect.
+_BUILT_IN = {"tokenizer_class", "auto_map", "added_tokens_decoder", "legacy", "add_prefix_space"}
+_BUILT_IN |= {"add_bos_token", "add_eos_token"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,8 +68,9 @@ class Tokenizer:
     bos_in_prompts: bool = True  # for a decoder: whether transformers puts a BOS before a text
     image: int | None = None  # what transformers has in the places of a picture
     chat_template: str | None = None
-    # A decoder's tokenizer.json and its settings as they were loaded, if they may be saved so.
-    original: tuple[str, str] | None = None
+    date: str = ""  # what that takes for today, as YYYY-MM-DD
+    declared: str = "{}"  # the tokenizer_config.json of a decoder's, if it may be passed on
+    edges: tuple[str, ...] = ()  # the control tokens that tell a text which is templated already
 
     @property
     def vocab_size(self) -> int:
@@ -61,6 +80,10 @@ class Tokenizer:
     def decoder_controls(self) -> list[int]:
         """A decoder's BOS and EOS can differ between tokenizers that are otherwise the same."""
         return [self.bos, self.eos] if self.for_decoder else []
+
+    def opened(self, ids: list[int]) -> list[int]:
+        """A decoder's `ids` after a BOS, if its prompts have one and they do not spell it."""
+        return [self.bos] * (self.bos_in_prompts and ids[:1] != [self.bos]) + ids
 
 
 def _control(spelling: str) -> AddedToken:
@@ -88,10 +111,17 @@ def _decoder_controls(backend: tokenizers.Tokenizer, declared: dict[str, Any]) -
     def find(role: str, default: str) -> str:
         token = declared.get(f"{role}_token")
         token = token.get("content") if isinstance(token, dict) else token
-        return _known(backend, [token, *_DECODER_SPELLINGS[role]], default)
+        # A spelling may be an ordinary piece, as Qwen's <s> is. A bare vocabulary cannot tell.
+        guesses = [each for each in _DECODER_SPELLINGS[role] if each in added or not added]
+        return _known(backend, [token, *guesses], default)
 
+    added = {token.content for token in backend.get_added_tokens_decoder().values()}
     eos = find("eos", _SPELLINGS["eos"][0])
     return {"eos": eos, "bos": find("bos", eos), "pad": find("pad", eos), "mask": eos}
+
+
+def _specials(backend: tokenizers.Tokenizer) -> list[str]:
+    return sorted(t.content for t in backend.get_added_tokens_decoder().values() if t.special)
 
 
 def _wrap(
@@ -103,7 +133,8 @@ def _wrap(
     else:
         spelled = {role: _known(backend, names, names[0]) for role, names in _SPELLINGS.items()}
     for spelling in spelled.values():
-        backend.add_special_tokens([_control(spelling)])
+        if not (for_decoder and spelling in _specials(backend)):
+            backend.add_special_tokens([_control(spelling)])
     backend.no_truncation()
     backend.no_padding()
     backend.post_processor = None
@@ -112,7 +143,8 @@ def _wrap(
         _break_up(backend, spelled.values())
     vocab = backend.get_vocab()
     ids: dict[str, Any] = {role: vocab[name] for role, name in spelled.items()}
-    return Tokenizer(backend=backend, for_decoder=for_decoder, **ids)
+    edges = tuple(each for each in _specials(backend) if each not in _FOR_WORDS)
+    return Tokenizer(backend=backend, for_decoder=for_decoder, edges=edges, **ids)
 
 
 def _byte_level(model: models.Model) -> tokenizers.Tokenizer:
@@ -128,9 +160,50 @@ def _in_short_words(text: str) -> Iterator[str]:
     return (text[start:end] for start, end in pairwise([0, *cuts, len(text)]))
 
 
-def train_bpe(documents: Iterable[str], vocab_size: int) -> Tokenizer:
+def is_byte_level(tokenizer: Tokenizer) -> bool:
+    """Whether it is a BPE over bytes."""
+    is_bpe = isinstance(tokenizer.backend.model, models.BPE)
+    return is_bpe and isinstance(tokenizer.backend.decoder, decoders.ByteLevel)
+
+
+def _split_as_qwen(backend: tokenizers.Tokenizer) -> None:
+    words = pre_tokenizers.Split(tokenizers.Regex(_QWEN_WORDS), "isolated")
+    spelling = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.normalizer = normalizers.NFC()
+    backend.pre_tokenizer = pre_tokenizers.Sequence([words, spelling])
+
+
+def as_qwen(tokenizer: Tokenizer) -> Tokenizer:
+    """Beside a model of the type qwen2, transformers has any tokenizer split text as Qwen's."""
+    if not is_byte_level(tokenizer):
+        return tokenizer
+    _split_as_qwen(backend := tokenizers.Tokenizer.from_str(tokenizer.backend.to_str()))
+    backend.encode_special_tokens = True
+    return replace(tokenizer, backend=backend)
+
+
+def _as_declared(backend: tokenizers.Tokenizer, declared: dict[str, Any]) -> None:
+    """What tokenizer_config.json adds, and Llama's rule for a space after a control token."""
+    listed = declared.get("added_tokens_decoder") or {}
+    for id in sorted(listed, key=int):
+        if (
+            backend.token_to_id(listed[id]["content"]) is not None
+            or int(id) == backend.get_vocab_size()
+        ):
+            backend.add_tokens([AddedToken(**{k: v for k, v in listed[id].items() if k[0] != "_"})])
+    is_llama = str(declared.get("tokenizer_class")).startswith("LlamaTokenizer")
+    if is_llama and backend.token_to_id("▁") is not None:
+        scheme = "always" if declared.get("legacy") else "first"
+        scheme = "never" if declared.get("add_prefix_space") is False else scheme
+        backend.normalizer = None
+        backend.pre_tokenizer = pre_tokenizers.Metaspace("▁", scheme, split=False)
+
+
+def train_bpe(documents: Iterable[str], vocab_size: int, *, qwen: bool = False) -> Tokenizer:
     """A byte-level BPE of at most `vocab_size` tokens. It can spell any text in any script."""
     backend = _byte_level(models.BPE())
+    if qwen:
+        _split_as_qwen(backend)
     trainer = trainers.BpeTrainer(
         vocab_size=vocab_size,
         special_tokens=[_control(spelling) for spelling in _BART_CONTROLS],
@@ -161,7 +234,7 @@ def _template(file: Path, declared: dict[str, Any]) -> str | None:
     return found
 
 
-def load_tokenizer(name: str, *, for_decoder: bool = False) -> Tokenizer:
+def load_tokenizer(name: str, *, for_decoder: bool = False, as_declared: bool = True) -> Tokenizer:
     """The tokenizer in a file, a folder or a hub model, or one token a byte for "bytes"."""
     if name == "bytes":
         return _wrap(train_bpe([], vocab_size=0).backend, for_decoder)
@@ -187,8 +260,8 @@ def load_tokenizer(name: str, *, for_decoder: bool = False) -> Tokenizer:
         settings = path.with_name(_SETTINGS)
         declared = json.loads(settings.read_bytes()) if for_decoder and settings.exists() else {}
         parsers.check_depth(settings, declared)
+        _as_declared(backend, declared if as_declared else {})
         added, size = backend.encode("").ids, backend.get_vocab_size()
-        original = (backend.to_str(), json.dumps(declared)) if for_decoder else None
         tokenizer = _wrap(backend, for_decoder, declared)
         # One that closes a text with an EOS would leave a decoder nothing to continue.
         is_kept = added in ([], [tokenizer.bos]) and backend.get_vocab_size() == size
@@ -197,7 +270,7 @@ def load_tokenizer(name: str, *, for_decoder: bool = False) -> Tokenizer:
             tokenizer,
             bos_in_prompts=added[:1] == [tokenizer.bos] or (for_decoder and not is_kept),
             chat_template=_template(path.with_name(_TEMPLATE), declared) if for_decoder else None,
-            original=original if is_kept else None,
+            declared=json.dumps(declared if is_kept else {}),
         )
     except Exception as error:  # tokenizers raises nothing narrower.
         raise UserError(
@@ -244,7 +317,7 @@ def settings_of(tokenizer: Tokenizer) -> dict[str, Any]:
     """The content of its tokenizer_config.json."""
     roles = _DECODER_SPELLINGS if tokenizer.for_decoder else _SPELLINGS
     settings: dict[str, Any] = {
-        # The generic class follows tokenizer.json. BART's own would rebuild it as a byte-level BPE.
+        # The generic class follows tokenizer.json. A family's own would build its usual one.
         "tokenizer_class": "PreTrainedTokenizerFast",
         "model_input_names": ["input_ids", "attention_mask"],
         "clean_up_tokenization_spaces": False,
@@ -252,31 +325,23 @@ def settings_of(tokenizer: Tokenizer) -> dict[str, Any]:
     }
     if tokenizer.image is not None:
         settings["extra_special_tokens"] = {"image_token": florence.IMAGE_TOKEN}
-    if tokenizer.original:
-        declared = json.loads(tokenizer.original[1])
-        declared = {k: v for k, v in declared.items() if v is not None or k == "bos_token"}
-        if declared.pop("auto_map", None):  # Its code is not copied.
-            declared.pop("tokenizer_class", None)
-        settings |= declared
+    for key, value in json.loads(tokenizer.declared).items():
+        if key not in _BUILT_IN and (value is not None or key == "bos_token"):
+            settings[key] = value
     template = {"chat_template": tokenizer.chat_template} if tokenizer.chat_template else {}
     return template | settings
 
 
 def save_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
-    """Write the files from which transformers encodes a text as BOS, text, EOS.
-
-    A decoder's encodes as the one that was loaded did, or else as BOS, text.
-    """
+    """Write the files from which transformers encodes a prompt as training does."""
     backend = tokenizers.Tokenizer.from_str(tokenizer.backend.to_str())
     bos, eos = ((str(backend.id_to_token(id)), id) for id in (tokenizer.bos, tokenizer.eos))
-    if tokenizer.original:
-        backend = tokenizers.Tokenizer.from_str(tokenizer.original[0])
-    elif tokenizer.for_decoder:
+    if not tokenizer.for_decoder:
+        backend.post_processor = processors.RobertaProcessing(eos, bos, add_prefix_space=False)
+    elif tokenizer.bos_in_prompts:
         backend.post_processor = processors.TemplateProcessing(
             [bos[0], "$A"], [bos[0], "$A", "$B"], special_tokens=[bos]
         )
-    else:
-        backend.post_processor = processors.RobertaProcessing(eos, bos, add_prefix_space=False)
     if tokenizer.chat_template:
         storage.write(folder / _TEMPLATE, tokenizer.chat_template)
     storage.write(folder / _SETTINGS, json.dumps(settings_of(tokenizer), indent=2))

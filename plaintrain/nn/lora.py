@@ -12,13 +12,14 @@ import jax.numpy as jnp
 from jax import Array
 
 from plaintrain.settings import ModelConfig, UserError
+from plaintrain.trees import ParamSpec
 
 Tree = dict[str, Any]
 
 
 def base(cfg: ModelConfig) -> ModelConfig:
     """The model without adapters."""
-    return replace(cfg, lora_rank=0, lora_alpha=0.0, lora_base="fp32")
+    return replace(cfg, lora_rank=0, lora_alpha=0.0, lora_base="fp32", lora_tokens=())
 
 
 def scale(cfg: ModelConfig) -> float:
@@ -52,7 +53,20 @@ def param_table(cfg: ModelConfig, table: Tree) -> Tree:
             part["lora_a"] = replace(W, shape=(*W.shape[:-1], rank), axes=f"{W.axes[:-1]}R")
         shape, axes = (*W.shape[:-2], rank, W.shape[-1]), f"{W.axes[:-2]}R{W.axes[-1]}"
         part["lora_b"] = replace(W, shape=shape, axes=axes)
+    if cfg.lora_tokens:
+        table["lora_rows"] = {
+            str(id): ParamSpec((cfg.width,), "bias", "D") for id in cfg.lora_tokens
+        }
     return table
+
+
+def with_rows(params: Tree) -> Tree:
+    """With what --lora.tokens has learned added to their rows of the head."""
+    if not (rows := params.get("lora_rows")):
+        return params
+    name, ids = "head" if "head" in params else "embed", jnp.array(list(map(int, rows)))
+    table_VD = jnp.float32(params[name]).at[ids].add(jnp.stack(list(rows.values())))
+    return {key: part for key, part in params.items() if key != "lora_rows"} | {name: table_VD}
 
 
 def without_adapters(tree: Tree) -> Tree:

@@ -83,8 +83,15 @@ def find(cfg: Config) -> Path:
     changed = {name: value for name, value in settings(cfg).items() if value != defaults[name]}
     if cfg.is_idle:  # To evaluate --init, not what grew from it.
         changed["steps"] = 0
-    digest = hashlib.sha256(json.dumps(changed, sort_keys=True).encode()).hexdigest()
-    return Path("runs") / f"{cfg.preset}-{digest[:8]}"
+
+    def named(values: dict[str, Any]) -> Path:
+        digest = hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()
+        return Path("runs") / f"{cfg.preset}-{digest[:8]}"
+
+    stretched = [name for name in cfg.repeated if re.search("rope|max_positions|image_size", name)]
+    record = stretched and read_record(named(changed))  # In format 1, those had no effect.
+    is_other = stretched and not (record and record.format == 1)
+    return named(changed | {"repeated": stretched} if is_other else changed)
 
 
 def refuse_an_unfit_path(out: Path) -> None:
@@ -111,6 +118,7 @@ class Record:
     generation: dict[str, Any] = field(default_factory=dict)
     rows: int = 0
     data_start: int = 0
+    date: str = ""
     result: dict[str, Any] = field(default_factory=dict)
 
 
@@ -261,6 +269,14 @@ def add_start(out: Path, cfg: Config, command: Sequence[str] | None, **facts: in
         storage.write(out / "starts.jsonl", b"\n".join([*lines, json.dumps(start).encode(), b""]))
     except OSError as error:
         say(f"Warning: this start is not recorded ({error}).")
+
+
+def first_start(out: Path) -> dict[str, Any]:
+    """Empty if none is recorded."""
+    try:
+        return dict(json.loads(next(iter(_lines(out)), b"{}")))
+    except _DAMAGE as error:
+        raise _damaged(out / "starts.jsonl", error) from error
 
 
 def own_steps_after(out: Path) -> int:

@@ -28,16 +28,18 @@ class Origin:
     record: Record | None = None  # of the run in `folder`, unless that is a model's
     step: int = 0  # the checkpoint there that a new branch starts from
     weights: Path | None = None  # the model's folder, if the run takes weights from one
+    adapted: bool = True  # whether an adapter in that folder counts
 
 
 def of_init(cfg: Config, *, weights: bool = True) -> Origin:
     """The model of --init."""
     folder = convert.find_model(str(cfg.init), weights=weights)
+    words = convert.tokenizer_folder(folder)
     return Origin(
         flag="--init",
         folder=folder,
         model=convert.load_config(folder, cfg.model),
-        tokenizer=str(folder.resolve()) if has_tokenizer(folder) else None,
+        tokenizer=str(words.resolve()) if has_tokenizer(words) else None,
         generation=convert.load_generation(folder),
         init=cfg.init,
         weights=folder,
@@ -50,7 +52,8 @@ def _of_run(cfg: Config, flag: str, folder: Path, record: Record) -> Origin:
     is_other = cfg.init not in (None, theirs.init, PRESETS.get(cfg.preset, Config()).init)
     if is_other and not (theirs.model.lora_rank and theirs.init):  # An adapter's base may move.
         raise UserError("--branch brings the weights; leave --init out.")
-    architecture = {name: getattr(theirs.model, name) for name in families.ARCHITECTURE}
+    kept = families.ARCHITECTURE + ["lora_tokens"] * bool(cfg.model.lora_rank)
+    architecture = {name: getattr(theirs.model, name) for name in kept}
     return Origin(
         flag=flag,
         folder=folder,
@@ -81,18 +84,27 @@ def of_parent(cfg: Config) -> Origin:
     return replace(_of_run(cfg, "--branch", folder, record), step=step or saved[-1])
 
 
+def _as_taken(cfg: Config, origin: Origin, record: Record | None) -> Origin:
+    """A run in format 1 took a model without the adapter beside it."""
+    if not (record and record.fingerprints.get("init") not in (None, origin.fingerprints["init"])):
+        return origin
+    plain = {"init": convert.weights_digest(cfg, origin.folder, adapted=False)}
+    is_beside = record.format == 1 or record.config.branch
+    return replace(origin, fingerprints=plain, adapted=False) if is_beside else origin
+
+
 def _with_base(cfg: Config, origin: Origin) -> Origin:
     """Adapters' checkpoints lack the frozen weights, so a branch needs its parent's --init."""
     if not (cfg.model.lora_rank and origin.init):
         return origin
     mend = f"Give the model that {origin.folder} adapts as --init."
     try:
-        base = of_init(replace(cfg, init=origin.init))
+        base = _as_taken(cfg, of_init(replace(cfg, init=origin.init)), origin.record)
     except UserError as error:
         raise UserError(f"{error} {mend}") from error
     if base.fingerprints != origin.fingerprints:
         raise UserError(f"{origin.init} no longer has the weights that it had, or others. {mend}")
-    return replace(origin, weights=base.folder)
+    return replace(origin, weights=base.folder, adapted=base.adapted)
 
 
 def find(cfg: Config, out: Path, begun: Record | None, notes: list[str]) -> Origin | None:
@@ -100,7 +112,7 @@ def find(cfg: Config, out: Path, begun: Record | None, notes: list[str]) -> Orig
     if cfg.branch is not None:
         return _with_base(cfg, _of_run(cfg, "--branch", out, begun) if begun else of_parent(cfg))
     try:
-        return None if cfg.init is None else of_init(cfg)
+        return None if cfg.init is None else _as_taken(cfg, of_init(cfg), begun)
     except UserError:
         if not begun or cfg.model.lora_rank or cfg.init != begun.config.init:
             raise
@@ -147,7 +159,8 @@ def applied(cfg: Config, origin: Origin, notes: list[str]) -> Config:
         asked, loaded = getattr(cfg.model, name), getattr(model, name)
         left_open = asked == 0 and name in ("vocab_size", "max_positions", "kv_heads")
         left_open |= name == "head_width" and asked == model.head_size
-        if left_open or asked in (loaded, getattr(preset.model, name)):
+        left_open |= asked == getattr(preset.model, name) and f"model.{name}" not in cfg.repeated
+        if left_open or asked == loaded:
             continue
         for_rope = model.positions == "rope" and name.startswith(("rope_", "max_positions"))
         if not for_rope and name != "image_size":
@@ -155,7 +168,7 @@ def applied(cfg: Config, origin: Origin, notes: list[str]) -> Config:
             raise UserError(f"{flag} is {asked}, but {origin.flag} brings {loaded}; leave it out.")
         stretched[name] = asked  # No weight has a shape that depends on these.
     cfg = replace(cfg, model=replace(model, **stretched), init=origin.init)
-    known = [preset.tokenizer, cfg.init, origin.tokenizer]
+    known = [cfg.init, origin.tokenizer] + [preset.tokenizer] * ("tokenizer" not in cfg.repeated)
     if origin.record:
         known.append(origin.record.config.tokenizer)
         cfg = replace(cfg, batch_size=cfg.batch_size or origin.record.config.batch_size)

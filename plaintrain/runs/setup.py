@@ -27,13 +27,13 @@ import data
 import utils
 from data import Rows
 from model import Batch
-from plaintrain.hf import families
-from plaintrain.inputs import cache, codebook, dataset, sources
+from plaintrain.hf import adapters, families
+from plaintrain.inputs import cache, codebook, dataset, questions, sources
 from plaintrain.inputs.dataset import Prepared
 from plaintrain.inputs.tokenizer import has_tokenizer, save_tokenizer
 from plaintrain.nn import parallel
 from plaintrain.perf import memory
-from plaintrain.runs import folders, origins, scores, splits
+from plaintrain.runs import earlier, folders, origins, splits
 from plaintrain.runs.folders import Record
 from plaintrain.runs.origins import Origin
 from plaintrain.settings import Config, UserError
@@ -60,7 +60,7 @@ class Run:
     generation: dict[str, Any]  # the result's generation_config.json
     codebook: Any  # what the vision codes look like, if that is known
     origin: Origin | None
-    benchmarks: dict[str, list[scores.Question]]
+    benchmarks: dict[str, list[questions.Question]]
     only_evaluates: bool  # the model of --init, so there is nothing to export
 
     @property
@@ -75,8 +75,9 @@ class Run:
     @property
     def local(self) -> Path:
         """For files that a bucket cannot hold, because they grow: `out`, or a temporary folder."""
-        scratch = Path(tempfile.gettempdir()) / f"plaintrain-{self.id}"
-        return scratch if storage.in_bucket(self.out) else self.out
+        if not storage.in_bucket(self.out):
+            return self.out
+        return Path(tempfile.gettempdir()) / f"plaintrain-{self.id}"
 
     @property
     def batch_shapes(self) -> Batch:
@@ -222,6 +223,10 @@ def _sized(cfg: Config, batch_size: int | None, vocab_size: int) -> Config:
 def _as_recorded(cfg: Config, out: Path, record: Record) -> Config:
     """With what it leaves open as the run in `out` settled it. All else must agree."""
     sized = _sized(cfg, record.config.batch_size, record.config.model.vocab_size)
+    if sized.model.lora_rank and not sized.model.lora_tokens:
+        sized = replace(
+            sized, model=replace(sized.model, lora_tokens=record.config.model.lora_tokens)
+        )
     # Weights that are known by their content may move.
     init = cfg.init if cfg.init and "init" in record.fingerprints else record.config.init
     folders.refuse(out, folders.differences(sized, replace(record.config, init=init)))
@@ -232,8 +237,12 @@ def _as_recorded(cfg: Config, out: Path, record: Record) -> Config:
 def _before_data(asked: Config, mesh: Mesh, place: Place, notes: list[str], in_files: bool) -> Any:
     """The config with all but the vocabulary settled, and the codebook."""
     (out, record, _, origin), platform = place, mesh.devices.flat[0].platform
-    earlier = record or (origin and origin.record)
-    fed = sources.with_default(asked, platform, earlier.config if earlier else None)
+    before = record or (origin and origin.record)
+    fed = sources.with_default(asked, platform, before.config if before else None)
+    if record and record.format == 1 and fed.repeated:
+        flags = ", ".join(map(folders.flag, fed.repeated))
+        notes.append(f"This run took {flags} from --init, and keeps that. Another --out would not.")
+        fed = replace(fed, repeated=())
     inherited = origins.applied(fed, origin, notes) if origin else fed
     _check_model(inherited, mesh)
     coded, book = with_codebook(inherited, origin, in_files)
@@ -264,6 +273,26 @@ def _vocab_size(cfg: Config, text: Prepared) -> int:
             + ("choose another --init." if cfg.init else "raise --model.vocab-size.")
         )
     return needed
+
+
+def _controls_said(text: Prepared, rows: Rows) -> list[int]:
+    """The added tokens among the targets of a sample of `rows`."""
+    sample = (data.eval_row(rows, n) for n in range(0, rows.count, -(-rows.count // 64)))
+    said = {id for row in sample for id in row.targets[row.weights > 0].tolist()}
+    return sorted(said & text.tokenizer.backend.get_added_tokens_decoder().keys())
+
+
+def _with_lora_tokens(cfg: Config, origin: Origin, said: list[int], turn_end: int | None) -> Config:
+    """A frozen head cannot learn to say a token that it never has, such as the end of a turn."""
+    adapter = origin.weights and adapters.read(origin.weights)
+    if not (origin.weights and said) or (adapter and adapter.others):  # That has trained its own.
+        return cfg
+    ids = convert.untrained(origin.weights, cfg.model, said)
+    if turn_end in said and turn_end not in np.ravel(
+        origin.generation.get("eos_token_id", turn_end)
+    ):
+        ids = sorted({*ids, turn_end or 0})
+    return replace(cfg, model=replace(cfg.model, lora_tokens=tuple(ids)))
 
 
 # --- The length ---
@@ -326,7 +355,7 @@ def _settle(asked: Config, mesh: Mesh, own: tuple[Any, Any], to_train: bool) -> 
     shaped, book = _before_data(asked, mesh, place, notes, in_files=not own[0])
     if to_train:  # Before hours of tokenising. Only the data will say how long rows are.
         memory.refuse_the_hopeless(shaped, mesh, shaped.batch_size, length=4)
-    benchmarks = scores.find_benchmarks(shaped)
+    benchmarks = questions.find_benchmarks(shaped)
 
     if own[0]:
         text, split = dataset.of_rows(shaped, *own), splits.Facts()
@@ -343,9 +372,21 @@ def _settle(asked: Config, mesh: Mesh, own: tuple[Any, Any], to_train: bool) -> 
 
     generation = families.generation_settings(cfg.model, text.tokenizer)
     generation = families.inheriting(generation, origin.generation if origin else {})
-    if text.turn_end is not None:  # So that it stops where it has learned to.
-        generation = families.inheriting({"eos_token_id": text.turn_end}, generation)
     train_rows, eval_rows = text.rows(cfg)
+    is_tuned = origin and not cfg.model.encoder_layers and not cfg.model.vision_codes
+    said = _controls_said(text, train_rows) if is_tuned or text.turn_end is not None else []
+    if text.turn_end is not None and (text.has_chats or text.turn_end in said):
+        # So that it stops where it has learned to.
+        generation = families.inheriting({"eos_token_id": text.turn_end}, generation)
+    if origin and cfg.model.lora_rank and not (record or cfg.branch or cfg.model.lora_tokens):
+        cfg = _with_lora_tokens(cfg, origin, said, text.turn_end)
+    if spelled := [text.tokenizer.backend.id_to_token(id) for id in cfg.model.lora_tokens]:
+        notes.append(f"The head's rows of {' '.join(map(str, spelled))} learn too (--lora.tokens).")
+    earliest = (
+        (out, record) if record else (origin.folder, origin.record) if origin else (out, None)
+    )
+    if earlier.had_other_targets(*earliest, text, train_rows):
+        split = split._replace(is_mended=True)
     run = Run(
         cfg=cfg,
         mesh=mesh,
@@ -362,7 +403,7 @@ def _settle(asked: Config, mesh: Mesh, own: tuple[Any, Any], to_train: bool) -> 
         codebook=book,
         origin=origin,
         benchmarks={
-            k: scores.read_questions(cfg, v, text.tokenizer) for k, v in benchmarks.items()
+            k: questions.read_questions(cfg, v, text.tokenizer) for k, v in benchmarks.items()
         },
         only_evaluates=cfg.only_evaluates(done > 0),
     )
@@ -392,6 +433,7 @@ def _claim(run: Run) -> None:
         generation=run.generation,
         rows=run.train_rows.count,
         data_start=run.data_start,
+        date=run.text.tokenizer.date,
     )
     folders.claim(run.out, record)
     if not has_tokenizer(run.out / "tokenizer"):

@@ -3,168 +3,31 @@
 split.json says what is held out, and trained.keys what a branch must never hold out.
 """
 
-import io
 import json
+import re
 import shutil
 from collections.abc import Iterator
-from contextlib import redirect_stdout, suppress
 from dataclasses import replace
-from functools import partial
+from datetime import date
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.random import default_rng
 
 from plaintrain.inputs import (
     bpe,
     cache,
-    captions,
     dataset,
     held_out,
-    ids,
-    pairs,
-    parsers,
-    readers,
-    sources,
-    text,
 )
-from plaintrain.inputs.held_out import Part, Past, Pool, Split
-from plaintrain.inputs.pieces import Found
+from plaintrain.inputs.held_out import Part, Past, Split
 from plaintrain.inputs.tokenizer import Tokenizer, has_tokenizer
-from plaintrain.runs import folders
+from plaintrain.runs import earlier, folders
 from plaintrain.runs.folders import Record
 from plaintrain.runs.origins import Origin
 from plaintrain.settings import Config, UserError
 from plaintrain.system import storage
 from plaintrain.system.console import say
-
-# --- A run in format 1 did not store its split, which is drawn again as that run drew it ---
-
-
-_WORDS = dict.fromkeys(["validation", "valid", "val", "dev", "eval"], "validation")
-_WORDS |= {"test": "test", "train": "train", "training": "train"}
-
-
-class _Earlier(NamedTuple):
-    """The `split` to go on with, and the one that it had."""
-
-    split: Split
-    before: Split
-    is_mended: bool
-
-
-def _is_first(folder: Path) -> bool:
-    """Whether a run is of the first release, which knew no splits and looked less into a file."""
-    return json.loads((folder / "run.json").read_bytes())["config"].get("data_rules", 1) == 1
-
-
-def _by_endings(cfg: Config, names: Any, find_pictures: Any, **_: Any) -> sources.Listing:
-    return sources.Listing((find_pictures or sources.find_files)(names), [])
-
-
-def _earlier_files(
-    cfg: Config, folder: Path, record: Record
-) -> tuple[dataset.Files, dataset.Files]:
-    """The files that the run is given today, and those that it was given."""
-    lister: Any = partial(sources.find, words=_WORDS, all_configs=True)
-    today = None
-    with suppress(UserError):  # What a new run would be refused, this one keeps.
-        today = dataset.find(cfg)
-        if today.fingerprints.items() <= record.fingerprints.items():
-            return today, today
-    with redirect_stdout(io.StringIO()):
-        before = dataset.find(cfg, _by_endings if _is_first(folder) else lister)
-    return today or before, before
-
-
-def _documents(pool: Pool, fraction: float, least: float) -> tuple[Part, Part]:
-    count, length = len(pool.keys), len(pool.content)
-    if pool.by_end or count == 1:
-        return held_out.by_end(pool, fraction * length)
-    room = wanted = min(int(fraction * length), 1_000_000)
-    drawn = default_rng(0).choice(count, min(count, 100_000), replace=False)
-    chosen, others = [], {}
-    for number, (start, end) in zip(drawn.tolist(), pool.bounds(drawn).tolist(), strict=True):
-        if end - start <= room:
-            chosen.append(number)
-            room -= end - start
-        else:
-            others[number] = end - start
-    if others and (not chosen or room > (1 - least) * wanted):
-        shortest = min(others, key=others.__getitem__)
-        if chosen and others[shortest] > length / 2:
-            return held_out.by_end(pool, fraction * length)
-        chosen.append(shortest)
-    return held_out.by_numbers(pool, chosen)
-
-
-def _examples(pool: Pool, fraction: float, groups: np.ndarray) -> tuple[Part, Part]:
-    numbers = held_out.numbered(groups if len(np.unique(groups)) > 1 else pool.keys)
-    count = np.clip(round(fraction * (numbers.max() + 1)), 1, 2000)
-    drawn = default_rng(0).choice(numbers.max() + 1, count, replace=False)
-    return held_out.by_numbers(pool, np.flatnonzero(np.isin(numbers, drawn)).tolist())
-
-
-def _apart(cfg: Config, found: Found, tokenizer: Tokenizer) -> Pool:
-    """Pairs whose sides are tokenised each alone, as they are for an encoder."""
-    with redirect_stdout(io.StringIO()):
-        model = replace(cfg.model, encoder_layers=1, vision_codes=0)
-        return pairs.open(replace(cfg, model=model), found, tokenizer)
-
-
-def _is_read_otherwise(cfg: Config, found: Found, tokenizer: Tokenizer) -> bool:
-    """Than by the first release."""
-    if found.kind is ids:
-        marks = ids.open(cfg, found, tokenizer).content.marks
-        return marks.eos is not None or any(
-            ids.open_file(f).dtype != "<u2" and not ids.open_file(f).offset for f in found.files
-        )
-    if found.kind is pairs:
-        own, theirs = pairs.open(cfg, found, tokenizer), _apart(cfg, found, tokenizer)
-        has_input = "input" in (readers.first_fields(found.files[0]) or [])
-        return own.digest != theirs.digest or (has_input and "input" in pairs.reading(cfg).fields)
-    reading = text.reading(cfg, str(tokenizer.backend.id_to_token(tokenizer.eos)))
-    for file in (file for file in found.files if readers.file_format(file) == ".txt"):
-        with readers.opened(file) as raw:
-            has_eos = parsers.document_in(parsers.opening_text(file, raw), reading.eos) == "file"
-            if has_eos or not readers.is_plain(file, raw, reading.headers):
-                return True
-    return False
-
-
-def _drawn_again(
-    cfg: Config, folder: Path, today: dataset.Files, then: dataset.Files, words: Tokenizer
-) -> _Earlier:
-    """For the files that `_earlier_files` gives."""
-    before = dataset.tokenise(cfg, then, words)
-    for number, found in enumerate(then.sources):
-        if before.is_given(before.held_out[number]):
-            continue
-        groups, least = (
-            (pool := before.trained[number].pool).groups,
-            0 if _is_first(folder) else 0.25,
-        )
-        if found.kind is captions:
-            groups = np.array([caption.file_key for caption in found.records], np.uint64)
-        elif found.kind is pairs and _is_first(folder):
-            groups = _apart(cfg, found, words).groups
-        before.trained[number], before.held_out[number] = (
-            _documents(pool, cfg.eval_fraction, least)
-            if groups is None
-            else _examples(pool, cfg.eval_fraction, groups)
-        )
-    mended = held_out.without_leaks(before)
-    is_mended = any(part.without for part in mended.held_out)
-    if today is not then:
-        trained = dataset.tokenise(cfg, today, words).trained
-        mended, is_mended = held_out.without_copies(mended._replace(trained=trained)), True
-    if _is_first(folder) and not is_mended:
-        is_mended = any(_is_read_otherwise(cfg, each, words) for each in then.sources + then.given)
-    return _Earlier(mended, before, is_mended)
-
-
-# --- A stored split ---
 
 FORMAT, _SPLIT, _TRAINED = 1, "split.json", "trained.keys"
 
@@ -262,9 +125,10 @@ def _of_first_format(
         theirs = replace(theirs, data=cfg.data, eval_data=cfg.eval_data)
     theirs = replace(theirs, model=cfg.model, tokenizer=cfg.tokenizer)
     try:
-        today, then = _earlier_files(theirs, parent.folder, record)
-        folders.refuse_other_content(parent.folder, record, then.fingerprints)
-        found = _drawn_again(theirs, parent.folder, today, then, words)
+        today, then = earlier.files(theirs, parent.folder, record)
+        hashed = earlier.as_hashed(theirs, record, then)
+        folders.refuse_other_content(parent.folder, record, hashed.fingerprints)
+        found = earlier.drawn_again(theirs, parent.folder, record, today, then, words)
     except UserError:
         say(f"Warning: the data of {parent.folder} is gone, so copies of it cannot be looked for.")
         return None
@@ -294,10 +158,27 @@ def _of_branch(
     return dataset.draw(cfg, whole, [past] * len(files.sources)), trained, is_mended
 
 
+def _run_of(model: str) -> Path:
+    """The folder that its run has, if it is of one."""
+    folder = storage.locate(re.sub(r"@\d+$", "", model))
+    return folder.parent if folder.name in ("model", "adapter") else folder
+
+
+def _date(cfg: Config, out: Path, record: Record | None) -> str:
+    """A chat template's today is the day when the run began, or the run that it starts from."""
+    if (
+        not record
+        and (parent := cfg.branch or cfg.init)
+        and (_run_of(parent) / "run.json").exists()
+    ):
+        record = folders.read_record(out := _run_of(parent))
+    begun = record and (record.date or folders.first_start(out).get("time", "")[:10])
+    return begun or date.today().isoformat()
+
+
 def _of_init(cfg: Config, whole: Split) -> tuple[Split, Path] | None:
     """A run's model has seen that run's data too, so what it has not is held out, if any is."""
-    folder = storage.locate(str(cfg.init))
-    folder = folder.parent if folder.name == "model" else folder
+    folder = _run_of(str(cfg.init))
     if not ((folder / _SPLIT).exists() and (record := folders.read_record(folder))):
         return None
     past = Past(
@@ -328,20 +209,23 @@ def open_data(
     """For the run in `out`, which has this `record` unless it is new."""
     is_old = record is not None and record.format == 1
     has_split = record is not None and (has_begun or (out / _SPLIT).exists())
-    files, then = _earlier_files(cfg, out, record) if record and is_old else [dataset.find(cfg)] * 2
+    files, then = earlier.files(cfg, out, record) if record and is_old else [dataset.find(cfg)] * 2
+    hashed = earlier.as_hashed(cfg, record, then) if record and is_old else then
     if record:  # Before hours of tokenising.
-        folders.refuse_other_content(out, record, then.fingerprints)
+        folders.refuse_other_content(out, record, hashed.fingerprints)
         is_own = bpe.size(cfg) and cfg.tokenizer == record.config.tokenizer
         if is_own and (is_old or has_split) and has_tokenizer(out / "tokenizer"):
             cfg = replace(cfg, tokenizer=str(out / "tokenizer"))  # Another trainer may differ.
     words, pasts = dataset.make_tokenizer(cfg, files)
-    folders.refuse_other_content(out, record, dataset.fingerprints(then, words))
+    words = replace(words, date=_date(cfg, out, record))
+    was = earlier.tokenizer(out, record, then, words) if record and is_old else words
+    folders.refuse_other_content(out, record, fingerprints := dataset.fingerprints(hashed, was))
     if cfg.only_evaluates(has_begun) and (files.eval_data or cfg.benchmarks):
-        return dataset.prepared(cfg, then, words, None), Facts()
+        return replace(dataset.prepared(cfg, then, words, None), fingerprints=fingerprints), Facts()
 
     inherited, is_mended = None, False
     if record and is_old:
-        split, _, is_mended = _drawn_again(cfg, out, files, then, words)
+        split, _, is_mended = earlier.drawn_again(cfg, out, record, files, then, words)
     elif record and has_split:
         split = _resumed(cfg, out, record, dataset.tokenise(cfg, files, words))
     elif origin and cfg.branch:
@@ -351,5 +235,5 @@ def open_data(
         whole = dataset.tokenise(cfg, files, words)
         found = _of_init(cfg, whole) if cfg.init else None
         split, inherited = found or (dataset.draw(cfg, whole, pasts), None)
-    text = dataset.prepared(cfg, then, words, split)
+    text = replace(dataset.prepared(cfg, then, words, split), fingerprints=fingerprints)
     return text, Facts(cache.digest(_described(split)), is_mended, inherited)

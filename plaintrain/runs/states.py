@@ -16,6 +16,8 @@ import optim
 import utils
 from checkpoint import Checkpoints
 from plaintrain import trees
+from plaintrain.hf import adapters
+from plaintrain.inputs.tokenizer import save_tokenizer
 from plaintrain.perf import memory
 from plaintrain.runs import folders
 from plaintrain.runs.setup import Run
@@ -86,10 +88,11 @@ def stored(cfg: Config, state: Any) -> Any:
 def _fresh(run: Run, init_state: Callable) -> Any:
     """With the weights of --init, if there is one. A text model lacks the run's vision tables."""
     net, params = run.cfg.model, None
-    if folder := run.origin and run.origin.weights:
+    if run.origin and (folder := run.origin.weights):
         places = utils.shardings(model.param_table(net), net, run.mesh)
         codes = convert.load_config(folder, net).vision_codes and net.vision_codes
-        params = convert.load_params(folder, replace(net, vision_codes=codes), places)
+        own = replace(net, vision_codes=codes)
+        params = convert.load_params(folder, own, places, adapted=run.origin.adapted)
     memory.wait_for(state := init_state(run.cfg, run.mesh, params))
     return state
 
@@ -198,12 +201,22 @@ def _why_it_stays(run: Run, result: dict[str, Any], gone: int | None, has_traine
     return ""
 
 
-def _base(run: Run) -> tuple[str | None, str | None]:
-    """The name and the revision from which peft can load an adapter's model."""
-    name, _, revision = (init := run.cfg.init or "").partition("@")
-    if run.origin and run.origin.weights and (Path(init).expanduser().is_dir() or "://" in init):
-        return str(run.origin.weights.resolve()), None
-    return name or None, revision or None
+def _export_adapter(run: Run, params: Any) -> None:
+    """It names a base that peft can load, and has the model's tokenizer and settings beside it."""
+    name, folder, earlier = run.cfg.init or "", run.out / "adapter", None
+    if run.origin and (weights := run.origin.weights):
+        if Path(name).expanduser().is_dir() or "://" in name:
+            name = str(weights.resolve())
+        if earlier := adapters.read(weights) if run.origin.adapted else None:
+            name = convert.base_name(weights)
+    name, _, revision = (name, "", "") if Path(name).is_absolute() else name.partition("@")
+    convert.export_adapters(folder, params, run.cfg.model, name or None, revision or None, earlier)
+    with hosts.failing_together():
+        if hosts.is_first():
+            save_tokenizer(run.text.tokenizer, folder)
+            storage.copy(
+                run.out / "model/generation_config.json", folder / "generation_config.json"
+            )
 
 
 def export(
@@ -231,7 +244,7 @@ def export(
     params = final_weights(last if best == step else _Saved(run, saved, best, last))
     convert.export(folder, params, cfg.model, run.text.tokenizer, run.generation, run.codebook)
     if cfg.model.lora_rank:
-        convert.export_adapters(run.out / "adapter", params, cfg.model, *_base(run))
+        _export_adapter(run, params)
     before = counters.starting_loss
     is_worse = loss is not None and before is not None and before < loss
     with hosts.failing_together():
