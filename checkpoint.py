@@ -8,7 +8,7 @@ import json
 import re
 import time
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from dataclasses import fields, is_dataclass, replace
@@ -153,8 +153,9 @@ def _read(folder: Path, kind: type, args: Any) -> tuple[Any, dict[str, Any]]:
 
 def _stored(state: Any) -> Any:
     """`state` without its fields that are None, so that a new optional one is no new format."""
-    if is_dataclass(state) and any(value is None for value in vars(state).values()):
-        return {name: value for name, value in vars(state).items() if value is not None}
+    values = {f.name: getattr(state, f.name) for f in fields(state)} if is_dataclass(state) else {}
+    if any(value is None for value in values.values()):
+        return {name: value for name, value in values.items() if value is not None}
     return state
 
 
@@ -190,6 +191,20 @@ def restore(folder: Path, like: _State, mesh: Mesh) -> tuple[_State, dict[str, A
     return state, progress
 
 
+def header(folder: Path) -> dict[str, Any]:
+    """That of one checkpoint, unchecked."""
+    with _reading(folder):
+        return dict(json.loads((folder / "header/metadata").read_bytes()))
+
+
+def restore_field(folder: Path, name: str, like: Any) -> Any:
+    """One field of a saved state, placed as `like` is."""
+    folder, item = folder if storage.in_bucket(folder) else folder.resolve(), {name: like}
+    places = ocp.checkpoint_utils.construct_restore_args(item)
+    args = ocp.args.PyTreeRestore(item, restore_args=places, partial_restore=True)
+    return _retried(partial(_read, folder, ocp.PyTreeCheckpointHandler, args))[0][name]
+
+
 def saved_steps(folder: Path) -> list[int]:
     """Those of the whole checkpoints in `folder`. Unlike a manager, it cleans nothing up."""
     saved = [path for path in folder.glob("*") if path.name.isdecimal()]
@@ -202,12 +217,13 @@ def saved_steps(folder: Path) -> list[int]:
 
 
 class Checkpoints:
-    """A run's two latest checkpoints and its best. Leaving its `with` waits for a save to end.
+    """A run's two latest checkpoints, its best, and those at a multiple of any of `kept_every`.
 
-    All hosts call each method together.
+    Leaving its `with` waits for a save to end. All hosts call each method together.
     """
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, kept_every: Sequence[int] = ()) -> None:
+        self._kept_every = kept_every
         self._policy = policies.AnyPreservationPolicy([policies.LatestN(2)])
         options = ocp.CheckpointManagerOptions(
             preservation_policy=self._policy, cleanup_tmp_directories=True
@@ -264,7 +280,8 @@ class Checkpoints:
         """
         self.check(wait=True)
         # Not its policy for the best, which keeps for ever every save that has no metrics.
-        self._policy.policies = [policies.LatestN(2), policies.CustomSteps([keep])]
+        kept = [n for n in self._manager.all_steps() if any(n % m == 0 for m in self._kept_every)]
+        self._policy.policies = [policies.LatestN(2), policies.CustomSteps([keep, *kept])]
         state, is_first = _stored(state), self.latest is None
         header = {"format": FORMAT, "progress": progress, "checksums": _checksums(state)}
         header = json.loads(json.dumps(header))  # A copy, as it will be read.
@@ -326,11 +343,8 @@ class Checkpoints:
         return step in self._manager.all_steps()
 
     def restore_field(self, step: int, name: str, like: Any) -> Any:
-        """One field of a saved state, placed as `like` is."""
-        folder, item = self._manager.directory / str(step), {name: like}
-        places = ocp.checkpoint_utils.construct_restore_args(item)
-        args = ocp.args.PyTreeRestore(item, restore_args=places, partial_restore=True)
+        """For an export."""
         try:
-            return _retried(partial(_read, folder, ocp.PyTreeCheckpointHandler, args))[0][name]
+            return restore_field(self._manager.directory / str(step), name, like)
         except _Damaged as error:
             raise UserError(f"{error}. Move it away to export the latest.") from error

@@ -1,14 +1,18 @@
 """The presets, and the command line that changes them. plaintrain/settings.py has each setting."""
 
 import argparse
+import difflib
 import re
-import sys
+import textwrap
+import tomllib
 from collections.abc import Sequence
 from dataclasses import fields, replace
+from pathlib import Path
 from typing import Any, NoReturn
 
 import tyro
 
+from plaintrain import trees
 from plaintrain.runs import folders
 from plaintrain.settings import (
     Architecture,
@@ -219,6 +223,41 @@ OPTIMIZERS = {
 }
 
 
+# --- The command line ---
+
+_HELP = """\
+Train a transformer. The same command again resumes the run.
+
+  python train.py --preset bart_tiny
+  python train.py --preset gpt2_small --data texts/ --tokens 1e9 --optim.lr 1e-3
+  python train.py --preset finetune --init MODEL --data a.jsonl --lora.rank 16
+
+{presets}
+
+  --preset NAME        the recipe that the other flags change
+  --config FILE.toml   flags from a file; the command line overrules it
+  --data PATH...       text, pairs, conversations, pictures or token files
+  --eval-data PATH...  what to hold out; else a part of --data
+  --tokenizer NAME     a hub name, a folder, bytes, or bpe:SIZE to train one
+  --init MODEL         start from a hub name, a folder, a run or RUN@STEP
+  --out FOLDER         the run's folder; alone, it resumes that run
+  --steps N            the length in updates; or give --epochs or --tokens
+  --batch-size N       rows in an update; --accum N takes them in N parts
+  --seq-len N          tokens in a row
+  --optim.lr RATE      the peak rate, after --optim.warmup-steps N
+  --optim.name NAME    adamw, muon, lion, adafactor or sgd_agc
+  --model.width N      with --model.heads, --model.mlp-width and others
+  --lora.rank N        train adapters, and freeze the model
+  --mesh.fsdp N        devices that share one copy of the model; 0 is all
+  --seed N             for the weights, the order, the noise and the dropout
+  --eval-every N       updates between evaluations; likewise --save-every
+  --keep-every N       keep the checkpoint of every Nth update
+  --show-batch STEP    print that update's rows, and train nothing
+  --plan h100:8        the memory and the work on devices that are not there
+  --help-all           every flag, with the values of --preset"""
+_LENGTHS = {"--steps", "--epochs", "--tokens"}
+
+
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}; see --help.")
@@ -238,7 +277,7 @@ def _defaults(args: Sequence[str] | None) -> Config:
     parser.add_argument("--optim.name", dest="optimizer")
     parser.add_argument("--model.rope-scaling", "--model.rope_scaling", dest="scaling")
     parser.add_argument("--model.no-unroll", "--model.no_unroll", dest="scan", action="store_true")
-    parser.add_argument("-h", "--help", action="store_true")
+    parser.add_argument("--help", action="store_true")
     given, _ = parser.parse_known_args(args)
 
     if given.help and given.preset is None:
@@ -263,13 +302,64 @@ def _defaults(args: Sequence[str] | None) -> Config:
     return cfg
 
 
-def parse_args(args: Sequence[str] | None = None) -> Config:
-    """The config that a command line asks for."""
-    args = sys.argv[1:] if args is None else args
-    cfg = tyro.cli(Config, args=args, default=_defaults(args))
+def _of_file(path: str, given: set[str]) -> list[str]:
+    """The flags in a TOML file, but those that are `given` anyway."""
+    try:
+        values = trees.by_path(tomllib.loads(Path(path).expanduser().read_text("utf-8-sig")), list)
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"--config {path} is not TOML in UTF-8 ({error}); mend it.") from error
+    known, flags = set(map(folders.flag, folders.settings(Config(), without=set()))), []
+    for name, value in values.items():
+        if (flag := folders.flag(name.lower())) not in known:
+            near = difflib.get_close_matches(flag, known, 1) or ["--help-all"]
+            raise UserError(f"--config {path} sets {flag}, which is no flag; see {near[0]}.")
+        if flag in given or (flag in _LENGTHS and given & _LENGTHS):
+            continue
+        if isinstance(value, bool):
+            flags.append(flag if value else re.sub(r"^--(\w+\.)?", r"\g<0>no-", flag))
+        else:
+            flags += [flag, *map(str, value)] if isinstance(value, list) else [f"{flag}={value}"]
+    return flags
+
+
+def _names(args: Sequence[str]) -> set[str]:
+    return {re.sub(r"(?<=[-.])(?<!\w-)no-|=.*", "", arg.replace("_", "-")) for arg in args}
+
+
+def _whole_number(words: list[str]) -> int:
+    """1e3 is one too."""
+    if (
+        re.fullmatch(r"(?i)[\d.]+(e\+?\d\d?|\.0)", words[0])
+        and (number := float(words[0])).is_integer()
+    ):
+        return int(number)
+    return int(words[0])
+
+
+def parse_args(args: Sequence[str] | None = None, about: str | None = "") -> Config:
+    """The config that a command line asks for. A program's help opens with what it is `about`."""
+    parser = _Parser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--config", action="append", default=[])
+    parser.add_argument("-h", "--help", action="store_true")
+    parser.add_argument("--help-all", action="store_true")
+    own, args = parser.parse_known_args(args)
+    if own.help:
+        text = _HELP.format(presets=textwrap.fill(f"Presets: {', '.join(PRESETS)}", 80))
+        print(f"{about}\n{text[text.index('Presets') :]}" if about else text)
+        raise SystemExit(0)
+    for path in reversed(own.config):
+        args = _of_file(path, _names(args)) + args
+    args += ["--help"] * own.help_all
+
+    numbers = tyro.constructors.ConstructorRegistry()
+    rule = tyro.constructors.PrimitiveConstructorSpec(
+        1, "INT", _whole_number, lambda value: isinstance(value, int), lambda value: [str(value)]
+    )
+    numbers.primitive_rule(lambda kind: rule if kind.type is int else None)
+    cfg = tyro.cli(Config, args=args, default=_defaults(args), registry=numbers)
     if not (cfg.init or cfg.branch):
         return cfg
-    named = {re.sub(r"(?<=\.)no-|=.*", "", arg.replace("_", "-")) for arg in args}
+    named = _names(args)
     ours, preset = (folders.settings(each) for each in (cfg, PRESETS.get(cfg.preset, Config())))
     brought = ["tokenizer", *(f"model.{field.name}" for field in fields(Architecture))]
     given = [name for name in brought if name in cfg.repeated or folders.flag(name) in named]

@@ -40,7 +40,6 @@ from plaintrain.system import hosts, storage
 from plaintrain.trees import Params, ParamSpec, by_path
 
 _FILE_BYTES = 2**31  # A larger model is exported in several files.
-_NEAR = 0.05  # of a usual row's length. SmolLM2's <|im_end|> is at 0.015, and once tuned at 0.15.
 _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _VISION = "vision.safetensors"  # The tables of the vision codes, where transformers does not look.
 # A tied table is saved under any one of its names.
@@ -106,7 +105,9 @@ def find_model(name: str, *, weights: bool = True) -> Path:
         base_of(root, weights=weights)
         return root
     if folder is None:
-        raise UserError(f"{name} has no config.json; give a Hugging Face model or a finished run.")
+        raise UserError(
+            f"{name} has no config.json; give a Hugging Face model or a run that has a checkpoint."
+        )
     if weights and not Path(name).expanduser().is_dir():
         load_config(folder)  # What we cannot compute is refused before its weights are fetched.
         root = hub.model_folder(name, [*files, "model*.safetensors*", _VISION])
@@ -278,7 +279,10 @@ def from_transformers(
     tensors: Mapping[str, np.ndarray], cfg: ModelConfig, shardings: Params | None = None
 ) -> Params:
     """Our parameters from a state dict: in numpy, or straight in their `shardings`."""
-    sources, table = _sources(tensors, cfg), lora.without_adapters(param_table(cfg))
+    sources, table = (
+        _sources(tensors, cfg),
+        lora.without_adapters(param_table(replace(cfg, objective=None))),
+    )
     targets, params = by_path(shardings or {}), list[Any]()
     for path, spec in by_path(table).items():
         read = partial(_read, sources, path, spec)
@@ -297,15 +301,11 @@ def load_params(
         return from_transformers(tensors, cfg, shardings)
 
 
-def untrained(folder: Path, cfg: ModelConfig, ids: list[int]) -> list[int]:
-    """Those whose row in the head is almost another's, so that no layer can tell them apart."""
+def load_head(folder: Path, cfg: ModelConfig) -> np.ndarray:
+    """Only the table that logits come from."""
     with _open_weights(folder) as tensors:
         path = "embed" if cfg.tie_embeddings else "head"
-        table_VD = _sources(tensors, replace(cfg, vision_codes=0))[path, ()][0][:].astype("f4")
-    squares_V = np.einsum("vd,vd->v", table_VD, table_VD)
-    distances_VN = squares_V[:, None] + squares_V[ids] - 2 * table_VD @ table_VD[ids].T
-    is_near_VN = distances_VN < _NEAR**2 * np.median(squares_V)
-    return [id for id, count in zip(ids, is_near_VN.sum(0), strict=True) if count > 1]
+        return _sources(tensors, replace(cfg, vision_codes=0))[path, ()][0][:].astype("f4")
 
 
 def weights_digest(cfg: Config, folder: Path, *, adapted: bool = True) -> str:

@@ -55,11 +55,14 @@ class Corpus:
     def __len__(self) -> int:
         return int(self._offsets[-1])
 
-    def read(self, start: int, end: int) -> tuple[np.ndarray, np.ndarray]:
-        """The tokens and marks of the stream from `start` to `end`."""
+    def places(self, start: int, end: int) -> np.ndarray:
+        """Where the stream from `start` to `end` lies in the store."""
         index = np.arange(start, min(end, len(self)))
-        stretch = self._offsets[:-1].searchsorted(index, "right") - 1
-        index += self._shifts[stretch]
+        return index + self._shifts[self._offsets[:-1].searchsorted(index, "right") - 1]
+
+    def read(self, start: int, end: int) -> tuple[np.ndarray, np.ndarray]:
+        """Its tokens and marks."""
+        index = self.places(start, end)
         return self.tokens[index], self.marks[index]
 
 

@@ -1,15 +1,17 @@
 """Generate with a trained model: prompts in, the cached loop, text or a picture out.
 
 python generate.py runs/RUN --prompt "The value of <mask> is returned."
+python generate.py runs/RUN --prompts questions.jsonl --out answers.jsonl
 python generate.py runs/LWM_RUN --prompt "a red circle moves left" --out circle.gif
 """
 
 import math
 import zlib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import lru_cache, partial
+from itertools import zip_longest
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -21,12 +23,11 @@ from jax.experimental.multihost_utils import process_allgather
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-import convert
 import utils
 from model import Source, head, param_table
 from plaintrain import search
 from plaintrain.hf import families, florence
-from plaintrain.inputs import clips, codebook, images, templates
+from plaintrain.inputs import clips, codebook, images, prompt_files, templates
 from plaintrain.inputs.codebook import Book
 from plaintrain.inputs.tokenizer import (
     Tokenizer,
@@ -36,13 +37,15 @@ from plaintrain.inputs.tokenizer import (
     with_markup,
 )
 from plaintrain.nn import lora, parallel
+from plaintrain.runs import models
 from plaintrain.search import Decoding
 from plaintrain.settings import MeshConfig, ModelConfig, UserError, check_range, flag_named
-from plaintrain.system import console, hosts
-from plaintrain.system.console import say
+from plaintrain.system import console, hosts, storage
+from plaintrain.system.console import say, singular
 from plaintrain.trees import Params
 
 _NEW_TOKENS, _NEW_FRAMES, _MOST_NEW = 100, 16, 2**17
+_AT_ONCE = 16  # prompts, unless they are long or have beams
 _BUCKET = 16  # Prompts are padded to a multiple of this, so that similar ones share a compilation.
 
 # --- A model's own settings ---
@@ -84,8 +87,8 @@ def _loop(
     return loop(decoding, step, kept, prompts, start)[:, start:]
 
 
-def _padded(prompts: Sequence[Sequence[int]], *, left: bool) -> np.ndarray:
-    longest = max(map(len, prompts))
+def _padded(prompts: Sequence[Sequence[int]], least: int, *, left: bool) -> np.ndarray:
+    longest = max(least, *map(len, prompts))
     rows = np.full((len(prompts), longest + (-longest % _BUCKET if longest > 1 else 0)), -1, "i4")
     for row, ids in zip(rows, prompts, strict=True):
         row[slice(-len(ids), None) if left else slice(len(ids))] = ids
@@ -141,9 +144,10 @@ def generate_ids(
     prompts: Sequence[Sequence[int]],
     *,
     pixels: np.ndarray | None = None,
-    seed: int = 0,
+    seed: int | np.ndarray = 0,
     dtype: DTypeLike = "float32",
     codes: bool = False,
+    padded_to: int = 0,
 ) -> list[list[int]]:
     """The new ids after each prompt, with the EOS if one came. All hosts call this together.
 
@@ -164,14 +168,16 @@ def generate_ids(
     if not prompts:
         return []
 
-    source, seeds = None, _seeds(prompts, seed)
+    source, seeds = None, seed if isinstance(seed, np.ndarray) else _seeds(prompts, seed)
     if cfg.encoder_layers:
-        tokens = _padded([[0] * cfg.image_tokens + list(ids) for ids in prompts], left=False)
+        tokens = _padded(
+            [[0] * cfg.image_tokens + list(ids) for ids in prompts], padded_to, left=False
+        )
         positions = np.where(tokens >= 0, np.arange(tokens.shape[1]), 0)
         source = Source(tokens=tokens, positions=positions, segments=tokens >= 0, pixels=pixels)
         prompts = [decoding.eos[:1]] * len(prompts)  # BART's decoder starts from an EOS.
     least, most = _limits(cfg, decoding, np.array(list(map(len, prompts))))
-    tokens = _padded(prompts, left=True)
+    tokens = _padded(prompts, 0 if source else padded_to, left=True)
     _check_room(cfg, len(tokens) * decoding.beams, tokens.shape[1] + int(most.max()), most.max())
     start, tokens = tokens.shape[1], np.pad(tokens, [(0, 0), (0, most.max())], constant_values=-1)
     rows: Any = tokens, least, most, seeds
@@ -196,33 +202,40 @@ class Model:
     plain: Tokenizer | None = None  # To this one, all special tokens are control tokens.
 
 
-def _load_params(folder: Path, cfg: ModelConfig, tensor: int) -> Params:
+def _load_params(found: models.Named, cfg: ModelConfig, tensor: int) -> Params:
     """Split as in training, with the compiler left to add up the parts. No device has it whole."""
     if tensor == 1:
-        return jax.device_put(search.unstacked(convert.load_params(folder, cfg)))
+        return jax.device_put(search.unstacked(found.params(cfg)))
     parallel.check(cfg, tensor)
     mesh = utils.make_mesh(jax.local_devices(), tensor=tensor)
     first = Mesh(mesh.devices[:1], mesh.axis_names, mesh.axis_types)
-    params = convert.load_params(folder, cfg, utils.shardings(param_table(cfg), cfg, first))
+    params = found.params(cfg, utils.shardings(param_table(cfg), cfg, first))
     return search.unstacked(params, consume=True)
 
 
+def weights(name: str) -> tuple[Params, ModelConfig, Tokenizer]:
+    """Those of any model that `load` takes, in numpy and as training has them."""
+    cfg = (found := models.find(name)).config()
+    words = load_tokenizer(str(found.tokenizer()), for_decoder=not cfg.encoder_layers)
+    return found.params(cfg), cfg, words
+
+
 def load(name: str, *, tokenizer: str | None = None, tensor: int = 1) -> Model:
-    """The model of a finished run, a Hugging Face folder or a hub name, on `tensor` devices."""
+    """The model of a run, RUN@STEP, a Hugging Face folder or a hub name, on `tensor` devices."""
     MeshConfig(tensor=tensor)  # It checks the number.
-    folder = convert.find_model(name)
-    cfg, settings = convert.load_config(folder), convert.load_generation(folder)
-    words = load_tokenizer(
-        tokenizer or str(convert.tokenizer_folder(folder)), for_decoder=not cfg.encoder_layers
-    )
+    found = models.find(name)
+    cfg, settings = found.config(), found.generation()
+    if isinstance(found, models.Saved) and not name.endswith(f"@{found.step}"):
+        say(f"{name} has no model yet, so this is its step {found.step:,}.", aside=True)
+    words = load_tokenizer(tokenizer or str(found.tokenizer()), for_decoder=not cfg.encoder_layers)
     if ignored := [key for key in settings if key in families.UNAPPLIED]:
         say(f"Warning: the model's {', '.join(ignored)} is not applied.", aside=True)
     return Model(
         cfg=cfg,
         decoding=read_decoding(settings, words),
-        params=_load_params(folder, cfg, tensor),
+        params=_load_params(found, cfg, tensor),
         tokenizer=with_markup(words, mask=True),
-        codebook=codebook.find([folder]),
+        codebook=codebook.find([found.folder]),
         plain=words,
     )
 
@@ -253,6 +266,68 @@ def _clip_ids(model: Model, path: Path | str) -> list[int]:
     return clips.prompt_ids(model.cfg, model.tokenizer, frames)
 
 
+_spelling = lru_cache(maxsize=1)(with_control_ids)
+
+
+def _prompt_ids(model: Model, prompt: Any, picture: Path | str | None, chat: bool) -> list[int]:
+    """Of a text, or of a `chats.Conversation`."""
+    cfg, tokenizer, chat = model.cfg, model.tokenizer, chat or not isinstance(prompt, str)
+    if chat and (cfg.encoder_layers or picture):
+        raise UserError("--chat is for a decoder, and takes no --image.")
+    if bool(picture) != bool(sees := cfg.image_size or (cfg.vision_codes and picture)):
+        raise UserError(
+            f"this model {'needs an --image for each prompt' if sees else 'takes no --image'}."
+        )
+    if chat:
+        asked: Any = (
+            ([{"role": "user", "content": prompt}], {}) if isinstance(prompt, str) else prompt[1:]
+        )
+        return templates.template(model.plain or tokenizer).prompt(*asked)
+    ids = encode(_spelling(tokenizer), florence.spell_out(prompt) if cfg.image_size else prompt)
+    if cfg.encoder_layers:
+        return [tokenizer.bos, *ids, tokenizer.eos]
+    if picture:
+        return [tokenizer.bos, *_clip_ids(model, picture), *ids]
+    return tokenizer.opened(ids) or [tokenizer.bos]
+
+
+def _batches(lengths: list[int], beams: int) -> Iterator[tuple[list[int], int, int]]:
+    """The prompts' numbers, with the rows and the length to pad them to. Many get a few shapes."""
+    if len(lengths) <= _AT_ONCE:
+        yield list(range(len(lengths))), len(lengths), 0
+        return
+    order = sorted(range(len(lengths)), key=lambda number: -lengths[number])
+    while order:
+        length = max(2 ** (lengths[order[0]] - 1).bit_length(), 2 * _BUCKET)
+        rows = min(max(2**15 // (length * beams), 1), _AT_ONCE)
+        yield order[:rows], rows, length
+        del order[:rows]
+
+
+def _answers(
+    model: Model, asked: Sequence[tuple[Sequence[int], Any]], seeds: np.ndarray
+) -> list[str]:
+    """The new text after each prompt's ids and picture."""
+    cfg, texts = model.cfg, [""] * len(asked)
+    lengths = [len(ids) + cfg.image_tokens for ids, _ in asked]
+    bar = console.progress_bar(
+        "generating", len(asked), unit="prompt", disable=len(asked) <= _AT_ONCE
+    )
+    with bar, jax.default_matmul_precision("highest"):
+        for numbers, rows, length in _batches(lengths, model.decoding.beams):
+            filled, pixels = np.resize(numbers, rows), None
+            encoded, pictures = zip(*(asked[number] for number in filled), strict=True)
+            if cfg.image_size:
+                pixels = np.stack([images.load_image(Path(p), cfg.image_size) for p in pictures])
+            given: Any = {"pixels": pixels, "seed": seeds[filled], "padded_to": length}
+            new = generate_ids(model.params, cfg, model.decoding, encoded, **given)
+            for number, before, ids in zip(numbers, encoded, new, strict=False):
+                ids = ids[:-1] if ids and ids[-1] in model.decoding.eos else ids
+                texts[number] = new_text(model.tokenizer, [] if cfg.encoder_layers else before, ids)
+            bar.update(len(numbers))
+    return texts
+
+
 def complete(
     model: Model,
     prompts: Sequence[str],
@@ -266,36 +341,13 @@ def complete(
     One that has vision codes may get one for each, or a GIF, or a folder of frames. With `chat`,
     each prompt is a user's message, and the text is the assistant's answer.
     """
-    cfg, tokenizer, pixels = model.cfg, model.tokenizer, None
-    if chat and (cfg.encoder_layers or pictures):
-        raise UserError("--chat is for a decoder, and takes no --image.")
     if isinstance(prompts, str):
         raise UserError("give a list of prompts, not one string.")
-    sees = cfg.image_size or (cfg.vision_codes and pictures)
-    if len(pictures) != (len(prompts) if sees else 0):
-        mend = "needs an --image for each prompt" if sees else "takes no --image"
-        raise UserError(f"this model {mend}.")
-    if pictures and cfg.image_size:
-        pixels = np.stack([images.load_image(Path(path), cfg.image_size) for path in pictures])
-        prompts = list(map(florence.spell_out, prompts))
-    words = with_control_ids(tokenizer)
-    encoded = [encode(words, prompt) for prompt in prompts]
-    if chat:
-        template = templates.template(model.plain or tokenizer)
-        encoded = [template.prompt([{"role": "user", "content": prompt}]) for prompt in prompts]
-    elif cfg.encoder_layers:
-        encoded = [[tokenizer.bos, *ids, tokenizer.eos] for ids in encoded]
-    elif pictures:
-        pairs = zip(pictures, encoded, strict=True)
-        encoded = [[tokenizer.bos, *_clip_ids(model, path), *ids] for path, ids in pairs]
-    else:
-        encoded = [tokenizer.opened(ids) or [tokenizer.bos] for ids in encoded]
-
-    with jax.default_matmul_precision("highest"):
-        new = generate_ids(model.params, cfg, model.decoding, encoded, pixels=pixels, seed=seed)
-    new = [ids[:-1] if ids and ids[-1] in model.decoding.eos else ids for ids in new]
-    before = [[] if cfg.encoder_layers else ids for ids in encoded]
-    return [new_text(tokenizer, *pair) for pair in zip(before, new, strict=True)]
+    if pictures and len(pictures) != len(prompts):
+        raise UserError("this model needs an --image for each prompt, or for none.")
+    both = zip_longest(prompts, pictures)
+    asked = [(_prompt_ids(model, text, picture, chat), picture) for text, picture in both]
+    return _answers(model, asked, _seeds([ids for ids, _ in asked], seed)) if asked else []
 
 
 def draw(
@@ -333,15 +385,18 @@ def draw(
 class _Flags:
     """Print what a model generates. A setting that is not given is the model's own."""
 
-    # A finished run, a Hugging Face folder or a hub name.
+    # A run, RUN@STEP, a Hugging Face folder, an adapter or a hub name.
     model: Annotated[str, tyro.conf.Positional]
     # A decoder continues it, and an encoder-decoder reads it. For Florence-2, <CAPTION> if empty.
     prompt: str = ""
+    # A file of records, each with a prompt, a source or messages, or a .txt with one on each line.
+    prompts: str | None = None
     # Put the prompt into the model's chat template, as a user's message.
     chat: bool = False
     # A picture to caption. A model with vision codes also takes a GIF or a folder of frames.
     image: str | None = None
-    # For a model with vision codes: draw the prompt into this .png or .gif, by default sampling.
+    # With --prompts, the .jsonl that gets each record again with a completion. For a model with
+    # vision codes, draw the prompt into this .png or .gif, by default sampling.
     out: str | None = None
     # Frames to draw. Without it, 1 in a PNG, and in a GIF as many as the model likes, up to 16.
     frames: int | None = None
@@ -386,11 +441,23 @@ def _check(flags: _Flags) -> None:
     check_range(flags, "", 0, math.inf, "seed")
     check_range(flags, "", 1, math.inf, "frames")
     _overruled(Decoding(), flags)
-    if flags.out is None:
+    if flags.prompts is not None:
+        if (
+            flags.prompt
+            or flags.image
+            or flags.frames
+            or not (flags.out or "").lower().endswith(".jsonl")
+        ):
+            raise UserError(
+                "--prompts needs an --out FILE.jsonl, and no --prompt, --image or --frames."
+            )
+    elif flags.out is None:
         if flags.frames:
             raise UserError("--frames is for drawing; give --out FILE.gif too.")
     elif Path(flags.out).suffix.lower() not in codebook.PICTURE_ENDINGS:
-        raise UserError(f"--out is {flags.out!r}; give a name that ends in .png or .gif.")
+        raise UserError(
+            f"--out is {flags.out!r}; give a name that ends in .png or .gif, or --prompts."
+        )
     elif flags.image or flags.max_new_tokens or flags.min_new_tokens:
         raise UserError("--out draws --frames from the prompt; give no --image or token counts.")
 
@@ -406,17 +473,51 @@ def _draw_to_file(model: Model, flags: _Flags, path: Path) -> None:
     say(f"{path} has {len(codes)} frame{'s' * (len(codes) > 1)}.", aside=True)
 
 
+def _answer_file(model: Model, flags: _Flags, asked: list[prompt_files.Asked]) -> None:
+    """A prompt that comes twice is answered once, since each answer is that of its prompt alone."""
+    room, keys, cut = model.cfg.max_positions - model.cfg.image_tokens, [], 0
+    for place, _, prompt, picture in asked:
+        try:
+            ids = _prompt_ids(model, prompt, picture, flags.chat)
+        except UserError as error:
+            raise UserError(f"{place}: {error}") from error
+        if (
+            len(ids) > room
+        ):  # As in training, an encoder's source loses its end, and others their start.
+            cut, kept = (
+                cut + 1,
+                max(room - (model.decoding.max_new_tokens or _NEW_TOKENS), room // 2),
+            )
+            ids = [*ids[: room - 1], ids[-1]] if model.cfg.encoder_layers else ids[-kept:]
+        keys.append((tuple(ids), picture))
+    if cut:
+        say(
+            singular(f"Warning: {cut:,} prompts had to be cut to the model's {room:,} positions."),
+            aside=True,
+        )
+    distinct, path = list(dict.fromkeys(keys)), storage.locate(str(flags.out))
+    seeds = np.concatenate([_seeds([ids], flags.seed) for ids, _ in distinct])
+    with storage.writing(path) as file:
+        answers = dict(zip(distinct, _answers(model, distinct, seeds), strict=True))
+        for each, key in zip(asked, keys, strict=True):
+            file.write(prompt_files.line(each.record, answers[key]))
+    say(f"{path} has {singular(f'{len(asked):,} answers')}.", aside=True)
+
+
 def main(args: Sequence[str] | None = None) -> None:
     """Generate as the command line says. Only the new text goes to standard output."""
     flags = tyro.cli(_Flags, args=args)
     hosts.quiet_tpu_library()
     with console.command():
         _check(flags)
+        asked = prompt_files.read(flags.prompts) if flags.prompts is not None else []
         model = load(flags.model, tokenizer=flags.tokenizer, tensor=flags.tensor)
-        if flags.out:
+        if flags.out and not asked:
             _draw_to_file(model, flags, Path(flags.out).expanduser())
             return
         model = replace(model, decoding=_overruled(model.decoding, flags))
+        if asked:
+            return _answer_file(model, flags, asked)
         pictures = [flags.image] if flags.image else []
         prompt = flags.prompt or ("<CAPTION>" if model.cfg.image_size else "")
         (text,) = complete(model, [prompt], pictures, seed=flags.seed, chat=flags.chat)

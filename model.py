@@ -55,15 +55,19 @@ class Batch:
     positions: Any  # the place within the document
     segments: Any  # which document of the row, counted from 1; 0 is padding
     source: Source | None = None
+    fields: Any = None  # for a program's own loss: a dict of arrays, each with the rows first
     stack: ClassVar[str] = "decoder"
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class AuxLoss:
-    """An extra loss. Training adds `weight` times its mean, and logs the mean under its name."""
+    """An extra loss. Training adds `weight` times its mean, and logs the mean under its name.
 
-    weight: float = field(metadata={"static": True})
+    With a weight of None it is only logged, for each layer.
+    """
+
+    weight: float | None = field(metadata={"static": True})
     rows: Array  # a value for each row, (B,); the layers' values of one name are averaged
 
 
@@ -149,17 +153,21 @@ def param_table(cfg: ModelConfig) -> Params:
         table["encoder"] = ends | {"layers": trees.stacked(block, cfg.encoder_layers)}
         block = block | {"cross_attention": heads}
     table["decoder"] = ends | {"layers": trees.stacked(block, cfg.decoder_layers)}
-    return lora.param_table(cfg, table) if cfg.lora_rank else table
+    table = trees.with_mup(table, cfg.mup_width, K) if cfg.mup_width else table
+    table = lora.param_table(cfg, table) if cfg.lora_rank else table
+    return table | cfg.objective.table if cfg.objective else table
 
 
 def init_params(cfg: ModelConfig, key: Array) -> Params:
     """Fresh parameters."""
+    if cfg.objective:
+        return init_params(replace(cfg, objective=None), key) | cfg.objective.init(key)
     if cfg.lora_rank:
         return lora.init(param_table(cfg), init_params(lora.base(cfg), key), key)
 
     def init(spec: ParamSpec, key: Array) -> Array:
         if spec.role == "scale":
-            return jnp.ones(spec.shape)
+            return jnp.full(spec.shape, spec.gain, jnp.float32)
         if spec.role == "bias":
             return jnp.zeros(spec.shape)
         return cfg.init_std * spec.gain * jax.random.normal(key, spec.shape)
@@ -480,8 +488,10 @@ def forward(
 
     aux = {}
     for name, extra in (source_aux | target_aux).items():
-        layers = [part[name].rows for part in (source_aux, target_aux) if name in part]
-        aux[name] = AuxLoss(extra.weight, jnp.concatenate(layers).mean(0))
+        rows_LB = jnp.concatenate(
+            [part[name].rows for part in (source_aux, target_aux) if name in part]
+        )
+        aux[name] = AuxLoss(extra.weight, rows_LB if extra.weight is None else rows_LB.mean(0))
     return x_BTD, aux
 
 
@@ -509,7 +519,7 @@ def token_loss(cfg: ModelConfig, logits_V: Array, target: Array) -> Array:
     return cross_entropy(logits_V, target)
 
 
-def _is_right(logits_V: Array, target: Array) -> Array:
+def is_right(logits_V: Array, target: Array) -> Array:
     """Whether the target is the best guess. Equal logits, as 16 bits give, share the point."""
     target_logit = jnp.where(jnp.arange(len(logits_V)) == target, logits_V, 0).sum()
     best = logits_V.max(initial=-jnp.inf)  # Both are spelled as above, and so computed once.
@@ -524,7 +534,7 @@ def loss_sums(
     each: Any = {
         "objective": partial(token_loss, cfg),
         "loss": cross_entropy,
-        "accuracy": _is_right,
+        "accuracy": is_right,
     }
     return {name: (weights_C * jax.vmap(f)(logits_CV, targets_C)).sum() for name, f in each.items()}
 
@@ -532,7 +542,14 @@ def loss_sums(
 def count_targets(cfg: ModelConfig, batch: Batch) -> dict[str, Array]:
     """As "tokens" all targets of `batch`, and in a model with vision codes each modality's."""
     each = vision.count_targets(cfg, batch.targets, batch.weights) if cfg.vision_codes else {}
-    return {"tokens": batch.weights.sum()} | each
+    rows = {"rows": batch.weights.any(-1).sum()} if cfg.objective else {}
+    return {"tokens": batch.weights.sum()} | rows | each
+
+
+def extra_sums(aux: dict[str, AuxLoss], weights_BT: Array) -> tuple[Any, dict[str, Array]]:
+    """What they add to the objective, and each. A row's value counts once for each target."""
+    sums = {name: (extra.rows * weights_BT.sum(-1)).sum(-1) for name, extra in aux.items()}
+    return sum(extra.weight * sums[name] for name, extra in aux.items() if extra.weight), sums
 
 
 def objective(
@@ -549,10 +566,13 @@ def objective(
     There is one dropout key for each row, so a row's result does not depend on the rows beside it.
     Where `batch` is only a part of an update, `counts` are the whole update's `count_targets`.
     """
-    counts, batch = counts or count_targets(cfg, batch), long_rows.own_part(batch, compute.seq)
+    counts = counts or count_targets(cfg, batch)
     seeds_B = None if dropout_keys is None else jax.vmap(jax.random.bits)(dropout_keys)
     params = parallel.for_use(param_table(cfg), params, compute, layer=False)
+    if cfg.objective:
+        return cfg.objective.sums(params, cfg, batch, compute, seeds_B, counts)
     params = lora.with_rows(params) if cfg.lora_rank else params
+    batch = long_rows.own_part(replace(batch, fields=None), compute.seq)
     x_BTD, aux = forward(params, cfg, batch, seeds_B, compute)
     if compute.tensor > 1:
         x_BTD, batch = parallel.own_tokens((x_BTD, batch), compute.tensor)
@@ -563,20 +583,20 @@ def objective(
         sums = vision.loss_sums(cfg, summed, heads, x_BTD, batch, counts)
     else:
         sums = summed(head(params), x_BTD, batch.targets, batch.weights)
-    for name, extra in aux.items():  # A row's value counts once for each of its targets.
-        sums[name] = (extra.rows * batch.weights.sum(-1)).sum()
-        sums["objective"] += extra.weight * sums[name]
-    return sums["objective"], sums
+    extra, each = extra_sums(aux, batch.weights)
+    sums["objective"] += extra
+    return sums["objective"], sums | each
 
 
 def means(sums: dict[str, Any]) -> dict[str, Array]:
     """Those of `objective`, over the `count_targets` that are among them."""
     if "vision_tokens" in sums:
         return vision.means(sums)
-    tokens = sums["tokens"]
-    return {name: total / jnp.maximum(tokens, 1) for name, total in sums.items()} | {
-        "tokens": tokens
+    over = {
+        name: sums["rows" if name.endswith("/row") else "tokens"] for name in sums if name != "rows"
     }
+    means = {name.removesuffix("/row"): sums[name] / jnp.maximum(over[name], 1) for name in over}
+    return means | {"tokens": sums["tokens"]}
 
 
 def logits(

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array, lax
 from jax.sharding import Mesh
@@ -22,22 +23,38 @@ from plaintrain.trees import Params, ParamSpec
 # --- Schedules ---
 
 
-def learning_rate(cfg: OptimConfig, steps: int, done: ArrayLike) -> Array:
-    """The rate of the update that follows `done` updates, in a run of `steps`.
+class Schedule(NamedTuple):
+    """A schedule's numbers. The step takes them as arguments, so others compile nothing again."""
 
-    The warm-up ignores `steps`, so a run that is shorter than it simply ends while climbing.
-    """
-    update, peak = jnp.asarray(done) + 1, max(cfg.warmup_steps, 1)
-    start = max(peak, round(steps * (1 - cfg.decay_fraction))) if cfg.schedule == "wsd" else peak
+    peak: Any
+    warmup: Any
+    start: Any  # of the decay
+    length: Any
+    floor: Any
+
+
+def schedule(cfg: OptimConfig, steps: int) -> Schedule:
+    """For a run of `steps`. One that is shorter than its warm-up simply ends while climbing."""
+    warmup = max(cfg.warmup_steps, 1)
+    start = max(warmup, round(steps * (1 - cfg.decay_fraction)) * (cfg.schedule == "wsd"))
     length = max(steps - start, 1)
+    lr, floor = np.float32(cfg.lr), np.float32(cfg.final_lr_ratio)
+    return Schedule(lr, np.int32(warmup), np.int32(start), np.int32(length), floor)
+
+
+def learning_rate(cfg: OptimConfig, numbers: Schedule, done: ArrayLike) -> Array:
+    """The rate of the update that follows `done` updates."""
+    (peak, warmup, start, length, floor), update = numbers, jnp.asarray(done) + 1
+    since = jnp.maximum(update - start, 0)
+    share = jnp.minimum(since / length, 1)
     decay = {
-        "constant": optax.constant_schedule(1.0),
-        "cosine": optax.cosine_decay_schedule(1.0, length, cfg.final_lr_ratio),
-        "linear": optax.linear_schedule(1.0, cfg.final_lr_ratio, length),
-        "wsd": optax.linear_schedule(1.0, cfg.final_lr_ratio, length),
-        "inverse_sqrt": lambda since: jnp.sqrt(peak / (peak + since)),
+        "constant": 1,
+        "cosine": floor + (1 - floor) * (1 + jnp.cos(jnp.pi * share)) / 2,
+        "linear": floor + (1 - floor) * (1 - share),
+        "wsd": floor + (1 - floor) * (1 - share),
+        "inverse_sqrt": jnp.sqrt(warmup / (warmup + since)),
     }[cfg.schedule]
-    return cfg.lr * jnp.minimum(update / peak, 1) * decay(jnp.maximum(update - start, 0))
+    return peak * jnp.minimum(update / warmup, 1) * decay
 
 
 # --- Optimizers ---
@@ -106,9 +123,9 @@ def _muon(
 
 
 def make_optimizer(
-    cfg: OptimConfig, table: Params, steps: int, mesh: Mesh | None = None, bf16: bool = False
+    cfg: OptimConfig, table: Params, rate: Any, mesh: Mesh | None = None, bf16: bool = False
 ) -> optax.GradientTransformation:
-    """The optimizer for those parameters of `table` that are not frozen, over a run of `steps`.
+    """The optimizer for those parameters of `table` that are not frozen, at this update's `rate`.
 
     Muon divides its products among the devices of `mesh`, and may take them in `bf16`.
     """
@@ -121,12 +138,17 @@ def make_optimizer(
         "muon": _muon(cfg, table, mesh, bf16),
     }[cfg.name]
     decays = jax.tree.map(lambda spec: spec.role in ("matrix", "embedding"), table)
+    at_rate = optax.scale_by_learning_rate(lambda _: rate)
+
+    def at_own_rates(updates: Params, state: Any, params: Any = None) -> tuple[Any, Any]:
+        return at_rate.update(jax.tree.map(lambda spec, x: spec.rate * x, table, updates), state)
+
     # The names are the keys of the optimizer's state in a checkpoint.
     return optax.named_chain(
         ("clip", optax.clip_by_global_norm(cfg.clip_norm) if cfg.clip_norm else optax.identity()),
         ("direction", direction),
         ("decay", optax.add_decayed_weights(cfg.weight_decay, decays)),
-        ("rate", optax.scale_by_learning_rate(lambda done: learning_rate(cfg, steps, done))),
+        ("rate", optax.GradientTransformation(at_rate.init, at_own_rates)),
     )
 
 

@@ -6,10 +6,10 @@ python train.py --preset bart_tiny
 import math
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -25,10 +25,13 @@ import utils
 from config import parse_args
 from model import Batch
 from plaintrain import trees
+from plaintrain.inputs.tokenizer import Tokenizer
 from plaintrain.nn import gradient_release, tuning
+from plaintrain.nn.objectives import Loss, Objective
+from plaintrain.nn.objectives import Predictions as Predictions
 from plaintrain.perf import memory, plan
-from plaintrain.runs import states
-from plaintrain.runs.progress import Progress
+from plaintrain.runs import batches, states
+from plaintrain.runs.progress import Outcome, Progress
 from plaintrain.runs.setup import Run, open_run
 from plaintrain.settings import Config
 from plaintrain.system import console, hosts
@@ -50,6 +53,7 @@ class State:
     opt_state: Any
     step: Array  # updates done
     loss_scale: optim.LossScale | None = None  # only in fp16
+    outcome: ClassVar[Outcome]  # only on the one that `train` gives back
 
 
 def final_weights(state: State) -> Params:
@@ -59,11 +63,12 @@ def final_weights(state: State) -> Params:
 
 def init_state(cfg: Config, mesh: Mesh, params: Params | None = None) -> State:
     """The state before the first update, with `params`. What those lack is made in its shards."""
-    table, key = model.param_table(cfg.model), partial(jax.random.key, cfg.seed)
+    table = model.param_table(cfg.model)
 
     @jax.jit
-    def init(given: Params) -> State:
-        params = trees.merged(model.init_params(cfg.model, jax.random.fold_in(key(), _INIT)), given)
+    def init(given: Params, seed: Array) -> State:
+        key = jax.random.fold_in(jax.random.key(seed), _INIT)
+        params = trees.merged(model.init_params(cfg.model, key), given)
         state = State(
             params=params,
             opt_state=optim.make_optimizer(cfg.optim, table, 0).init(
@@ -74,7 +79,8 @@ def init_state(cfg: Config, mesh: Mesh, params: Params | None = None) -> State:
         )
         return utils.placed(state, cfg.model, mesh)
 
-    return init(jax.device_put(params or {}, utils.shardings(params or {}, cfg.model, mesh)))
+    given = jax.device_put(params or {}, utils.shardings(params or {}, cfg.model, mesh))
+    return init(given, np.int32(cfg.seed))
 
 
 # --- The step ---
@@ -149,10 +155,12 @@ def gradients(
     return jax.tree.map(lambda grad: grad / loss_scale, grads), model.means(sums | counts)
 
 
-def update(cfg: Config, mesh: Mesh, steps: int, state: State, grads: Params, sound: Array) -> State:
-    """The optimizer's step, outside the shard_map. If not `sound`, only the schedule moves."""
+def update(
+    cfg: Config, mesh: Mesh, rate: Array, state: State, grads: Params, sound: Array
+) -> State:
+    """The optimizer's step, outside the shard_map. If not `sound`, it only counts."""
     table, bf16 = model.param_table(cfg.model), utils.precision(cfg, mesh) == "bf16"
-    optimizer = optim.make_optimizer(cfg.optim, table, steps, mesh, bf16)
+    optimizer = optim.make_optimizer(cfg.optim, table, rate, mesh, bf16)
 
     def take(weights: Params, opt_state: Any) -> tuple[Params, Any]:
         updates, opt_state = optimizer.update(grads, opt_state, weights)
@@ -169,17 +177,18 @@ def update(cfg: Config, mesh: Mesh, steps: int, state: State, grads: Params, sou
 
 def measure(params: Params, grad_norms: Params) -> Metrics:
     """More to log. `grad_norms` has a norm for each weight, or for each layer of it."""
-    metrics = {"param_norm": optax.tree.norm(optax.tree.cast(params, jnp.float32))}
+    metrics = {"param_norm": optax.tree.norm(optax.tree.cast(params | {"frozen": ()}, jnp.float32))}
     return metrics
 
 
 def train_step(
-    cfg: Config, mesh: Mesh, steps: int, state: State, batch: Batch
+    cfg: Config, mesh: Mesh, state: State, batch: Batch, seed: Any, schedule: optim.Schedule
 ) -> tuple[State, Metrics]:
-    """One update in a run of `steps`."""
-    key = jax.random.fold_in(jax.random.fold_in(jax.random.key(cfg.seed), _DROPOUT), state.step)
+    """One update."""
+    key = jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), _DROPOUT), state.step)
+    rate = optim.learning_rate(cfg.optim, schedule, state.step)
     if cfg.gradient_release:  # The whole gradient never exists.
-        state, metrics, grad_norms = gradient_release.update(cfg, mesh, steps, state, batch, key)
+        state, metrics, grad_norms = gradient_release.update(cfg, mesh, rate, state, batch, key)
     else:
         scale = state.loss_scale.value if state.loss_scale else 1
         grads, metrics = gradients(cfg, mesh, state.params, batch, key, scale)
@@ -187,19 +196,23 @@ def train_step(
         metrics["grad_norm"] = optax.tree.norm(grads)
         # Both numbers come from all devices, so all take the update or all leave it out.
         sound = jnp.isfinite(metrics["objective"]) & jnp.isfinite(metrics["grad_norm"])
-        state = update(cfg, mesh, steps, state, grads, sound)
+        state = update(cfg, mesh, rate, state, grads, sound)
     if state.loss_scale:
         loss_scale, metrics = optim.adapt_loss_scale(cfg.optim, state.loss_scale, metrics)
         state = replace(state, loss_scale=loss_scale)
-    metrics["learning_rate"] = optim.learning_rate(cfg.optim, steps, state.step)
-    metrics |= measure(state.params, grad_norms)
+    metrics |= {"learning_rate": rate} | measure(state.params, grad_norms)
     state = replace(state, step=state.step + 1)
     return utils.placed((state, metrics), cfg.model, mesh)
 
 
+def swept(cfg: Config, steps: int) -> dict[str, Any]:
+    """What a sweep changes. A step that is given these is compiled once for all their values."""
+    return {"seed": np.int32(cfg.seed), "schedule": optim.schedule(cfg.optim, steps)}
+
+
 def make_train_step(cfg: Config, mesh: Mesh, steps: int) -> Any:
     """`train_step(state, batch)`, compiled. It reuses the memory of the state that it is given."""
-    step = partial(train_step, cfg, mesh, steps)
+    step = partial(train_step, cfg, mesh, **swept(cfg, steps))
     return jax.jit(step, donate_argnums=0, compiler_options=utils.compiler_options(mesh))
 
 
@@ -251,18 +264,19 @@ def loop(run: Run, state: State, progress: Progress) -> State:
     """Update `state` until the run's length or its patience is used up, or a signal comes."""
     train_step = make_train_step(run.cfg, run.mesh, run.steps)
     eval_step = make_eval_step(run.cfg, run.mesh)
+    numbers = jax.device_put(swept(run.cfg, run.steps), jax.NamedSharding(run.mesh, P()))
     if progress.step == 0 < run.steps:  # A loss at once, since all held-out rows can take minutes.
         progress.log_first(eval_step(final_weights(state), next(run.batches(0, 1))))
     if progress.should_evaluate():
         evaluate(run, eval_step, final_weights(state), progress)
 
     for batch in progress.batches():
-        state, metrics = train_step(state, batch)
+        state, metrics = train_step(state, batch, **numbers)
         progress.log(metrics)  # It reads them a step late, when the devices have other work.
         if progress.should_evaluate():
             evaluate(run, eval_step, final_weights(state), progress)
         if progress.should_save():
-            progress.save(state)
+            progress.save(state, final_weights(state))
         if progress.should_stop():
             break
     return state
@@ -273,35 +287,45 @@ def train(
     *,
     rows: data.Rows | None = None,
     eval_rows: data.Rows | None = None,
+    tokenizer: Tokenizer | None = None,
+    loss: Loss | None = None,
+    frozen: str | bool = False,
     command: Sequence[str] | None = None,
 ) -> State:
     """Run or resume what `cfg` describes, export its best weights, and give the last state.
 
-    `rows` and `eval_rows` stand in for --data and --eval-data, and `command` for sys.argv in the
-    run's record. Ctrl-C and SIGTERM save the step at hand, then raise KeyboardInterrupt and
-    SystemExit.
+    docs/library.md has the other arguments, by which a program brings its own rows and loss. Ctrl-C
+    and SIGTERM save the step at hand, then raise KeyboardInterrupt and SystemExit.
     """
+    if loss:
+        cfg = replace(cfg, model=replace(cfg.model, objective=Objective(loss, frozen)))
+    own: Any = {"rows": rows, "eval_rows": eval_rows, "tokenizer": tokenizer}
+    if cfg.show_batch is not None:
+        batches.show(open_run(cfg, **own), cfg.show_batch)
     with ExitStack() as stack:
-        run = open_run(cfg, holding=stack, rows=rows, eval_rows=eval_rows)
+        run = open_run(cfg, holding=stack, **own)
         if cfg.jax_smi:
             stack.callback(utils.track_memory(run.local / "jax-smi"))
         checkpoints, state, counters = stack.enter_context(states.opened(run, init_state))
         with Progress(run, checkpoints, int(state.step), counters, command) as progress:
             state = loop(run, state, progress)
         states.export(run, checkpoints, state, counters, final_weights, progress.start)
+    object.__setattr__(state, "outcome", progress.outcome)
     return state
 
 
-def main(args: Sequence[str] | None = None) -> None:
-    """Train as the command line says. What a user can mend ends in one message."""
+def main(
+    args: Sequence[str] | None = None, program: Callable | None = None, about: str | None = ""
+) -> None:
+    """Train as the command line says, or call `program(cfg)`. A mistake ends in one message."""
     hosts.quiet_libraries()
-    with console.command():
-        cfg = parse_args(args)
+    with console.command(), suppress(batches.Shown):
+        cfg = parse_args(args, about)
         if cfg.plan is not None:
             return plan.show(cfg, init_state, make_train_step)
         hosts.connect(cfg.hosts)
         with hosts.leaving_if_one_dies(), hosts.only_first_prints():
-            train(cfg, command=args and [sys.argv[0], *args])
+            (program or partial(train, command=args and [sys.argv[0], *args]))(cfg)
 
 
 if __name__ == "__main__":

@@ -149,6 +149,9 @@ class ModelRecipe:
     dropout: float = 0.1
     # Standard deviation of fresh matrices and embeddings.
     init_std: float = 0.02
+    # muP: each matrix starts and learns as if it had this many inputs, so that the best rate of a
+    # narrow model is that of a wide one; 0 is off.
+    mup_width: int = 0
 
     # Freeze the model, and train adapters of this rank beside its matrices; 0 trains it all.
     lora_rank: Annotated[int, flag_named("lora.rank")] = 0
@@ -181,6 +184,8 @@ class ModelFree:
     # A longer row goes through the MLP this many tokens at a time, and of its layers only the input
     # and attention's output are stored.
     mlp_chunk: int = 4096
+    # A program's own loss, which train.train puts here. It is no flag, and is not stored.
+    objective: tyro.conf.Suppress[Any] = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -193,7 +198,7 @@ class ModelConfig(ModelFree, ModelRecipe, Architecture):
         check(1, math.inf, "rope_base", "rope_factor", "rope_original_positions")
         check(0, math.inf, "vocab_size", "kv_heads", "encoder_layers", "max_positions", "experts")
         check(0, math.inf, "init_std", "norm_eps", "load_balance_weight")
-        check(0, math.inf, "rope_gain")
+        check(0, math.inf, "rope_gain", "mup_width")
         check(1e-6 * (self.rope_scaling == "yarn"), math.inf, "rope_low_turns")
         check(self.rope_low_turns + 1e-6, math.inf, "rope_high_turns")
         check(1, self.experts or math.inf, "experts_per_token")
@@ -425,7 +430,7 @@ class Recipe:
     txt_document: Literal["auto", "paragraph", "line", "file"] = "auto"
     # A hub name, a folder or tokenizer.json, "bytes", or "bpe:SIZE" to train one on --data.
     tokenizer: str = "facebook/bart-base"
-    # Take the architecture, weights and tokenizer from this hub name or folder.
+    # Take the architecture, weights and tokenizer from this hub name, folder, run or RUN@STEP.
     init: str | None = None
     # Start from a checkpoint of this RUN or RUN@STEP, with its optimizer state and its step.
     # Without --preset, the settings are that run's.
@@ -478,6 +483,8 @@ class Free:
     eval_every: int | Literal["epoch"] = 1000
     # Updates between checkpoints, or "epoch"; 0 saves only the best and the last.
     save_every: int | Literal["epoch"] = 1000
+    # Also save every so many updates, and keep those checkpoints; 0 keeps none of the kind.
+    keep_every: int = 0
     # Keep the checkpoint with the lowest held-out loss, and export it rather than the last.
     keep_best: bool = True
     # Stop after this many evaluations in a row without a lower held-out loss; 0 never does.
@@ -490,6 +497,8 @@ class Free:
     # Do not train: compile the step for a TPU slice such as v5e:4x4, or for N cards as h100:N, and
     # say what it takes. No device is needed, only pip install "jax[tpu]" or "jax[cuda13]".
     plan: str | None = None
+    # Do not train: print the rows of this update, each document with its file and record.
+    show_batch: int | None = None
 
     # The flags that were given with the preset's own value. They overrule --init as any other does.
     repeated: tyro.conf.Suppress[tuple[str, ...]] = ()
@@ -531,6 +540,7 @@ class Config(PerHost, Free, Recipe):
         check_range(self, "", 1, 2**20, "batch_size", "rows_per_accelerator", "rows_on_cpu")
         check_range(self, "", 1, math.inf, "accum")
         check_range(self, "", 0, math.inf, "patience", "predictions", "max_frames", "profile")
+        check_range(self, "", 0, math.inf, "keep_every", "show_batch")
         check_range(self, "", 0, 1024, "data_workers")
         check_range(self, "", 4, 2**30, "seq_len")
         check_range(self, "", 0, 0.5, "eval_fraction")
@@ -544,6 +554,12 @@ class Config(PerHost, Free, Recipe):
                 raise UserError("--data-weights must be 0 or more, and not all 0.")
         if self.optim.accum > 1 and not (self.gradient_release and self.optim.name == "adamw"):
             raise UserError("--optim.accum needs --gradient-release and adamw; else give --accum.")
+        if self.model.mup_width and (
+            self.model.norm_place == "post" or self.optim.name in ("muon", "sgd_agc")
+        ):
+            raise UserError(
+                "--model.mup-width needs --model.norm-place pre, and adamw, lion or adafactor."
+            )
         if self.gradient_release:
             self._check_release()
 

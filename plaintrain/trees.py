@@ -18,7 +18,8 @@ class ParamSpec:
     shape: tuple[int, ...]
     role: Literal["matrix", "embedding", "scale", "bias"]
     axes: str  # a letter for each axis, as in model.py
-    gain: float = 1.0  # on the standard deviation that it starts with
+    gain: float = 1.0  # on the standard deviation that it starts with, or on a scale's 1
+    rate: float = 1.0  # on the learning rate
     kernel: int = 0  # of a convolution, the side: its rows are (inputs, kernel, kernel)
     frozen: bool = False  # Then it has no gradient and no optimizer state.
     exact: bool = False  # a matrix or table that is used in float32 at any precision
@@ -48,6 +49,30 @@ def stacked(layer: Params, count: int) -> Params:
     return jax.tree.map(lambda w: replace(w, shape=(count, *w.shape), axes=f"L{w.axes}"), layer)
 
 
+def with_mup(table: Params, width: int, head_width: int) -> Params:
+    """muP for Adam's kind, from a base of `width`, in starts and rates alone.
+
+    Its factors on the logits and on attention's scores go into the weights before those. So the
+    model computes what it did, and is exported as before.
+    """
+
+    def times(part: Params, factor: float) -> Params:
+        return jax.tree.map(lambda w: replace(w, gain=w.gain * factor, rate=w.rate * factor), part)
+
+    def by_inputs(spec: ParamSpec) -> ParamSpec:
+        ratio = width / spec.shape[-2] if spec.role == "matrix" else 1
+        return replace(spec, gain=spec.gain * ratio**0.5, rate=ratio)
+
+    table = jax.tree.map(by_inputs, table)
+    table["decoder"]["final_norm"] = times(
+        table["decoder"]["final_norm"], width / table["embed"].shape[1]
+    )
+    for stack in {"encoder", "decoder"} & table.keys():
+        for branch in filter(lambda branch: "q" in branch, table[stack]["layers"].values()):
+            branch["q"] = times(branch["q"], (16 / head_width) ** 0.5)  # Scores go by 4 / K.
+    return table
+
+
 def size(table: Params, **wanted: Any) -> int:
     """How many numbers it declares, in the specs that have the `wanted` values."""
     specs = (spec for spec in jax.tree.leaves(table) if wanted.items() <= vars(spec).items())
@@ -69,9 +94,9 @@ def merged(tree: Params, part: Params) -> Params:
     return tree | part | inner
 
 
-def by_path(tree: Any) -> dict[str, Any]:
-    """Each leaf under its names, such as "decoder.layers.mlp.up.weight"."""
-    leaves = jax.tree.leaves_with_path(tree)
+def by_path(tree: Any, *whole: type) -> dict[str, Any]:
+    """Each leaf under its names, such as "decoder.layers.mlp.up.weight". The `whole` are leaves."""
+    leaves = jax.tree.leaves_with_path(tree, is_leaf=lambda node: isinstance(node, whole))
     return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}
 
 

@@ -67,6 +67,7 @@ def trace_once():
                 repr(
                     [[item for item in settings if not re.fullmatch(unread, item[0])], rest, named]
                 ),
+                cfg.model.objective,
                 mesh,
                 code,
             )

@@ -159,9 +159,9 @@ def test_what_is_cut_or_left_without_a_target_is_counted_aloud(capsys):
     records = [{"messages": turns} for turns in (MESSAGES, [{"role": "AI", "content": "a"}], long)]
     run, (row,) = rows_of(records, "--seq-len", 40)
     said = capsys.readouterr().out
-    assert "1 conversations in which the assistant says nothing" in said
-    assert "1 turns have the role 'ai'" in said
-    assert "1 conversations with no target within --seq-len 40" in said
+    assert "1 conversation in which the assistant says nothing" in said
+    assert "1 turn with the role 'ai'" in said
+    assert "1 conversation with no target within --seq-len 40" in said
     assert "Truncated to --seq-len 40: 1 of 1 training" in " ".join(run.notes)
     assert spelled(tokenizer, row.targets[row.weights > 0]) == " It i"
 

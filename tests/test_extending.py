@@ -499,3 +499,24 @@ def test_an_objective_changes_a_tenth_of_a_runs_inputs_and_no_target(edited, cor
     )
     assert np.mean(ours.tokens != theirs.tokens) == pytest.approx(0.1, abs=0.02)
     assert np.array_equal(ours.targets, theirs.targets)
+
+
+def test_a_preset_a_rate_and_each_layers_activations(edited, corpus_file):
+    fork = edited(
+        RECIPES["A preset"] + RECIPES["A weight's own rate"] + RECIPES["Each layer's activations"]
+    )
+    assert fork.config.parse_args(["--preset", "gpt_deep"]).model.decoder_layers == 8
+    flags = "--model.decoder-layers", 2, "--optim.warmup-steps", 0, "--optim.weight-decay", 0
+    before, after = (run(fork, *flags, "--steps", n, "--out", f"run{n}").params for n in (0, 1))
+    moves = jax.tree.map(lambda a, b: abs(a - b).max(), before, after)
+    assert moves["embed"] / moves["decoder"]["positions"] == pytest.approx(10, rel=1e-3)
+    assert before["embed"].std() == pytest.approx(0.04, rel=0.05)
+    (row,) = metrics_of("run1", "loss")
+    assert len(row["layer_rms"]) == 2 and 0.04 < row["layer_rms"][0] < 0.06
+    assert row["objective"] == row["loss"]
+
+
+def test_a_checkpoint_gives_the_final_weights(edited, corpus_file):
+    fork = edited(WHOLE["ema"])
+    average = run(fork, "--steps", 2, "--out", "run").average
+    assert_trees_close(fork.generate.weights("run@2")[0], average, 0)

@@ -74,7 +74,7 @@ def test_what_eval_data_has_is_not_trained_on_unless_it_is_the_very_same(words, 
     Path("mine.txt").write_text("\n".join(notes(range(40, 60))))
     text = prepared(f"--eval-data mine.txt --tokenizer {words}")
     assert sides(text) == (notes(range(40)), notes(range(40, 60)))
-    assert "Copies: 10 documents of --data are not trained on" in capsys.readouterr().out
+    assert "Copies: 10 documents of --data not trained on" in capsys.readouterr().out
 
     text = prepared(f"--eval-data mine.txt data.jsonl --tokenizer {words}")
     assert sides(text) == (notes(range(50)), notes(range(50, 60)))

@@ -138,6 +138,8 @@ def hub(tmp_path, monkeypatch):
         settings |= {"HF_HUB_CACHE": str(tmp_path / "hub"), "HF_HUB_DISABLE_IMPLICIT_TOKEN": True}
         for name, value in settings.items():
             monkeypatch.setattr(constants, name, value)
+        copied = "huggingface_hub.file_download.HUGGINGFACE_CO_URL_TEMPLATE"  # before version 1
+        monkeypatch.setattr(copied, files, raising=False)
         monkeypatch.setattr("huggingface_hub.hf_api.api.endpoint", address)
         monkeypatch.setattr(client, "_WAITS", (0, 0))
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()

@@ -17,7 +17,7 @@ COSINE = [0.1 + 0.9 * (1 + np.cos(np.pi * n / 6)) / 2 for n in range(1, 7)]
 
 
 def rates(cfg, steps):
-    return optim.learning_rate(cfg, steps, np.arange(steps)).tolist()
+    return optim.learning_rate(cfg, optim.schedule(cfg, steps), np.arange(steps)).tolist()
 
 
 @pytest.mark.parametrize(
@@ -91,7 +91,7 @@ def test_stacked_and_sharded_weights_get_the_update_of_separate_layers_on_one_de
     def sharded(tree):
         return jax.device_put(tree, utils.shardings(tree, cfg, mesh))
 
-    ours = optim.make_optimizer(recipe, model.param_table(cfg), 10)
+    ours = optim.make_optimizer(recipe, model.param_table(cfg), 0.1)
     theirs = optax.chain(optax.clip_by_global_norm(1), reference(name, separate(cfg, params)))
     state = sharded(jax.jit(ours.init)(params))
     their_state = jax.jit(theirs.init)(separate(cfg, params))
@@ -115,7 +115,7 @@ def test_sgd_agc_clips_each_unit_of_each_layer_by_its_own_weights():
 
     limit = 0.1 * np.maximum(np.linalg.norm(weight, axis=1, keepdims=True), 1e-3)
     expected = -0.03 * grad * np.minimum(1, limit / np.linalg.norm(grad, axis=1, keepdims=True))
-    optimizer = optim.make_optimizer(OPTIMIZERS["sgd_agc"], model.param_table(MODEL), 100)
+    optimizer = optim.make_optimizer(OPTIMIZERS["sgd_agc"], model.param_table(MODEL), 0.03)
     actual, _ = jax.jit(optimizer.update)(grads, optimizer.init(params), params)
     np.testing.assert_allclose(actual["decoder"]["layers"]["mlp"]["up"]["weight"], expected, 1e-5)
 

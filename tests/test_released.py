@@ -31,7 +31,7 @@ RUNS = {
 
 def flags_of(command, capsys):
     with pytest.raises(SystemExit):
-        importlib.import_module(command).main(["--help"])
+        importlib.import_module(command).main(["--help-all" if command == "train" else "--help"])
     return set(re.findall(r"(?<![\w-])--[a-z][\w.-]*\w", capsys.readouterr().out))
 
 

@@ -138,7 +138,7 @@ def test_answers_in_a_row_and_one_that_opens_are_found():
         ("phi3", CALLING, 2, ["tool calls of", "role 'tool'", "tools of"]),
         ("llama3_1", [ASKED, turn("assistant", "Wait.", tool_calls=CALLS)], 1, ["text of"]),
         ("qwen3", [ASKED, THINKING[-1], *THINKING[2:]], 2, ["reasoning of"]),
-        ("qwen3", [ASKED, turn("assistant", ""), *THINKING[2:]], 1, ["answers are empty"]),
+        ("qwen3", [ASKED, turn("assistant", ""), *THINKING[2:]], 1, ["empty answers"]),
     ],
 )
 def test_what_a_template_does_not_show_is_counted(name, messages, count, parts):

@@ -6,7 +6,7 @@ A model that is none of them is described in our own terms, under the type "plai
 import math
 import re
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import numpy as np
@@ -459,7 +459,7 @@ def read_config(theirs: dict[str, Any], recipe: ModelConfig) -> ModelConfig:
     if theirs["model_type"] == "florence2":
         settings.setdefault("image_size", recipe.image_size or 768)
     try:
-        others = {name: value for name, value in asdict(recipe).items() if name not in ARCHITECTURE}
+        others = {name: value for name, value in vars(recipe).items() if name not in ARCHITECTURE}
         return ModelConfig(**settings, **others)
     except UserError as error:
         raise UserError(f"is not a possible model: {str(error).rstrip('.')}") from error

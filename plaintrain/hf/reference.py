@@ -4,18 +4,22 @@ After an edit there, an export must not claim a type that would be computed othe
 model of the same architecture goes through model.py and through this file, which is not to edit.
 """
 
+import math
 from dataclasses import asdict, replace
 from functools import cache
 from typing import Any
 
 import jax
 import numpy as np
-from scipy.special import erf, expit, softmax
 
 import model
 from plaintrain.settings import ModelConfig, ModelFree
 
 # T targets, S sources, D model width, H heads, K head width, E experts
+
+
+def _softmax(x: Any) -> Any:
+    return (e := np.exp(x - x.max(-1, keepdims=True))) / e.sum(-1, keepdims=True)
 
 
 def _linear(w: Any, x: Any) -> Any:
@@ -61,23 +65,30 @@ def _heads(w: Any, cfg: ModelConfig, x_TD: Any, positions_T: Any = None) -> Any:
 def _attention(w: Any, cfg: ModelConfig, x_TD: Any, of_SD: Any, positions: Any, seen: Any) -> Any:
     q, k = _heads(w["q"], cfg, x_TD, positions), _heads(w["k"], cfg, of_SD, positions)
     scores_HTS = np.where(seen, np.einsum("thk,shk->hts", q, k) / cfg.head_size**0.5, -np.inf)
-    y_THK = np.einsum("hts,shk->thk", softmax(scores_HTS, -1), _heads(w["v"], cfg, of_SD))
+    y_THK = np.einsum("hts,shk->thk", _softmax(scores_HTS), _heads(w["v"], cfg, of_SD))
     return _linear(w["out"], y_THK.reshape(len(x_TD), -1))
 
 
 def _mlp(w: Any, cfg: ModelConfig, x_TD: Any) -> Any:
     h = _linear(w["up"], x_TD)
     if cfg.activation == "swiglu":
-        h = h * (gate := _linear(w["gate"], x_TD)) * expit(gate)
+        h = h * (gate := _linear(w["gate"], x_TD)) / (1 + np.exp(-gate))
     else:
         by_tanh = np.tanh((2 / np.pi) ** 0.5 * (h + 0.044715 * h**3))
-        h = h / 2 * (1 + (by_tanh if cfg.activation == "gelu_tanh" else erf(h / 2**0.5)))
+        h = (
+            h
+            / 2
+            * (
+                1
+                + (by_tanh if cfg.activation == "gelu_tanh" else np.vectorize(math.erf)(h / 2**0.5))
+            )
+        )
     if not cfg.experts:
         return _linear(w["down"], h)
     logits_TE = _linear(w["router"], x_TD)
     is_chosen_TE = logits_TE >= np.sort(logits_TE)[:, -cfg.experts_per_token, None]
     return np.einsum(
-        "te,etd->td", softmax(np.where(is_chosen_TE, logits_TE, -np.inf), -1), _linear(w["down"], h)
+        "te,etd->td", _softmax(np.where(is_chosen_TE, logits_TE, -np.inf)), _linear(w["down"], h)
     )
 
 

@@ -226,8 +226,7 @@ def describe(examples: pairs.Examples, rows: int) -> str:
 
 def open(cfg: Config, found: Found, tokenizer: Tokenizer) -> Pool:
     """All of them, each known by its picture alone."""
-    examples = pairs.open(cfg, found, tokenizer).content
+    whole = pairs.open(cfg, found, tokenizer)
     keys = np.array([caption.key for caption in found.records], np.uint64)
-    return Pool(
-        replace(examples, pictures=[one.picture for one in found.records]), keys, groups=keys
-    )
+    examples = replace(whole.content, pictures=[one.picture for one in found.records])
+    return replace(whole, content=examples, keys=keys, groups=keys)

@@ -24,7 +24,7 @@ from plaintrain.inputs.readers import Reading, text_of, value_of
 from plaintrain.inputs.templates import REASONING, Messages, template
 from plaintrain.inputs.tokenizer import Tokenizer
 from plaintrain.settings import Config, UserError
-from plaintrain.system.console import say
+from plaintrain.system.console import say, singular
 
 PAIRED = True
 rows, notes = pairs.rows, pairs.notes
@@ -68,16 +68,8 @@ def _listed(place: str, value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value] if value else []
 
 
-def _without_nulls(value: Any, levels: int = 99) -> Any:
-    if isinstance(value, list):
-        return [_without_nulls(item, levels) for item in value]
-    if not (levels and isinstance(value, dict)):
-        return value
-    return {k: _without_nulls(item, levels - 1) for k, item in value.items() if item is not None}
-
-
 def _call(place: str, call: Any) -> dict[str, Any]:
-    call = _without_nulls(_parsed(place, call), 1)
+    call = readers.without_nulls(_parsed(place, call), 1)
     function = value_of(place, call, "function", call)
     if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
         raise UserError(f"{place}: a tool call needs a 'name', and one is {call!r:.80}.")
@@ -107,13 +99,11 @@ def _message(place: str, turn: Any, reading: Reading) -> dict[str, Any]:
     else:
         raise UserError(f"{place}: a turn holds something other than text; leave it out.")
     if (role := _ROLES.get(role, role)) not in _KNOWN_ROLES:
-        reading.remarks[
-            f"Warning: {{}} turns have the role {role!r:.30}, and so are no targets."
-        ] += 1
+        reading.remarks[f"Warning: no target in {{}} turns with the role {role!r:.30}."] += 1
     if (weight := str(turn.get("weight", 1)).lower()) in ("0", "0.0", "false"):
         turn["weight"] = 0
     elif weight not in ("1", "1.0", "true"):
-        reading.remarks["Warning: {} turns have a weight other than 0 or 1, and count as 1."] += 1
+        reading.remarks["Warning: in {} turns, a weight that is not 0 counts as 1."] += 1
     message = turn | {"role": role, "content": None if calls and parts is None else content}
     return message | ({"tool_calls": [_call(place, call) for call in calls]} if calls else {})
 
@@ -178,11 +168,8 @@ def conversation(place: str, record: dict[str, Any], reading: Reading) -> Conver
 def _read(
     reading: Reading, path: Path, raw: IO[bytes], part: range | None
 ) -> Iterator[Conversation]:
-    is_columnar = readers.file_format(path) in (".parquet", ".arrow")
     for place, record in readers.objects(path, raw, reading.fields, [ALPACA], part):
-        if is_columnar:  # Each of its objects has the keys of all.
-            record = {name: _without_nulls(value) for name, value in record.items()}
-        yield conversation(place, record, reading)
+        yield conversation(place, readers.without_added_nulls(path, record), reading)
 
 
 def reading(cfg: Config, eos: str = "") -> Reading:
@@ -248,6 +235,10 @@ def open(cfg: Config, found: pieces.Found, tokenizer: Tokenizer) -> Pool:
         least = f"--seq-len {openings.min() + 1} or more"
         raise UserError(f"no answer in {found.files[0]} starts within a row; give {least}.")
     if skipped := len(openings) - len(fit):
-        say(f"skipped {skipped:,} conversations with no target within --seq-len {cfg.seq_len}")
+        say(
+            singular(
+                f"skipped {skipped:,} conversations with no target within --seq-len {cfg.seq_len}"
+            )
+        )
     examples = replace(whole.content.only(fit), is_chat=True)
-    return Pool(examples, whole.keys[fit], groups=whole.groups[fit])
+    return replace(whole, content=examples, keys=whole.keys[fit], groups=whole.groups[fit])

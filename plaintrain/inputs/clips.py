@@ -114,11 +114,12 @@ def records(cfg: Config, reading: Reading, parts: Sequence[readers.Span]) -> Ite
     for span in (span for span in parts if span not in plain):
         with readers.opened(span.file) as raw:
             for place, record in readers.objects(span.file, raw, ["text"]):
+                reading.latest[:] = [place]
                 try:
                     yield list(_fields(cfg, record))
                 except UserError as error:
                     raise UserError(f"{place}: {error}.") from error
-    as_text = replace(text.reading(cfg, ""), remarks=reading.remarks)
+    as_text = replace(text.reading(cfg, ""), remarks=reading.remarks, latest=reading.latest)
     yield from ([_Field(document)] for document in text.records(cfg, as_text, plain))
 
 

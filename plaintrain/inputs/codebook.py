@@ -26,7 +26,7 @@ from plaintrain.inputs import captions, images, parsers, readers, sources
 from plaintrain.nn import vqgan
 from plaintrain.settings import UserError, check_range
 from plaintrain.system import storage
-from plaintrain.system.console import progress_bar, say
+from plaintrain.system.console import progress_bar, say, singular
 
 # N frames, G patches along a frame's side, P pixels along a patch's, V codes
 
@@ -385,9 +385,10 @@ def write_data(flags: Flags) -> None:
     shown = np.array(list(islice(_frames(book, clips[0]), _AT_ONCE)), np.float32)
     error = np.square(decoded - shown).mean() ** 0.5
     captioned = sum(bool(clip.caption) for clip in clips)
+    counts = f"{len(lengths):,} clips with {sum(lengths):,} frames; "
+    counts += f"a caption in {captioned:,} of {len(clips):,} sources"
     say(
-        f"{out / _RECORDS}: {len(lengths):,} clips with {sum(lengths):,} frames; "
-        f"{captioned:,} of {len(clips):,} sources have a caption.\n"
+        f"{out / _RECORDS}: {singular(counts)}.\n"
         f"A frame of {book.side} by {book.side} pixels is {book.grid**2} of {len(book):,} codes. "
         f"In {out / _PREVIEW}, a value is off by {error:.1f} of 255 (RMS).\n"
         f"The longest clip takes {max(lengths) * (book.grid**2 + 1):,} tokens of --seq-len."

@@ -43,7 +43,7 @@ from plaintrain.inputs.tokenizer import (
 )
 from plaintrain.settings import Config, UserError
 from plaintrain.system import workers
-from plaintrain.system.console import progress_bar, say
+from plaintrain.system.console import progress_bar, say, singular
 
 _SAMPLED = 64  # of a program's own rows, which tell one set of them from another
 
@@ -248,15 +248,21 @@ def _new_or_loaded(cfg: Config, files: Files) -> tuple[Tokenizer, list[Past]]:
     return bpe.trained(cfg, files.sources, [not found for found in _apart(cfg, files)], files.given)
 
 
-def make_tokenizer(cfg: Config, files: Files) -> tuple[Tokenizer, list[Past]]:
-    """With what it leaves each source to hold out."""
-    tokenizer, pasts = _new_or_loaded(cfg, files)
+def for_model(cfg: Config, tokenizer: Tokenizer) -> Tokenizer:
+    """As the run's model needs it."""
     if cfg.model.image_size:
         tokenizer = with_image_token(tokenizer)
     if families.model_type(cfg.model) == "qwen2":
         tokenizer = as_qwen(tokenizer)
     if cfg.init and tokenizer.pad >= cfg.model.vocab_size > 0:  # It was added after the training.
         tokenizer = replace(tokenizer, pad=tokenizer.eos)
+    return tokenizer
+
+
+def make_tokenizer(cfg: Config, files: Files) -> tuple[Tokenizer, list[Past]]:
+    """With what it leaves each source to hold out."""
+    tokenizer, pasts = _new_or_loaded(cfg, files)
+    tokenizer = for_model(cfg, tokenizer)
     if files.has_chats:
         tokenizer = templates.with_template(tokenizer)
     return tokenizer, pasts or [Past()] * len(files.sources)
@@ -277,7 +283,7 @@ def fingerprints(files: Files, tokenizer: Tokenizer) -> dict[str, str]:
 
 
 def _opened(cfg: Config, found: Found, tokenizer: Tokenizer) -> held_out.Pool:
-    return replace(found.kind.open(cfg, found, tokenizer), kind=found.kind)
+    return replace(found.kind.open(cfg, found, tokenizer), kind=found.kind, found=found)
 
 
 def tokenise(cfg: Config, files: Files, tokenizer: Tokenizer) -> Split:
@@ -376,12 +382,14 @@ def _say_copies(split: Split) -> None:
     what = "examples" if split.held_out[0].pool.ends is None else "documents"
     keys = [held_out.keys_of([part]) for part in split.held_out if not part.is_trained_on]
     if repeats := sum(len(each) - len(np.unique(each)) for each in keys):
-        say(f"Copies: {repeats:,} held-out {what} repeat others, and are held out with them.")
+        say(singular(f"Copies: {repeats:,} held-out {what}, each held out with what it repeats."))
     drawn = sum(len(part.chosen or ()) for part in split.held_out if not split.is_given(part))
     if copies := sum(len(part.without) for part in split.trained) - drawn:
-        say(f"Copies: {copies:,} {what} of --data are not trained on, as they are held out too.")
+        say(
+            singular(f"Copies: {copies:,} {what} of --data not trained on, for being held out too.")
+        )
     if seen := sum(len(part.without) for part in split.held_out):
-        say(f"Copies: {seen:,} {what} are not held out, as they are trained on too.")
+        say(singular(f"Copies: {seen:,} {what} not held out, for being trained on too."))
     if any(part.is_trained_on for part in split.held_out):
         say("The held-out data is the very same as --data, so it is trained on too.")
 
@@ -426,7 +434,11 @@ def named_after(cfg: Config, rows: Rows | None, apart: Rows | None) -> Config:
 
     def name(rows: Rows) -> tuple[str]:
         sample = [data.eval_row(rows, n) for n in range(0, rows.count, -(-rows.count // _SAMPLED))]
-        return (digest(rows.count, [array.tobytes().hex() for array in jax.tree.leaves(sample)]),)
+        return (
+            digest(
+                rows.count, [np.asarray(array).tobytes().hex() for array in jax.tree.leaves(sample)]
+            ),
+        )
 
     if not rows or cfg.data or cfg.eval_data:
         raise UserError("give rows, with eval_rows or without, and then no data or eval_data.")
@@ -447,27 +459,29 @@ def _checked(cfg: Config, rows: Rows) -> Rows:
         if any(x.min() < 0 or x.max() >= count for x in (row.tokens, row.targets, source.tokens)):
             raise UserError(f"a row has an id outside the model's 0 to {count - 1:,}.")
         if max(row.positions.max(), source.positions.max()) >= cfg.model.max_positions:
-            raise UserError(f"a row has a position past the model's {cfg.model.max_positions:,}.")
+            raise UserError(f"a row goes past the model's {cfg.model.max_positions:,} positions.")
         return row
 
     return replace(rows, build=build)
 
 
-def of_rows(cfg: Config, rows: Rows, apart: Rows | None) -> Prepared:
+def of_rows(cfg: Config, rows: Rows, apart: Rows | None, words: Tokenizer | None) -> Prepared:
     """For a config that is `named_after` them. Without any `apart`, the last ones are held out."""
     if not apart:
         count, build = max(round(cfg.eval_fraction * rows.count), 1), rows.build
         rows = replace(rows, count=rows.count - count)
         apart = replace(rows, count=count, build=lambda n, rng: build(rows.count + n, rng))
     for_decoder = cfg.model.encoder_layers == 0
-    if size := bpe.size(cfg):  # There is no text to train one on. The last ids are the controls.
+    if not words and (size := bpe.size(cfg)):  # With no text, the last ids are the controls.
         count = (cfg.model.vocab_size or size) - (1 if for_decoder else 4)
         words = numbers_tokenizer(count, for_decoder=for_decoder)
-    else:
-        words = load_tokenizer(cfg.tokenizer, for_decoder=for_decoder)
+    words = words or load_tokenizer(cfg.tokenizer, for_decoder=for_decoder)
     hashes = {
         "data": cfg.data[0],
         "eval_data": "".join(cfg.eval_data),
         "tokenizer": fingerprint(words),
     }
-    return Prepared(tokenizer=words, kind=None, train=rows, held_out=apart, fingerprints=hashes)
+    end = templates.template(words).turn_end() if words.chat_template else None
+    return Prepared(
+        tokenizer=words, kind=None, train=rows, held_out=apart, fingerprints=hashes, turn_end=end
+    )

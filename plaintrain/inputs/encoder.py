@@ -19,7 +19,7 @@ from plaintrain.inputs import parsers
 from plaintrain.inputs.tokenizer import Tokenizer, with_control_ids
 from plaintrain.settings import UserError
 
-TEMPLATED = "{} texts open or end with a control token, so all that they spell are ids."
+TEMPLATED = "In {} texts with a control token at the start or the end, all such tokens are ids."
 _BATCH_CHARACTERS = 500_000
 _PROBE = [
     "It's 12345.6\u00a0\u2003x\r\n\n  (e\u0301 \ufb01 İß) 川🙂\t\0ไทย'LL ",

@@ -39,7 +39,12 @@ class Pool:
     groups: Any = None  # for each example, the key of its source or its picture
     by_end: bool | None = None  # whether its end is held out; None: if its documents are too long
     kind: Any = None  # the module that makes rows of it
-    remarks: Any = ()  # those of its store
+    found: Any = None  # the files that it is of
+    store: Any = None  # unless they are token files
+
+    @property
+    def remarks(self) -> Any:
+        return self.store.remarks if self.store else ()
 
     def bounds(self, numbers: np.ndarray) -> np.ndarray:
         """Where these documents start and end."""
@@ -61,7 +66,7 @@ class Pool:
 
 def of_store(store: token_store.Store) -> Pool:
     """All its documents."""
-    return Pool(token_store.whole(store), store.keys(), store.ends, remarks=store.remarks)
+    return Pool(token_store.whole(store), store.keys(), store.ends, store=store)
 
 
 @dataclass(frozen=True, eq=False)

@@ -30,7 +30,7 @@ from plaintrain.system import storage
 
 PAIRED = True
 _SOURCE = re.compile("(?<![a-z])(source|src)(?![a-z])")
-PARTED = "{} sources end inside what would be one token, which is parted there as after a prompt."
+PARTED = "In {} pairs, a token that would span source and target is parted, as after a prompt."
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,7 +72,7 @@ def _write_joined(cfg: Config, sides: list[Any], folder: Path) -> None:
     with (
         readers.opened(sides[0]) as first,
         readers.opened(sides[1]) as second,
-        storage.writing(folder / "pairs.jsonl") as file,
+        storage.writing(folder / f"{sides[0].name}.jsonl") as file,
     ):
         both = zip_longest(parsers.lines(sides[0], first), parsers.lines(sides[1], second))
         for number, lines in enumerate(both, 1):
@@ -98,9 +98,10 @@ def joined(cfg: Config, files: list[Any]) -> list[Any]:
             (known[before + n] for n in others if n != name and before + n in known), None
         ):
             hashes = [cache.file_hash(cfg, side) for side in (file, target)]
-            name = f"pairs-{cache.digest([*fields(cfg)], hashes)}"
+            name = f"pairs-{cache.digest([*fields(cfg)], hashes, file.name)}"
             found[file] = (
-                cache.cached(cfg, name, partial(_write_joined, cfg, [file, target])) / "pairs.jsonl"
+                cache.cached(cfg, name, partial(_write_joined, cfg, [file, target]))
+                / f"{file.name}.jsonl"
             )
             del found[target]
     for file in found:
@@ -187,7 +188,7 @@ def pool(store: token_store.Store) -> Pool:
     bounds = np.stack([ends[:-1:2], ends[1::2], ends[2::2]], axis=1)
     sources, targets = np.concatenate(list(store.keys().blocks())).reshape(-1, 2).T
     examples = Examples(token_store.whole(store), bounds, [])
-    return Pool(examples, keys=3 * sources + 5 * targets, groups=sources, remarks=store.remarks)
+    return Pool(examples, keys=3 * sources + 5 * targets, groups=sources, store=store)
 
 
 # --- Rows ---

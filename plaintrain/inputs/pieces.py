@@ -207,8 +207,8 @@ def _is_small(file: Any) -> bool:
     return isinstance(file, Path) and file.stat().st_size < 2**20
 
 
-def _tokenise(job: Job, hashes: dict[Any, str]) -> list[Path]:
-    """The stores of the files that have these `hashes`, in order."""
+def _tokenise(job: Job, hashes: dict[Any, str]) -> tuple[list[Path], list[list[Span]]]:
+    """The stores of the files that have these `hashes`, in order, and the piece that each is of."""
     sizes = [file.stat().st_size for file in hashes]
     many_are_small = sum(map(_is_small, hashes)) > _MOST_SMALL_FILES
     most = sum(1 + size // PART_BYTES for size in sizes)
@@ -232,7 +232,7 @@ def _tokenise(job: Job, hashes: dict[Any, str]) -> list[Path]:
             is_open = is_small and int(content[:2], 16) > 1  # So a new file moves no other bound.
         corpus.make(pieces)
         with workers.threads(8) as threads:  # From a bucket, this copies them.
-            return list(threads.map(corpus.store, pieces))
+            return list(threads.map(corpus.store, pieces)), pieces
 
 
 def store(
@@ -246,12 +246,13 @@ def store(
     name = cache.digest(token_store.FORMAT, words, found.layout, settings, template)
     job = Job(cfg=cfg, kind=found.kind, reading=reading, tokenizer=tokenizer, name=name)
     if found.files:
-        folders = _tokenise(job, found.hashes)
+        folders, spans = _tokenise(job, found.hashes)
     else:
         name = f"tokens-{cache.digest(name, found.digest)}"
         write = partial(_write, job=job, spans=[], records=found.records)
         folders = [cache.cached(cfg, name, lambda to: write(to, encoder=Encoder(tokenizer)))]
-    whole = token_store.join(folders)
+        spans = []
+    whole = token_store.join(folders)._replace(spans=spans)
     if found.files or found.kind.PAIRED:  # The sample is not the user's to mend.
         readers.say_remarks(whole.remarks)
     if not len(whole.ends):

@@ -15,7 +15,7 @@ from typing import IO, Any, NamedTuple
 
 from plaintrain.inputs import parsers
 from plaintrain.settings import Config, UserError
-from plaintrain.system.console import say
+from plaintrain.system.console import say, singular
 
 TABLES = (".jsonl", ".json", ".csv", ".tsv", ".parquet")  # with .arrow, those that have fields
 LONGEST_EXAMPLE = 10_000_000  # characters of a text that is tokenised whole, such as a source
@@ -34,6 +34,7 @@ class Reading:
     eos: str = ""  # In plain text, a line of just this ends a document.
     # What the user should hear of, and how often it was met. A {} stands for that number.
     remarks: Counter[str] = field(default_factory=Counter)
+    latest: list[str] = field(default_factory=list)  # the place of the record that was read last
 
     @property
     def needed(self) -> list[str]:
@@ -59,7 +60,7 @@ def some(names: Sequence[object], mark: str = ", ") -> str:
 def say_remarks(remarks: Counter[str]) -> None:
     """Each once."""
     for remark, count in remarks.items():
-        say(remark.replace("{}", f"{count:,}", 1))
+        say(singular(remark.replace("{}", f"{count:,}", 1)))
 
 
 # --- One file ---
@@ -102,6 +103,17 @@ def first_fields(path: Path, headers: Sequence[Collection[str]] = ()) -> list[st
             return None
         except Exception:
             return []
+
+
+def whole_records(path: Path, headers: Sequence[Collection[str]]) -> parsers.Records:
+    """With all their fields. Each line of plain text is a record with the first of `headers`."""
+    with opened(path) as raw:
+        if not is_plain(path, raw, headers):
+            yield from objects(path, raw, first_fields(path, headers) or [], headers)
+            return
+        for number, line in enumerate(parsers.lines(path, raw), 1):
+            if line.strip():
+                yield f"{path}, line {number}", dict.fromkeys(headers[0], line.rstrip("\n"))
 
 
 def is_plain(path: Path, raw: IO[bytes], headers: Sequence[Collection[str]]) -> bool:
@@ -175,7 +187,7 @@ def txt_document(reading: Reading, path: Path, raw: IO[bytes]) -> str:
     lines = opening.count("\n")
     if document == "paragraph" and lines > 15 * len(re.split(parsers.BLANK_LINE, opening.strip())):
         reading.remarks[
-            "Warning: {} text file(s) have few blank lines, and those part the documents. If each "
+            "Warning: in {} text files, few blank lines part the documents. If each "
             "line is one, give --txt-document line."
         ] += 1
     return document
@@ -311,12 +323,13 @@ def spans_of(reading: Reading, file: Any) -> list[Span]:
 
 
 def read_spans(read: Callable, reading: Reading, spans: Sequence[Span]) -> Iterator[Any]:
-    """All that `read(reading, file, raw, part)` gives for `spans`."""
+    """All that `read(reading, file, raw, part)` gives for `spans`, each with its place first."""
     for file, part, document, _ in spans:
         with opened(file) as raw:
-            yield from read(
-                replace(reading, txt_document=document or reading.txt_document), file, raw, part
-            )
+            own = replace(reading, txt_document=document or reading.txt_document)
+            for record in read(own, file, raw, part):
+                reading.latest[:] = record[:1]
+                yield record
 
 
 @contextmanager
@@ -328,3 +341,18 @@ def naming_lines(read: Callable, cfg: Config, reading: Reading, span: Span) -> I
         if span.part and span.part.start:
             deque(read(cfg, reading, [span._replace(part=range(span.part.stop))]), maxlen=0)
         raise
+
+
+def without_nulls(value: Any, levels: int = 99) -> Any:
+    """In its objects, down to so many `levels`."""
+    if isinstance(value, list):
+        return [without_nulls(item, levels) for item in value]
+    if not (levels and isinstance(value, dict)):
+        return value
+    return {k: without_nulls(item, levels - 1) for k, item in value.items() if item is not None}
+
+
+def without_added_nulls(path: Path, record: dict[str, Any]) -> dict[str, Any]:
+    """In Parquet and Arrow, each object has the keys of all others too."""
+    is_columnar = file_format(path) in (".parquet", ".arrow")
+    return {k: without_nulls(v) for k, v in record.items()} if is_columnar else record

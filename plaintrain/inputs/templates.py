@@ -36,7 +36,7 @@ REASONING = "reasoning_content", "thinking", "reasoning"
 # Unicode keeps these three for a program's own use. The first hides a control token's spelling
 # from the tokenizer, which then drops it. The others mark a place in what the template writes.
 _GUARD, _OPEN, _CLOSE = "\ufdd0\ufdd1\ufdd2"
-_MOST_WITHOUT_PLACE = 1000  # messages in a row
+_MOST_IN_A_PROMPT = 1000  # messages: the opening, and those since the answer before
 _UNSHOWN = "Warning: the chat template leaves out the {} of {{}} turns{}."
 
 Messages = list[dict[str, Any]]
@@ -248,8 +248,8 @@ class Template:
                 kept = [*range(turns[0]), *range(since, number)]
                 before = [_marked(messages[n], 0) if n == known else messages[n] for n in kept]
                 at, mark = places[known], f"{_OPEN}0{_CLOSE}"
-            if len(before) > turns[0] + _MOST_WITHOUT_PLACE:
-                raise UserError(f"over {_MOST_WITHOUT_PLACE:,} turns in a row have no user's text.")
+            if len(before) > _MOST_IN_A_PROMPT:
+                raise UserError(f"over {_MOST_IN_A_PROMPT:,} turns lead to one answer; split it.")
             whole = self._render([*before, messages[number]], given).rpartition(mark or _OPEN)[2]
             if number:
                 prompt = self._render(before, given, True).rpartition(mark or _OPEN)[2]
@@ -283,13 +283,13 @@ class Template:
         thought = turn.get("reasoning_content") or thought
         calls = [call["function"]["name"] for call in turn.get("tool_calls", ())]
         if not all(name in said for name in calls):
-            remarks[_UNSHOWN.format("tool calls", ", so those are no targets")] += 1
+            remarks[_UNSHOWN.format("tool calls", ", and no target is left there")] += 1
             return False
         for name, part in ("reasoning", thought), ("text", content):
             if not all(_shows(said, part)):
                 remarks[_UNSHOWN.format(name, "")] += 1
         if not (calls or any(_shows(said, content) + _shows(said, thought))):
-            remarks["{} answers are empty, and so are no targets."] += 1
+            remarks["There is no target in {} empty answers."] += 1
             return False
         return turn.get("weight") != 0
 
@@ -324,7 +324,7 @@ class Template:
         for number, message in enumerate(messages):
             role, content = message["role"], message["content"]
             if role != "assistant" and number not in places and not all(_shows(text, content)):
-                remarks[_UNSHOWN.format("text", f" that have the role {role!r:.30}")] += 1
+                remarks[_UNSHOWN.format("text", f" with the role {role!r:.30}")] += 1
         for name in {"tools", "documents"} & rest.keys():
             if self._render(messages, rest | {name: None}) == text:
                 remarks[

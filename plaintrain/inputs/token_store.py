@@ -189,6 +189,7 @@ class Store(NamedTuple):
     remarks: Counter[str]
     largest: int | None  # id, if that is known
     files: list[list[Flat]]
+    spans: Any = ()  # for each store, the parts of the user's files that it is of
 
     def keys(self) -> Joined:
         """For each document, a hash of its content."""

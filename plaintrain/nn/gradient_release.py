@@ -70,7 +70,7 @@ class _Step(NamedTuple):
 
     cfg: Config
     mesh: Mesh
-    steps: int
+    rate: Array
     moves: Array  # whether it is the last, after which the weights move
 
     def as_own(self, specs: Params, weights: Params) -> Params:
@@ -84,7 +84,7 @@ class _Step(NamedTuple):
     def update(self, specs: Params, part: Trained, grads: Params) -> tuple[Trained, Params]:
         """The `part` that `specs` declares after its update, and each gradient's squared norm."""
         splits = utils.partitions(trees.trainable(specs, specs), self.mesh)
-        optimizer = optim.make_optimizer(self.cfg.optim, specs, self.steps)
+        optimizer = optim.make_optimizer(self.cfg.optim, specs, self.rate)
 
         def mean(grad: Array, split: P) -> Array:
             summed = math.prod(self.mesh.shape[axis] for axis in split if axis)
@@ -173,16 +173,18 @@ def _releasing_pass(step: _Step, trained: Trained, loss: Callable) -> tuple[Trai
 
 
 def update(
-    cfg: Config, mesh: Mesh, steps: int, state: Any, batch: Batch, key: Array
+    cfg: Config, mesh: Mesh, rate: Array, state: Any, batch: Batch, key: Array
 ) -> tuple[Any, dict[str, Array], Params]:
     """The state after one update, the means to log, and `trees.norms` of the gradient."""
     cfg, trained = memory.fitted(cfg, mesh, batch), (state.params, state.opt_state)
     parts, counts = cfg.optim.accum, model.count_targets(cfg.model, batch)
     placed = jax.tree.map(lambda place: place.spec, utils.shardings(trained, cfg.model, mesh))
-    inputs, checked = (placed, utils.row_sharding(mesh).spec, P()), utils.can_check(cfg, mesh)
+    inputs, checked = (placed, utils.row_sharding(mesh).spec, P(), P()), utils.can_check(cfg, mesh)
 
     @jax.shard_map(mesh=mesh, in_specs=inputs, out_specs=(placed, P(), P()), check_vma=checked)
-    def on_each_device(trained: Trained, rows: tuple[Batch, Array], counts: dict) -> tuple:
+    def on_each_device(
+        trained: Trained, rows: tuple[Batch, Array], counts: dict, rate: Array
+    ) -> tuple:
         share = jnp.maximum(counts["tokens"], 1) / (mesh.size * parts)  # an average micro-batch's
 
         def micro_step(trained: Trained, inputs: tuple) -> tuple[Trained, tuple]:
@@ -193,7 +195,7 @@ def update(
                 total, sums = model.objective(params, cfg.model, batch, compute, keys, counts)
                 return total / share, sums
 
-            trained, sums, norms = _releasing_pass(_Step(cfg, mesh, steps, moves), trained, loss)
+            trained, sums, norms = _releasing_pass(_Step(cfg, mesh, rate, moves), trained, loss)
             return trained, (lax.psum(sums, mesh.axis_names), norms)
 
         # Row r goes into micro-batch r % parts, on any number of devices.
@@ -206,5 +208,5 @@ def update(
 
     with utils.matmul_precision(cfg, mesh):
         rows = batch, jax.random.split(key, len(batch.weights))
-        (params, opt_state), means, norms = on_each_device(trained, rows, counts)
+        (params, opt_state), means, norms = on_each_device(trained, rows, counts, rate)
     return replace(state, params=params, opt_state=opt_state), means, norms

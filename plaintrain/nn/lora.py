@@ -18,8 +18,10 @@ Tree = dict[str, Any]
 
 
 def base(cfg: ModelConfig) -> ModelConfig:
-    """The model without adapters."""
-    return replace(cfg, lora_rank=0, lora_alpha=0.0, lora_base="fp32", lora_tokens=())
+    """The model without adapters, and without a second one beside it."""
+    return replace(
+        cfg, lora_rank=0, lora_alpha=0.0, lora_base="fp32", lora_tokens=(), objective=None
+    )
 
 
 def scale(cfg: ModelConfig) -> float:
@@ -100,6 +102,24 @@ def for_use(cfg: ModelConfig, layer: Tree) -> Tree:
         return part | {"lora_a": A, "lora_b": scale(cfg) * part["lora_b"]}
 
     return {kind: {name: ready(branch, name) for name in branch} for kind, branch in layer.items()}
+
+
+def merged(cfg: ModelConfig, params: Tree) -> Tree:
+    """The base's parameters, with the adapters multiplied out."""
+
+    def with_product(part: Tree) -> Tree:
+        if "lora_b" not in part:
+            return part
+        return part | {
+            "weight": part["weight"]
+            + jnp.matmul(part["lora_a"], part["lora_b"], precision="highest")
+        }
+
+    for stack in {"encoder", "decoder"} & params.keys():
+        ready = for_use(cfg, params[stack]["layers"]).items()
+        layers = {kind: {k: with_product(v) for k, v in branch.items()} for kind, branch in ready}
+        params = params | {stack: params[stack] | {"layers": layers}}
+    return without_adapters(with_rows(params))
 
 
 def product(w: Tree, x: Array) -> Array:

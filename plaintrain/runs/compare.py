@@ -3,8 +3,12 @@
 python -m plaintrain.runs.compare runs/a runs/b --picture compare.png
 """
 
+import csv
+import io
 import json
 import re
+import statistics
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
@@ -16,28 +20,60 @@ from plaintrain.runs.reporter import plot
 from plaintrain.settings import UserError
 from plaintrain.system import console, storage
 
+_BEST = "best held-out loss"
 # What Markdown would obey. An underscore inside a word is plain.
 _MARKUP = re.compile(
     r"\\(?![^\W_])|[`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])|:(?=//|\w+:)|(?<=\bwww)\."
 )
 
 
-def _cell(value: Any) -> str:
-    text = " ".join(map(str, value)) if isinstance(value, list) else str(value)
-    text = " ".join(("" if value is None else text).split())
-    return console.printable(_MARKUP.sub(r"\\\g<0>", text))
+def _plain(value: Any) -> str:
+    return (
+        " ".join(map(str, value))
+        if isinstance(value, list)
+        else str("" if value is None else value)
+    )
 
 
-def _table(columns: dict[str, dict[str, Any]]) -> str:
+def _cell(text: str) -> str:
+    return console.printable(_MARKUP.sub(r"\\\g<0>", " ".join(text.split())))
+
+
+def _table(rows: list[dict[str, Any]]) -> str:
     """In Markdown, aligned for a terminal."""
-    rows = [["", *columns]]
-    rows += [
-        [name, *(run[name] for run in columns.values())] for name in next(iter(columns.values()))
-    ]
-    cells = [list(map(_cell, row)) for row in rows]
+    cells = [[_cell(_plain(value)) for value in row] for row in [rows[0], *map(dict.values, rows)]]
     widths = [max(3, *map(len, column)) for column in zip(*cells, strict=True)]
     cells.insert(1, ["-" * width for width in widths])
     return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in cells)
+
+
+def _as_csv(rows: list[dict[str, Any]]) -> str:
+    """A spreadsheet would take a text that opens with one of = + - @ for a formula."""
+    writer = csv.writer(file := io.StringIO(), lineterminator="\n")
+    writer.writerow(name.removeprefix("--") for name in rows[0])
+    for row in rows:
+        writer.writerow(
+            value
+            if isinstance(value, int | float)
+            else re.sub(r"^(?=[=+\-@\t\r])", "'", _plain(value))
+            for value in row.values()
+        )
+    return file.getvalue()
+
+
+def _over_seeds(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """One row for the runs that differ only in their seed, the best first."""
+    groups = defaultdict(list)
+    for row in rows:
+        if row[_BEST] is not None:
+            flags = {k: _plain(v) for k, v in row.items() if k.startswith("--") and k != "--seed"}
+            groups[tuple(flags.items())].append(row[_BEST])
+    return [
+        dict(flags)
+        | {"runs": len(losses), f"mean {_BEST}": f"{statistics.mean(losses):.4f}"}
+        | {"standard deviation": f"{statistics.stdev(losses):.4f}" if losses[1:] else None}
+        for flags, losses in sorted(groups.items(), key=lambda item: statistics.mean(item[1]))
+    ]
 
 
 def _results(rows: list[dict[str, Any]], after: int) -> dict[str, Any]:
@@ -46,38 +82,50 @@ def _results(rows: list[dict[str, Any]], after: int) -> dict[str, Any]:
     best = min(((row["eval_loss"], row["step"]) for row in own), default=None)
     return {
         "steps done": max((row["step"] for row in rows), default=0),
-        "best held-out loss": best and f"{best[0]:.4f}",
+        _BEST: best and best[0],
         "at step": best and best[1],
     }
 
 
 def compare(
-    runs: Annotated[tuple[str, ...], tyro.conf.Positional], picture: str = "compare.png"
+    runs: Annotated[tuple[str, ...], tyro.conf.Positional],
+    picture: str = "compare.png",
+    csv: str | None = None,
 ) -> None:
-    """Print a table of runs, and draw their curves.
+    """Print a table of runs and one of their means over seeds, and draw their curves.
 
     Args:
         runs: Their folders, local or gs://. They need not have finished.
-        picture: Where the PNG goes.
+        picture: Where the curves go: a .png, .pdf, .svg, .jpg or any other that matplotlib writes.
+        csv: Where the table of runs goes as CSV too.
     """
-    if not runs or Path(picture).suffix.lower() != ".png":
-        raise UserError("give the folders of some runs, and as --picture a name that ends in .png.")
+    if not runs:
+        raise UserError("give the folders of some runs.")
     settings, metrics = {}, {}
     for name in runs:
         cfg = folders.latest_settings(folder := storage.locate(name))
-        settings[name] = folders.settings(cfg, without=folders.PER_HOST)
+        own = folders.settings(cfg, without=folders.PER_HOST | {"repeated"})
+        record = folders.read_record(folder)
+        settings[name] = own | {"loss": record and record.fingerprints.get("loss")}
         path = folder / "metrics.jsonl"
         lines = path.read_bytes().splitlines() if path.exists() else []
         metrics[name] = [row for row in map(storage.as_row, lines) if row]
-    first = settings[runs[0]]
-    differing = [key for key in first if len({json.dumps(s[key]) for s in settings.values()}) > 1]
-    columns = {
-        name: {folders.flag(key): settings[name][key] for key in differing}
+    curves = plot(metrics, "", Path(picture).suffix.lower()[1:])
+    differing = [
+        k for k in settings[runs[0]] if len({json.dumps(s[k]) for s in settings.values()}) > 1
+    ]
+    rows = [
+        {"run": name}
+        | {folders.flag(key): settings[name][key] for key in differing}
         | _results(metrics[name], folders.own_steps_after(storage.locate(name)))
         for name in settings
-    }
-    console.say(_table(columns))
-    storage.write(storage.locate(picture), plot(metrics, ""))
+    ]
+    console.say(_table([row | {_BEST: row[_BEST] and f"{row[_BEST]:.4f}"} for row in rows]))
+    if "seed" in differing and (means := _over_seeds(rows)):
+        console.say(f"\n{_table(means)}")
+    if csv:
+        storage.write(storage.locate(csv), _as_csv(rows))
+    storage.write(storage.locate(picture), curves)
     console.say(f"\nTheir curves are in {picture}", aside=True)
 
 

@@ -28,18 +28,32 @@ from plaintrain.system.console import say
 FORMAT = 2
 
 _DAMAGE = UserError, ValueError, LookupError, TypeError, AttributeError, RecursionError
-_OUTPUTS = ("checkpoints", "metrics.jsonl", "predictions.jsonl", "model", "tokenizer", "adapter")
+_OUTPUTS: tuple[str, ...] = (
+    "checkpoints",
+    "metrics.jsonl",
+    "predictions.jsonl",
+    "model",
+    "tokenizer",
+    "adapter",
+)
+_OUTPUTS += ("init-checkpoint",)
 _PACKAGES = "plaintrain jax jaxlib libtpu optax orbax-checkpoint numpy tokenizers"
 _TOP_LEVEL = "attention checkpoint config convert data generate model optim prepare train utils"
 _RENEWAL_SECONDS = 10
+_OWN = {"loss": "it has another loss", "frozen": "its frozen model has other weights"}
 
 # --- The settings that define a run ---
+
+
+def _as_json(value: Any, **options: Any) -> str:
+    """A program's own loss becomes null."""
+    return json.dumps(value, default=lambda _: None, **options)
 
 
 def _flat(section: Any) -> dict[str, Any]:
     """As JSON would give them back."""
     flat: dict[str, Any] = {}
-    for name, value in json.loads(json.dumps(asdict(section))).items():
+    for name, value in json.loads(_as_json(asdict(section))).items():
         is_section = isinstance(value, dict)
         flat |= {f"{name}.{key}": value[key] for key in value} if is_section else {name: value}
     return flat
@@ -83,6 +97,8 @@ def find(cfg: Config) -> Path:
     changed = {name: value for name, value in settings(cfg).items() if value != defaults[name]}
     if cfg.is_idle:  # To evaluate --init, not what grew from it.
         changed["steps"] = 0
+    if own := cfg.model.objective:
+        changed["loss"] = own.name, own.frozen
 
     def named(values: dict[str, Any]) -> Path:
         digest = hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()
@@ -150,7 +166,7 @@ def read_record(out: Path) -> Record | None:
 def claim(out: Path, record: Record) -> None:
     """Give the folder its `record`, unless it has it."""
     if not (present := read_record(out)):
-        storage.write(out / "run.json", json.dumps(asdict(record), indent=2))
+        storage.write(out / "run.json", _as_json(asdict(record), indent=2))
     elif present.id != record.id:
         raise UserError(f"another run has started in {out} meanwhile; repeat the command.")
 
@@ -161,13 +177,18 @@ def note(out: Path, result: dict[str, Any]) -> None:
     storage.write(out / "run.json", json.dumps(values | {"result": result}, indent=2))
 
 
+def run_and_step(name: str) -> tuple[str, int | None]:
+    """Of RUN[@STEP]."""
+    found = re.fullmatch(r"(?s)(.*)@(\d{1,18})", name)
+    return (found[1], int(found[2])) if found else (name, None)
+
+
 def parent(branch: str) -> tuple[Path, Record, int | None]:
     """The folder and the record of the run in RUN[@STEP], and the step."""
-    name, at, step = branch.rpartition("@")
-    name, step = (name, step) if at and re.fullmatch(r"\d{1,18}", step) else (branch, "")
+    name, step = run_and_step(branch)
     if not (record := read_record(folder := storage.locate(name))):
         raise UserError(f"--branch {branch}: {folder} holds no run; give RUN or RUN@STEP.")
-    return folder, record, int(step) if step else None
+    return folder, record, step
 
 
 def refuse(out: Path, differences: list[str]) -> None:
@@ -182,7 +203,7 @@ def refuse(out: Path, differences: list[str]) -> None:
 def refuse_other_content(out: Path, record: Record | None, fingerprints: dict[str, str]) -> None:
     """Fail if any of these is not that of the run in `out`."""
     changed = [k for k, v in fingerprints.items() if record and record.fingerprints.get(k, v) != v]
-    refuse(out, [f"what {flag(name)} holds has changed" for name in changed])
+    refuse(out, [_OWN.get(name) or f"what {flag(name)} holds has changed" for name in changed])
 
 
 def protect_result(out: Path) -> None:
@@ -266,7 +287,7 @@ def add_start(out: Path, cfg: Config, command: Sequence[str] | None, **facts: in
     try:
         if diff:
             storage.write(out / "code" / f"{code}.diff", diff)
-        storage.write(out / "starts.jsonl", b"\n".join([*lines, json.dumps(start).encode(), b""]))
+        storage.write(out / "starts.jsonl", b"\n".join([*lines, _as_json(start).encode(), b""]))
     except OSError as error:
         say(f"Warning: this start is not recorded ({error}).")
 
@@ -277,6 +298,12 @@ def first_start(out: Path) -> dict[str, Any]:
         return dict(json.loads(next(iter(_lines(out)), b"{}")))
     except _DAMAGE as error:
         raise _damaged(out / "starts.jsonl", error) from error
+
+
+def kept_every(out: Path, cfg: Config) -> list[int]:
+    """Each --keep-every that the run has had, so that a resume without it deletes nothing."""
+    found = re.findall(rb'"keep_every": (\d+)', b"".join(_lines(out)))
+    return sorted({cfg.keep_every, *map(int, found)} - {0})
 
 
 def own_steps_after(out: Path) -> int:

@@ -9,9 +9,11 @@ import convert
 from config import PRESETS
 from plaintrain.hf import families
 from plaintrain.inputs.tokenizer import has_tokenizer
-from plaintrain.runs import folders
+from plaintrain.nn import lora
+from plaintrain.runs import folders, models
 from plaintrain.runs.folders import Record
 from plaintrain.settings import Config, ModelConfig, UserError
+from plaintrain.system import storage
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,23 +29,24 @@ class Origin:
     fingerprints: dict[str, str]  # "init" is a hash of those weights.
     record: Record | None = None  # of the run in `folder`, unless that is a model's
     step: int = 0  # the checkpoint there that a new branch starts from
-    weights: Path | None = None  # the model's folder, if the run takes weights from one
-    adapted: bool = True  # whether an adapter in that folder counts
+    weights: models.Named | None = None  # if the run takes them from a model
 
 
-def of_init(cfg: Config, *, weights: bool = True) -> Origin:
-    """The model of --init."""
-    folder = convert.find_model(str(cfg.init), weights=weights)
-    words = convert.tokenizer_folder(folder)
+def of_init(cfg: Config, record: Record | None = None, *, weights: bool = True) -> Origin:
+    """The model of --init, as the run that has this `record` took it."""
+    found = models.as_taken(cfg, models.find(str(cfg.init), weights=weights), record)
+    words, name = found.tokenizer(), folders.run_and_step(str(cfg.init))[0]
     return Origin(
         flag="--init",
-        folder=folder,
-        model=convert.load_config(folder, cfg.model),
-        tokenizer=str(words.resolve()) if has_tokenizer(words) else None,
-        generation=convert.load_generation(folder),
-        init=cfg.init,
-        weights=folder,
-        fingerprints={"init": convert.weights_digest(cfg, folder)} if weights else {},
+        folder=found.folder,
+        model=found.config(cfg.model),
+        tokenizer=str(words if storage.in_bucket(words) else words.resolve())
+        if has_tokenizer(words)
+        else None,
+        generation=found.generation(),
+        init=f"{name}@{found.step}" if isinstance(found, models.Saved) else cfg.init,
+        weights=found,
+        fingerprints={"init": found.digest(cfg)} if weights else {},
     )
 
 
@@ -84,35 +87,32 @@ def of_parent(cfg: Config) -> Origin:
     return replace(_of_run(cfg, "--branch", folder, record), step=step or saved[-1])
 
 
-def _as_taken(cfg: Config, origin: Origin, record: Record | None) -> Origin:
-    """A run in format 1 took a model without the adapter beside it."""
-    if not (record and record.fingerprints.get("init") not in (None, origin.fingerprints["init"])):
-        return origin
-    plain = {"init": convert.weights_digest(cfg, origin.folder, adapted=False)}
-    is_beside = record.format == 1 or record.config.branch
-    return replace(origin, fingerprints=plain, adapted=False) if is_beside else origin
-
-
 def _with_base(cfg: Config, origin: Origin) -> Origin:
     """Adapters' checkpoints lack the frozen weights, so a branch needs its parent's --init."""
     if not (cfg.model.lora_rank and origin.init):
         return origin
+    if kept := models.kept_base(origin.folder):
+        return replace(origin, weights=kept)
     mend = f"Give the model that {origin.folder} adapts as --init."
     try:
-        base = _as_taken(cfg, of_init(replace(cfg, init=origin.init)), origin.record)
+        base = of_init(replace(cfg, init=origin.init), origin.record)
     except UserError as error:
         raise UserError(f"{error} {mend}") from error
     if base.fingerprints != origin.fingerprints:
         raise UserError(f"{origin.init} no longer has the weights that it had, or others. {mend}")
-    return replace(origin, weights=base.folder, adapted=base.adapted)
+    return replace(origin, weights=base.weights)
 
 
 def find(cfg: Config, out: Path, begun: Record | None, notes: list[str]) -> Origin | None:
     """A run that has `begun` needs no run that it branched from, and --init only for LoRA."""
     if cfg.branch is not None:
         return _with_base(cfg, _of_run(cfg, "--branch", out, begun) if begun else of_parent(cfg))
+    if begun and cfg.init and folders.run_and_step(begun.config.init or "")[0] == cfg.init:
+        cfg = replace(cfg, init=begun.config.init)  # That run may have gone on since.
+    if begun and cfg.init == begun.config.init and models.kept_base(out):
+        return _with_base(cfg, _of_run(cfg, "--init", out, begun))
     try:
-        return None if cfg.init is None else _as_taken(cfg, of_init(cfg), begun)
+        return None if cfg.init is None else of_init(cfg, begun)
     except UserError:
         if not begun or cfg.model.lora_rank or cfg.init != begun.config.init:
             raise
@@ -141,6 +141,27 @@ def _with_vision(cfg: Config, text: ModelConfig, notes: list[str]) -> ModelConfi
                 f"--model.rope-base {text.rope_base:g} keeps it."
             )
     return replace(text, **changes)
+
+
+def with_teacher(cfg: Config, origin: Origin | None) -> tuple[Config, Origin | None]:
+    """The frozen model of a program's loss. Without an `origin`, it brings the tokenizer."""
+    own, start = cfg.model.objective, cfg.init or (origin and origin.init)
+    if not (name := own and (start if own.frozen is True else own.frozen)):
+        return cfg, None
+    if name == start and origin and origin.weights:
+        return cfg, origin
+    teacher = of_init(replace(cfg, init=name, model=lora.base(cfg.model)))
+    if (
+        not origin
+        and teacher.tokenizer
+        and (
+            cfg.tokenizer.startswith("bpe")
+            or cfg.tokenizer == PRESETS.get(cfg.preset, Config()).tokenizer
+        )
+    ):
+        model = replace(cfg.model, vocab_size=teacher.model.vocab_size)
+        cfg = replace(cfg, tokenizer=teacher.tokenizer, model=model)
+    return cfg, teacher
 
 
 def applied(cfg: Config, origin: Origin, notes: list[str]) -> Config:

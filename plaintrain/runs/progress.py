@@ -8,8 +8,10 @@ import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
-from typing import Any, Self
+from pathlib import Path
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
@@ -19,13 +21,25 @@ from jax.sharding import Mesh, NamedSharding
 from checkpoint import Checkpoints
 from model import Batch
 from plaintrain.inputs import mixtures
+from plaintrain.inputs.tokenizer import Tokenizer
 from plaintrain.nn import vision
 from plaintrain.runs import folders, reporter, scores, states
 from plaintrain.runs.reporter import Diverged, Reporter
 from plaintrain.runs.setup import Run
 from plaintrain.runs.states import Counters
+from plaintrain.settings import Config
+from plaintrain.system import hosts
 from plaintrain.system.console import say
 from plaintrain.trees import Params
+
+
+class Outcome(NamedTuple):
+    """What a run ends with beside its state."""
+
+    out: Path
+    cfg: Config  # with all sizes settled
+    tokenizer: Tokenizer
+    metrics: dict[str, Any]  # the latest of each that metrics.jsonl has
 
 
 class Interrupts:
@@ -136,6 +150,12 @@ class Progress:
         if kind is None and self._interrupts.agreed:
             say(f"Stopped at step {self.step:,}. The same command goes on from there.")
 
+    @property
+    def outcome(self) -> Outcome:
+        run, latest = self._run, hosts.exchange(self._report.latest())[0]
+        cfg = replace(run.cfg, model=replace(run.cfg.model, objective=None), out=str(run.out))
+        return Outcome(run.out, cfg, run.text.tokenizer, latest)
+
     # --- What is due ---
 
     def is_interrupted(self) -> bool:
@@ -189,7 +209,8 @@ class Progress:
         self.step += 1
         self._unread.append((self.step, metrics))
         self._evaluates = self._is_due(self._run.cfg.eval_every)
-        self._saves = self._is_due(self._run.cfg.save_every) | self.is_interrupted()
+        is_due = any(map(self._is_due, (self._run.cfg.save_every, self._run.cfg.keep_every)))
+        self._saves = is_due | self.is_interrupted()
         while len(self._unread) > (0 if self._evaluates or self._saves else 1):
             self._read(*self._unread.popleft())
         self._checkpoints.check()
@@ -205,7 +226,10 @@ class Progress:
         counters.tokens += (tokens := round(metrics["tokens"]))
         counters.epoch_tokens += tokens
         counters.epoch_loss_sum += metrics["loss"] * tokens
-        self._report.update(step, metrics, counters.tokens)
+        counters.peak = max(counters.peak or [], [metrics["loss"], step])
+        peak = dict(zip(["max_loss", "max_loss_step"], counters.peak, strict=True))
+        if self._report.update(step, metrics | peak, counters.tokens):
+            counters.peak = None
         if self._ends_epoch(step):
             self._report.epoch(step, counters.epoch_loss_sum / max(counters.epoch_tokens, 1))
             counters.epoch_loss_sum, counters.epoch_tokens = 0.0, 0
@@ -224,13 +248,18 @@ class Progress:
             metrics |= scores.perplexities(cfg, run.text, metrics)
         self._report.evaluation(step, metrics, accuracies)
         if metrics:
-            self._counters.count_evaluation(step, metrics["loss"])
+            self._counters.count_evaluation(
+                step, metrics["objective" if cfg.model.objective else "loss"]
+            )
         if metrics and cfg.predictions and (step or cfg.init):  # Random weights show nothing.
             self._report.predictions(step, scorer.predict(run.text, run.eval_rows, run.generation))
 
-    def save(self, state: Any) -> None:
+    def save(self, state: Any, final_weights: Params) -> None:
         """In the background. By now its metrics are checked, and they are stored first."""
         self._report.flush()
         cfg, counters = self._run.cfg, self._counters
-        state = states.stored(cfg, state)
-        self._checkpoints.save(self.step, state, counters.to_json(), keep=counters.kept_step(cfg))
+        field = next((name for name, part in vars(state).items() if part is final_weights), "")
+        facts = counters.to_json() | {"final_weights": field}
+        self._checkpoints.save(
+            self.step, states.stored(cfg, state), facts, keep=counters.kept_step(cfg)
+        )

@@ -2,17 +2,21 @@
 
 import io
 import math
+import statistics
 import sys
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
 from contextlib import ExitStack, nullcontext, suppress
+from dataclasses import replace
 from functools import partial
-from itertools import islice
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any, Self
 
 import jax
+import numpy as np
 from jax.sharding import Mesh
 from PIL import Image
 from tqdm import tqdm
@@ -27,35 +31,60 @@ from plaintrain.perf import memory
 from plaintrain.runs.setup import Run
 from plaintrain.settings import Config, UserError
 from plaintrain.system import console, hosts, storage
-from plaintrain.system.console import printable, say
+from plaintrain.system.console import printable, say, singular
 
 _SHOWN_CHARACTERS = 160
+_SPIKE = 1.2  # times the losses around it, at least
 
 
 class Diverged(UserError):
     """All hosts raise it at the same step."""
 
 
-def plot(runs: dict[str, list[dict[str, Any]]], title: str) -> bytes:
-    """A PNG of the training and held-out losses among each named run's rows of metrics.jsonl."""
+def plot(runs: dict[str, list[dict[str, Any]]], title: str, kind: str = "png") -> bytes:
+    """A picture of the training and held-out losses in each named run's rows of metrics.jsonl."""
+    from matplotlib import colormaps
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(7, 4), dpi=110)
-    axes, labels = figure.add_axes((0.09, 0.12, 0.88, 0.8)), []
-    for number, (run, rows) in enumerate(runs.items()):
-        for name, label, style, alpha in (
-            ("loss", "training", "-", 0.4),
-            ("eval_loss", "held out", "o-", 1),
-        ):
-            points = ([row[key] for row in rows if name in row] for key in ("step", name))
-            axes.plot(*points, style, color=f"C{number}", alpha=alpha, linewidth=1, markersize=3)
-            labels.append(printable(f"{run}, {label}" if run else label))
-    axes.set(xlabel="step", ylabel="loss, in nats a token")
+    figure = Figure(figsize=(7, max(4, len(runs) / 5)), dpi=110)
+    if kind not in (
+        kinds := figure.canvas.get_supported_filetypes().keys() - {"pgf", "raw", "rgba"}
+    ):
+        raise UserError(f"a picture's name must end in one of {', '.join(sorted(kinds))}.")
+    axes, lines = figure.add_subplot(), []
+    for number, rows in enumerate(runs.values()):
+        colour: Any = f"C{number}" if len(runs) <= 10 else colormaps["turbo"](number / len(runs))
+        trained = [row for row in rows if "loss" in row]
+        points = [(row["step"], row["loss"]) for row in trained]
+        points += [
+            (row["max_loss_step"], row["max_loss"])
+            for before, row in pairwise(trained)
+            if row.get("max_loss", 0) > _SPIKE * max(before["loss"], row["loss"])
+        ]
+        held_out = [(row["step"], row["eval_loss"]) for row in rows if "eval_loss" in row]
+        axes.plot(
+            *np.reshape(sorted(points), (-1, 2)).T,
+            color=colour,
+            alpha=0.4 / len(runs) ** 0.4,
+            linewidth=1,
+        )
+        lines += axes.plot(
+            *np.reshape(held_out, (-1, 2)).T,
+            "os^"[number % 3] + "-",
+            color=colour,
+            linewidth=1,
+            markersize=3,
+        )
+    axes.set(xlabel="step", ylabel="loss in nats: training (faint) and held out")
     axes.set_title(title, parse_math=False)
     axes.grid(alpha=0.3)
-    for text in axes.legend(axes.lines, labels, loc="upper right", fontsize="small").get_texts():
-        text.set_parse_math(False)
-    figure.savefig(picture := io.BytesIO(), format="png")
+    if any(runs):
+        legend = axes.legend(
+            lines, map(printable, runs), loc="upper left", bbox_to_anchor=(1, 1), fontsize="small"
+        )
+        for text in legend.get_texts():
+            text.set_parse_math(False)
+    figure.savefig(picture := io.BytesIO(), format=kind, bbox_inches="tight")
     return picture.getvalue()
 
 
@@ -143,6 +172,8 @@ class Reporter:
         self._run, self._start, self._open = run, start, ExitStack()
         self._most_tokens_per_s = _most_tokens_per_s(run)
         self._bar: tqdm | None = None
+        self._rows: list[dict[str, Any]] = []
+        self._recent: deque[float] = deque(maxlen=20)
         self._journals: dict[str, storage.Journal] = {}
         self._since_row = {"steps": 0, "tokens": 0, "seconds": 0.0, "waited": 0.0}
         self._waited, self._of_start = 0.0, {"steps": 0, "seconds": 0.0, "waited": 0.0}
@@ -181,6 +212,10 @@ class Reporter:
             self._tracker.log(row)
             self._rows.append(row)
 
+    def latest(self) -> dict[str, Any]:
+        """The last value of each metric, on the first host."""
+        return {name: value for row in self._rows for name, value in row.items()}
+
     def flush(self) -> None:
         """Call before a save, so that a step which has a checkpoint has all its metrics stored."""
         for journal in self._journals.values():
@@ -202,19 +237,29 @@ class Reporter:
             self._waited += time.perf_counter() - began
         return batch.result()
 
-    def update(self, step: int, metrics: dict[str, Any], tokens_so_far: int) -> None:
-        """File the metrics of update `step`."""
+    def update(self, step: int, metrics: dict[str, Any], tokens_so_far: int) -> bool:
+        """Take the metrics of update `step`, and say whether they are filed."""
         row = {"step": step} | metrics
         if row.pop("overflowed", False):
             scale = row["loss_scale"]
             say(f"step {step:,}: skipped, fp16 overflowed at a loss scale of {scale:g}")
         speed = self._speed(round(row.pop("tokens")))
         every = self._run.cfg.log_every
-        if step in (1, self._run.steps) or (every and step % every == 0):
+        if is_due := step in (1, self._run.steps) or (every > 0 and step % every == 0):
             self._log(row | {"tokens": tokens_so_far} | speed)
             self._since_row = dict.fromkeys(self._since_row, 0)
         mfu = f", MFU {speed['mfu']:.0%}" if "mfu" in speed else ""
         self._show(step, f"loss {row['loss']:.3f}, {speed['tokens_per_s']:,.0f} tokens/s{mfu}")
+        self._mind_a_spike(step, row["loss"])
+        return is_due
+
+    def _mind_a_spike(self, step: int, loss: float) -> None:
+        if len(self._recent) >= 10:
+            usual = statistics.median(self._recent)
+            spread = statistics.median(abs(each - usual) for each in self._recent)
+            if loss > max(_SPIKE * usual, usual + max(6 * spread, 0.1)):
+                say(f"step {step:,}: loss {loss:.3f} after {usual:.3f}; see --show-batch {step}")
+        self._recent.append(loss)
 
     def _speed(self, tokens: int) -> dict[str, float]:
         """The mean speed since the last training row."""
@@ -276,6 +321,9 @@ class Reporter:
             losses |= {"perplexity": "perplexity", "bits per byte": "bits_per_byte"}
             said = [f"{name} {metrics[key]:.4f}" for name, key in losses.items() if key in metrics]
             said.append(f"accuracy {metrics['accuracy']:.1%}")
+            if self._run.cfg.model.objective:
+                others = metrics.keys() - {*losses.values(), "accuracy", "tokens"}
+                said += [f"{key} {np.mean(metrics[key]):.4f}" for key in sorted(others)]
         said += [f"{name} {value:.1%}" for name, value in (accuracies or {}).items()]
         if said:
             say(f"step {step:,}: {', '.join(said)}")
@@ -315,15 +363,19 @@ class Reporter:
 
 
 def _table(lines: dict[str, str]) -> str:
-    return "\n".join(f"{name:<10}{line}" for name, line in lines.items())
+    return "\n".join(
+        f"{name:<10}{line if name == 'output' else singular(line)}" for name, line in lines.items()
+    )
 
 
 def _describe_model(cfg: Config) -> str:
-    model = cfg.model
+    model = replace(cfg.model, objective=None)
     layers = f"{model.encoder_layers}+{model.decoder_layers}".removeprefix("0+")
     parts = [
         f"{trees.size(param_table(model)):,} parameters",
         f"{layers} layers of width {model.width}",
+        f"{model.heads} heads of {model.head_size}",
+        f"MLP width {model.mlp_width}",
     ]
     if model.experts:
         parts.append(f"{model.experts_per_token} of {model.experts} experts")
@@ -415,9 +467,11 @@ def summary(run: Run, start: int) -> str:
         lines["held out"] += below + below.join(
             mixtures.describe_each(run.text.held_out, run.eval_rows)
         )
-    notes = list(run.notes)
+    notes = list(map(singular, run.notes))
     if run.local != run.out:
         notes.append(f"wandb, jax-smi and --profile keep their files in {run.local}.")
+    if own := cfg.model.objective:
+        notes.append(f"It minimises {own.name}, which also chooses the best step.")
     if not cfg.data:
         notes.append(f"No --data was given, so this trains on {kind.SAMPLE}.")
     if start:

@@ -30,8 +30,9 @@ from model import Batch
 from plaintrain.hf import adapters, families
 from plaintrain.inputs import cache, codebook, dataset, questions, sources
 from plaintrain.inputs.dataset import Prepared
-from plaintrain.inputs.tokenizer import has_tokenizer, save_tokenizer
-from plaintrain.nn import parallel
+from plaintrain.inputs.tokenizer import Tokenizer, has_tokenizer, load_tokenizer, save_tokenizer
+from plaintrain.nn import lora, parallel
+from plaintrain.nn.objectives import Objective
 from plaintrain.perf import memory
 from plaintrain.runs import earlier, folders, origins, splits
 from plaintrain.runs.folders import Record
@@ -39,6 +40,7 @@ from plaintrain.runs.origins import Origin
 from plaintrain.settings import Config, UserError
 from plaintrain.system import hosts, storage, workers
 
+_NEAR = 0.05  # of a usual row's length. SmolLM2's <|im_end|> is at 0.015, and once tuned at 0.15.
 _MOST_WORKERS = 32  # Each has a copy of JAX and of the epoch's order in its memory.
 
 
@@ -60,6 +62,7 @@ class Run:
     generation: dict[str, Any]  # the result's generation_config.json
     codebook: Any  # what the vision codes look like, if that is known
     origin: Origin | None
+    teacher: Origin | None  # the model that is frozen beside a program's loss, if it is loaded
     benchmarks: dict[str, list[questions.Question]]
     only_evaluates: bool  # the model of --init, so there is nothing to export
 
@@ -70,7 +73,11 @@ class Run:
     @property
     def fingerprints(self) -> dict[str, str]:
         """For each setting that names content, a hash of that content."""
-        return self.text.fingerprints | (self.origin.fingerprints if self.origin else {})
+        own = self.cfg.model.objective
+        found = self.text.fingerprints | ({"loss": own.name} if own else {})
+        if self.teacher and self.teacher is not self.origin:
+            found["frozen"] = self.teacher.fingerprints["init"]
+        return found | (self.origin.fingerprints if self.origin else {})
 
     @property
     def local(self) -> Path:
@@ -147,6 +154,8 @@ def _place(cfg: Config, notes: list[str]) -> Place:
     origin = origins.find(cfg, out, record if done else None, notes)
     if cfg.model.lora_rank and not (origin or record):
         raise UserError("--lora.rank adapts a trained model, and there is none; give it as --init.")
+    if origin and origin.weights and origin.init != cfg.init and not (cfg.branch or done):
+        notes.append(f"{cfg.init} has no model yet, so --init is {origin.init}.")
     if cfg.preset.startswith("florence2") and not origin:
         notes.append(f"{cfg.preset} is for fine-tuning, and without --init has random weights.")
     return Place(out, record, done, origin)
@@ -161,6 +170,10 @@ def _batch_size(cfg: Config, mesh: Mesh, notes: list[str]) -> int:
     rows = cfg.batch_size or cfg.rows_per_accelerator * groups
     if cfg.batch_size is None and mesh.devices.flat[0].platform == "cpu":
         rows = cfg.rows_on_cpu + -cfg.rows_on_cpu % groups
+    if (
+        rows != (cfg.batch_size or cfg.rows_per_accelerator * groups)
+        and rows != cfg.rows_per_accelerator
+    ):
         notes.append(
             f"On a CPU, a batch is {rows} rows; a TPU chip or a GPU would take "
             f"{cfg.rows_per_accelerator}. --batch-size changes that."
@@ -177,7 +190,7 @@ def _batch_size(cfg: Config, mesh: Mesh, notes: list[str]) -> int:
     return rows
 
 
-def _check_model(cfg: Config, mesh: Mesh) -> None:
+def _check_model(cfg: Config, mesh: Mesh, in_files: bool = True) -> None:
     if utils.ring_size(mesh) > 1 and cfg.model.encoder_layers:
         raise UserError(
             "--mesh.seq splits the rows of a decoder, and this is an encoder-decoder; leave it out."
@@ -187,7 +200,9 @@ def _check_model(cfg: Config, mesh: Mesh) -> None:
         raise UserError("--model.freeze-image-encoder needs a model that has one.")
     if cfg.pack and cfg.model.image_size:
         raise UserError("a row has only one picture, so this model takes no --pack; leave it out.")
-    if cfg.seq_len > cfg.model.max_positions:
+    if cfg.model.objective and cfg.model.vision_codes:
+        raise UserError("a program's own loss is for a model without vision codes.")
+    if cfg.seq_len > cfg.model.max_positions and in_files:  # A program's rows are checked singly.
         fixed = cfg.init and cfg.model.positions == "learned"
         raise UserError(
             f"--seq-len {cfg.seq_len} is past the model's {cfg.model.max_positions} positions; "
@@ -230,7 +245,8 @@ def _as_recorded(cfg: Config, out: Path, record: Record) -> Config:
     # Weights that are known by their content may move.
     init = cfg.init if cfg.init and "init" in record.fingerprints else record.config.init
     folders.refuse(out, folders.differences(sized, replace(record.config, init=init)))
-    folders.protect_result(out)
+    if cfg.show_batch is None:
+        folders.protect_result(out)
     return sized
 
 
@@ -239,12 +255,13 @@ def _before_data(asked: Config, mesh: Mesh, place: Place, notes: list[str], in_f
     (out, record, _, origin), platform = place, mesh.devices.flat[0].platform
     before = record or (origin and origin.record)
     fed = sources.with_default(asked, platform, before.config if before else None)
-    if record and record.format == 1 and fed.repeated:
-        flags = ", ".join(map(folders.flag, fed.repeated))
-        notes.append(f"This run took {flags} from --init, and keeps that. Another --out would not.")
+    if record and record.format == 1:  # There, a flag that repeated the preset had no effect.
+        ours, theirs = folders.settings(fed), folders.settings(record.config)
+        for name in (name for name in fed.repeated if ours[name] != theirs[name]):
+            notes.append(f"This run keeps {folders.flag(name)} {theirs[name]}, as it began.")
         fed = replace(fed, repeated=())
     inherited = origins.applied(fed, origin, notes) if origin else fed
-    _check_model(inherited, mesh)
+    _check_model(inherited, mesh, in_files)
     coded, book = with_codebook(inherited, origin, in_files)
     known = _as_recorded(coded, out, record) if record else coded
     folders.refuse_other_content(out, record, origin.fingerprints if origin else {})
@@ -284,15 +301,46 @@ def _controls_said(text: Prepared, rows: Rows) -> list[int]:
 
 def _with_lora_tokens(cfg: Config, origin: Origin, said: list[int], turn_end: int | None) -> Config:
     """A frozen head cannot learn to say a token that it never has, such as the end of a turn."""
-    adapter = origin.weights and adapters.read(origin.weights)
+    adapter = adapters.read(origin.folder)
     if not (origin.weights and said) or (adapter and adapter.others):  # That has trained its own.
         return cfg
-    ids = convert.untrained(origin.weights, cfg.model, said)
+    squares_V = np.einsum("vd,vd->v", head_VD := origin.weights.head(lora.base(cfg.model)), head_VD)
+    distances_VN = squares_V[:, None] + squares_V[said] - 2 * head_VD @ head_VD[said].T
+    alike_N = (distances_VN < _NEAR**2 * np.median(squares_V)).sum(0)
+    ids = [id for id, count in zip(said, alike_N, strict=True) if count > 1]
     if turn_end in said and turn_end not in np.ravel(
         origin.generation.get("eos_token_id", turn_end)
     ):
         ids = sorted({*ids, turn_end or 0})
     return replace(cfg, model=replace(cfg.model, lora_tokens=tuple(ids)))
+
+
+def _with_second(cfg: Config, mesh: Mesh, teacher: Origin | None, text: Prepared) -> Config:
+    """With the architecture of the frozen model, unless that is LoRA's own base."""
+    own = cfg.model.objective
+    if not (own and own.frozen) or (cfg.model.lora_rank and own.frozen in (True, cfg.init)):
+        return cfg
+    second = lora.base(cfg.model if own.frozen is True or not teacher else teacher.model)
+    if teacher and own.frozen is not True:
+        parallel.check(second, utils.tensor_size(mesh))
+        kinds = [
+            (bool(m.encoder_layers), m.image_size, m.vision_codes) for m in (second, cfg.model)
+        ]
+        words = teacher.tokenizer and load_tokenizer(
+            teacher.tokenizer, for_decoder=text.tokenizer.for_decoder
+        )
+        if kinds[0] != kinds[1] or (
+            words and words.backend.get_vocab() != text.tokenizer.backend.get_vocab()
+        ):
+            raise UserError(
+                f"{own.frozen} is of another kind, or has another tokenizer, than the run."
+            )
+        if second.vocab_size < _vocab_size(cfg, text) or (
+            text.kind and second.max_positions < cfg.seq_len
+        ):
+            raise UserError(f"{own.frozen} has too few ids or positions for these rows.")
+    objective = Objective(own.loss, own.frozen, second)
+    return replace(cfg, model=replace(cfg.model, objective=objective))
 
 
 # --- The length ---
@@ -346,13 +394,14 @@ def _with_length(run: Run, place: Place) -> Run:
 # --- The run ---
 
 
-def _settle(asked: Config, mesh: Mesh, own: tuple[Any, Any], to_train: bool) -> Run:
+def _settle(asked: Config, mesh: Mesh, own: tuple[Any, Any, Any], to_train: bool) -> Run:
     """The run that is `asked` for, with nothing written yet. The quick checks come first."""
     if to_train:
         folders.refuse_an_unfit_path(folders.find(asked))
     notes = list[str]()
     out, record, done, origin = place = _place(asked, notes)
-    shaped, book = _before_data(asked, mesh, place, notes, in_files=not own[0])
+    taught, teacher = origins.with_teacher(asked, origin)
+    shaped, book = _before_data(taught, mesh, place, notes, in_files=not own[0])
     if to_train:  # Before hours of tokenising. Only the data will say how long rows are.
         memory.refuse_the_hopeless(shaped, mesh, shaped.batch_size, length=4)
     benchmarks = questions.find_benchmarks(shaped)
@@ -363,6 +412,7 @@ def _settle(asked: Config, mesh: Mesh, own: tuple[Any, Any], to_train: bool) -> 
         text, split = splits.open_data(shaped, out, record, origin, has_begun=done > 0)
     folders.refuse_other_content(out, record, text.fingerprints)
     cfg = _sized(shaped, None, _vocab_size(shaped, text))
+    cfg = _with_second(cfg, mesh, teacher, text)
     if to_train and not text.paired:
         memory.refuse_the_hopeless(cfg, mesh, shaped.batch_size, cfg.seq_len)
     if to_train and convert.exported_type(cfg.model) == "plaintrain":
@@ -402,11 +452,15 @@ def _settle(asked: Config, mesh: Mesh, own: tuple[Any, Any], to_train: bool) -> 
         generation=generation,
         codebook=book,
         origin=origin,
+        teacher=teacher,
         benchmarks={
             k: questions.read_questions(cfg, v, text.tokenizer) for k, v in benchmarks.items()
         },
         only_evaluates=cfg.only_evaluates(done > 0),
     )
+    if record and cfg.show_batch is None:  # The plain loss has no fingerprint.
+        theirs = replace(record, fingerprints={"loss": ""} | record.fingerprints)
+        folders.refuse_other_content(out, theirs, {"loss": ""} | run.fingerprints)
     return _with_length(run, place)
 
 
@@ -462,6 +516,7 @@ def open_run(
     holding: ExitStack | None = None,
     rows: Rows | None = None,
     eval_rows: Rows | None = None,
+    tokenizer: Tokenizer | None = None,
 ) -> Run:
     """Join the hosts, and start the run that `cfg` describes or find it again.
 
@@ -480,7 +535,9 @@ def open_run(
     mesh = mesh or utils.make_mesh(**vars(cfg.mesh))
     with hosts.failing_together(slow=True):
         asked = dataset.named_after(cfg, rows, eval_rows) if rows or eval_rows else cfg
-        own = _settle(asked, mesh, (rows, eval_rows), to_train=holding is not None)
+        own = _settle(asked, mesh, (rows, eval_rows, tokenizer), to_train=holding is not None)
+    if cfg.show_batch is not None:
+        return own
     if jax.process_count() > 1:
         _check_hosts_agree(own)
     run = replace(own, id=hosts.exchange(own.id)[0])

@@ -4,7 +4,6 @@ split.json says what is held out, and trained.keys what a branch must never hold
 """
 
 import json
-import re
 import shutil
 from collections.abc import Iterator
 from dataclasses import replace
@@ -160,7 +159,7 @@ def _of_branch(
 
 def _run_of(model: str) -> Path:
     """The folder that its run has, if it is of one."""
-    folder = storage.locate(re.sub(r"@\d+$", "", model))
+    folder = storage.locate(folders.run_and_step(model)[0])
     return folder.parent if folder.name in ("model", "adapter") else folder
 
 
@@ -176,9 +175,9 @@ def _date(cfg: Config, out: Path, record: Record | None) -> str:
     return begun or date.today().isoformat()
 
 
-def _of_init(cfg: Config, whole: Split) -> tuple[Split, Path] | None:
+def _of_init(cfg: Config, model: str, whole: Split) -> tuple[Split, Path] | None:
     """A run's model has seen that run's data too, so what it has not is held out, if any is."""
-    folder = _run_of(str(cfg.init))
+    folder = _run_of(model)
     if not ((folder / _SPLIT).exists() and (record := folders.read_record(folder))):
         return None
     past = Past(
@@ -233,7 +232,8 @@ def open_data(
         split, inherited, is_mended = _of_branch(cfg, files, words, whole, origin)
     else:
         whole = dataset.tokenise(cfg, files, words)
-        found = _of_init(cfg, whole) if cfg.init else None
+        model = cfg.init or (cfg.model.objective and cfg.model.objective.frozen)  # or a teacher
+        found = _of_init(cfg, model, whole) if isinstance(model, str) else None
         split, inherited = found or (dataset.draw(cfg, whole, pasts), None)
     text = replace(dataset.prepared(cfg, then, words, split), fingerprints=fingerprints)
     return text, Facts(cache.digest(_described(split)), is_mended, inherited)

@@ -18,12 +18,13 @@ from checkpoint import Checkpoints
 from plaintrain import trees
 from plaintrain.hf import adapters
 from plaintrain.inputs.tokenizer import save_tokenizer
+from plaintrain.nn import lora
 from plaintrain.perf import memory
-from plaintrain.runs import folders
+from plaintrain.runs import folders, models
 from plaintrain.runs.setup import Run
-from plaintrain.settings import Config, UserError
+from plaintrain.settings import Config, ModelConfig, UserError
 from plaintrain.system import hosts, storage
-from plaintrain.system.console import say
+from plaintrain.system.console import say, singular
 
 
 @dataclass(kw_only=True)
@@ -39,6 +40,7 @@ class Counters:
     best_step: int | None = None
     evaluations_since_best: int | None = None
     evaluation_due: bool | None = None
+    peak: list[Any] | None = None  # the highest loss since the last logged row, and its step
     split: str | None = None  # a hash of the one that the losses are of
 
     @classmethod
@@ -76,9 +78,9 @@ class Counters:
 
 
 def stored(cfg: Config, state: Any) -> Any:
-    """What a checkpoint holds of `state`: all but the weights that LoRA freezes."""
+    """What a checkpoint holds of `state`: no second model, and no weights that LoRA freezes."""
     if not cfg.model.lora_rank:
-        return state
+        return replace(state, params={k: v for k, v in state.params.items() if k != "frozen"})
     return replace(state, params=trees.trainable(model.param_table(cfg.model), state.params))
 
 
@@ -86,15 +88,33 @@ def stored(cfg: Config, state: Any) -> Any:
 
 
 def _fresh(run: Run, init_state: Callable) -> Any:
-    """With the weights of --init, if there is one. A text model lacks the run's vision tables."""
-    net, params = run.cfg.model, None
-    if run.origin and (folder := run.origin.weights):
+    """With the weights of --init, and of a second model. A text model lacks the vision tables."""
+
+    def loaded(weights: models.Named, net: ModelConfig) -> Any:
         places = utils.shardings(model.param_table(net), net, run.mesh)
-        codes = convert.load_config(folder, net).vision_codes and net.vision_codes
-        own = replace(net, vision_codes=codes)
-        params = convert.load_params(folder, own, places, adapted=run.origin.adapted)
+        codes = weights.config(net).vision_codes and net.vision_codes
+        return weights.params(replace(net, vision_codes=codes), places)
+
+    net, params, weights = run.cfg.model, {}, run.origin and run.origin.weights
+    if weights:
+        params = loaded(weights, net)
+    if weights and net.lora_rank and _needs_a_copy(run, weights):
+        folder = run.out / models.BASE
+        convert.export(
+            folder, params, lora.base(net), run.text.tokenizer, run.generation, run.codebook
+        )
+    if run.teacher and run.teacher.weights and net.objective.second:
+        params["frozen"] = loaded(run.teacher.weights, net.objective.second)
     memory.wait_for(state := init_state(run.cfg, run.mesh, params))
     return state
+
+
+def _needs_a_copy(run: Run, base: models.Named) -> bool:
+    """A checkpoint may be deleted, and peft cannot load it. A branch copies its parent's copy."""
+    is_passing = isinstance(base, models.Saved) or (
+        run.cfg.branch and base.folder.name == models.BASE
+    )
+    return bool(is_passing) and hosts.exchange(not models.kept_base(run.out))[0]
 
 
 def _copy_from_parent(run: Run, into: Checkpoints, like: Any) -> None:
@@ -150,7 +170,7 @@ def _start(
             "for. Ask for more to extend it, or give another --out for a new run."
         )
     state, counters = checkpoints.restore_latest(like, run.mesh)
-    if cfg.model.lora_rank:
+    if cfg.model.lora_rank or (cfg.model.objective and cfg.model.objective.second):
         state = replace(state, params=trees.merged(_fresh(run, init_state).params, state.params))
     scale = state.loss_scale or jax.device_put(scale, state.step.sharding)
     state = replace(state, loss_scale=scale if utils.is_fp16(cfg, run.mesh) else None)
@@ -162,7 +182,10 @@ def opened(run: Run, init_state: Callable) -> Iterator[tuple[Checkpoints, Any, C
     """The run's checkpoints, and where it goes on. Inside, a lack of memory gets advice."""
     shapes = utils.shapes_of(partial(init_state, run.cfg, run.mesh), run.cfg.model, run.mesh)
     advice = memory.on_memory(run.cfg, run.mesh, run.batch_size, shapes)
-    with advice, Checkpoints(run.out / "checkpoints") as checkpoints:
+    with (
+        advice,
+        Checkpoints(run.out / "checkpoints", folders.kept_every(run.out, run.cfg)) as checkpoints,
+    ):
         yield checkpoints, *_start(run, checkpoints, init_state, shapes)
 
 
@@ -204,11 +227,17 @@ def _why_it_stays(run: Run, result: dict[str, Any], gone: int | None, has_traine
 def _export_adapter(run: Run, params: Any) -> None:
     """It names a base that peft can load, and has the model's tokenizer and settings beside it."""
     name, folder, earlier = run.cfg.init or "", run.out / "adapter", None
-    if run.origin and (weights := run.origin.weights):
+    if (run.out / models.BASE / "config.json").exists():
+        name = str(
+            run.out / models.BASE
+            if storage.in_bucket(run.out)
+            else (run.out / models.BASE).resolve()
+        )
+    elif run.origin and isinstance(base := run.origin.weights, models.Exported):
         if Path(name).expanduser().is_dir() or "://" in name:
-            name = str(weights.resolve())
-        if earlier := adapters.read(weights) if run.origin.adapted else None:
-            name = convert.base_name(weights)
+            name = str(base.folder.resolve())
+        if earlier := adapters.read(base.folder) if base.adapted else None:
+            name = convert.base_name(base.folder)
     name, _, revision = (name, "", "") if Path(name).is_absolute() else name.partition("@")
     convert.export_adapters(folder, params, run.cfg.model, name or None, revision or None, earlier)
     with hosts.failing_together():
@@ -228,7 +257,11 @@ def export(
         return
     if counters.out_of_patience(cfg):
         count = counters.evaluations_since_best
-        say(f"Stopped early at step {step:,}: {count} evaluations brought no lower held-out loss.")
+        say(
+            singular(
+                f"Stopped early at step {step:,}: {count} evaluations with no lower held-out loss."
+            )
+        )
     best = counters.kept_step(cfg) or step
     gone, best = (None, best) if best == step or saved.has(best) else (best, step)
     loss = counters.best_loss if best == counters.best_step else counters.latest_loss

@@ -13,6 +13,8 @@ from plaintrain.settings import UserError
 
 # A terminal obeys these: all control characters but the tab and the line feed, and bidi overrides.
 _OBEYED = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_NOUNS = "answer|clip|conversation|document|evaluation|example|file|frame|layer|pair|picture|head"
+_NOUNS += "|prompt|question|record|row|source|text|token|turn"
 
 
 def printable(text: str) -> str:
@@ -20,6 +22,11 @@ def printable(text: str) -> str:
     text = _OBEYED.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
     encoding = sys.stdout.encoding or "utf-8"
     return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def singular(text: str) -> str:
+    """One of our own lines, with "1 row" for "1 rows"."""
+    return re.sub(rf"(?<![\w,.+-])(1 (?:[a-z-]+ )?(?:{_NOUNS}))s\b", r"\1", text)
 
 
 def say(text: str, *, aside: bool = False) -> None:
@@ -65,6 +72,8 @@ def command() -> Iterator[None]:
 def progress_bar(label: str, total: int | None, **options: Any) -> tqdm:
     """A bar on a terminal. In a log, a plain line every ten seconds, and none for a short task."""
     if sys.stderr.isatty():
+        if "postfix" in options:  # With the rate and the time so far, 80 columns leave it no bar.
+            options["bar_format"] = "{bar} {n_fmt}/{total_fmt}, {remaining} left{postfix}"
         return tqdm(desc=label, total=total, mininterval=0.2, dynamic_ncols=True, **options)
     options |= {
         "file": _Lines(),

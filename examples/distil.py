@@ -1,0 +1,64 @@
+"""Distillation (Hinton et al. 2015): a student learns a teacher's distribution for each token.
+
+    python examples/distil.py --preset gpt_tiny --data texts/ --teacher runs/large
+
+--teacher is any model that --init takes, and brings its tokenizer. --share (0.5) of the loss is the
+teacher's, and the rest the data's own. --temperature (1) softens both models. The other flags are
+train.py's.
+"""
+
+import argparse
+import sys
+from functools import partial
+from pathlib import Path
+
+sys.path.append(str(Path(__file__).parents[1]))
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+import train
+from config import Config, UserError
+from model import Batch
+
+
+def distil(
+    batch: Batch,
+    student: train.Predictions,
+    teacher: train.Predictions,
+    share: float,
+    temperature: float,
+) -> dict[str, Array]:
+    """For each token, the divergence from the teacher beside the cross-entropy."""
+
+    def divergence(ours_V: Array, theirs_V: Array) -> Array:
+        ours_V, theirs_V = (jax.nn.log_softmax(x / temperature) for x in (ours_V, theirs_V))
+        return jnp.exp(theirs_V) @ (theirs_V - ours_V)
+
+    divergence_BT = student.each_token(divergence, teacher)
+    # The square keeps the gradient's size at any temperature.
+    objective_BT = share * temperature**2 * divergence_BT - (1 - share) * student.log_probs
+    return {
+        "objective": objective_BT,
+        "divergence": divergence_BT,
+        "teacher_loss": -teacher.log_probs,
+    }
+
+
+def run(cfg: Config, teacher: str | None, share: float, temperature: float) -> train.State:
+    """Train on the rows that train.py would have."""
+    if not (teacher and 0 <= share <= 1 and temperature > 0):
+        raise UserError("give a --teacher, a --share from 0 to 1, and a --temperature above 0.")
+    return train.train(
+        cfg, loss=partial(distil, share=share, temperature=temperature), frozen=teacher
+    )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--teacher")
+    parser.add_argument("--share", type=float, default=0.5)
+    parser.add_argument("--temperature", type=float, default=1.0)
+    own, others = parser.parse_known_args()
+    train.main(others, partial(run, **vars(own)), __doc__)

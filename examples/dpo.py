@@ -1,0 +1,75 @@
+"""Direct preference optimisation (Rafailov et al. 2023), on text or on conversations.
+
+    python examples/dpo.py --preset finetune --init MODEL --data preferences.jsonl --beta 0.1
+
+Each record has a "prompt", a "chosen" and a "rejected" answer: three texts, or three lists of
+messages. The other flags are train.py's. The reference is the model that the run starts from.
+"""
+
+import argparse
+import sys
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+sys.path.append(str(Path(__file__).parents[1]))
+
+import jax
+import numpy as np
+
+import data
+import prepare
+import train
+from config import Config
+from model import Batch
+
+
+def dpo(batch: Batch, policy: train.Predictions, reference: train.Predictions, beta: float) -> dict:
+    """A row has both answers. Its field "sign" is 1 on the chosen one, and -1 on the other."""
+    rewards_BT = beta * (policy.log_probs - reference.log_probs) * batch.weights
+    margin_B = (rewards_BT * batch.fields["sign"]).sum(-1)
+    return {
+        "objective": -jax.nn.log_sigmoid(margin_B),
+        "reward_margin": margin_B,
+        "reward_accuracy": margin_B > 0,
+    }
+
+
+def rows_of(examples: list[list[Any]], length: int) -> data.Rows:
+    """The chosen answer is a row's first document, and the rejected one its second."""
+
+    def build(index: int, _: np.random.Generator) -> Batch:
+        ids, is_target = zip(*examples[index], strict=True)
+        row = data.pack([own[:-1] for own in ids], length, pad=0)
+        return Batch(
+            tokens=row.tokens,
+            targets=data.pack([own[1:] for own in ids], length, pad=0).tokens,
+            weights=np.float32(data.pack([own[1:] for own in is_target], length, pad=0).tokens),
+            positions=row.positions,
+            segments=row.segments,
+            fields={"sign": np.where(row.segments == 1, 1, -1)},
+        )
+
+    return data.Rows(count=len(examples), build=build)
+
+
+def run(cfg: Config, beta: float = 0.1) -> train.State:
+    """Train on the records of --data, without dropout, which the reference would lack."""
+    tokenizer, examples, apart = prepare.answers(cfg, "prompt", "chosen", "rejected")
+    length = max(sum(len(ids) - 1 for ids, _ in both) for both in examples + apart)
+    return train.train(
+        replace(cfg, data=(), eval_data=(), model=replace(cfg.model, dropout=0.0)),
+        rows=rows_of(examples, length),
+        eval_rows=rows_of(apart, length),
+        tokenizer=tokenizer,
+        loss=partial(dpo, beta=beta),
+        frozen=True,
+    )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--beta", type=float, default=0.1)
+    own, others = parser.parse_known_args()
+    train.main(others, partial(run, beta=own.beta), __doc__)

@@ -1,0 +1,86 @@
+"""T5's objective (Raffel et al. 2020), as rows alone.
+
+    python examples/span_corruption.py --preset bart_tiny --data texts/
+
+Each hidden span leaves a sentinel of its own in the source, and the target has only the spans, each
+after its sentinel. The flags are train.py's.
+
+    source  The <extra_id_0> on the <extra_id_1>.
+    target  <extra_id_0> cat sat <extra_id_1> mat
+"""
+
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+sys.path.append(str(Path(__file__).parents[1]))
+
+import numpy as np
+
+import data
+import prepare
+import train
+from config import Config, UserError
+from model import Batch
+
+RATE, MEAN_SPAN = 0.15, 3
+SENTINELS = [f"<extra_id_{number}>" for number in range(100)]
+
+
+def parts(total: int, count: int, rng: np.random.Generator) -> np.ndarray:
+    """So many lengths of 1 or more, which add up to `total`."""
+    cuts = np.sort(rng.permutation(total - 1)[: count - 1]) + 1
+    return np.diff([0, *cuts, total])
+
+
+def corrupted(ids: list[int], sentinels: list[int], rng: np.random.Generator) -> tuple[list, list]:
+    """A source and its target. Kept and hidden stretches take turns."""
+    if len(ids) < 2:
+        return ids, []
+    hidden = max(round(RATE * len(ids)), 1)
+    spans = min(max(round(hidden / MEAN_SPAN), 1), len(sentinels))
+    lengths = np.stack(
+        [parts(len(ids) - hidden + 1, spans + 1, rng)[:-1], parts(hidden, spans, rng)], 1
+    )
+    *stretches, rest = (part.tolist() for part in np.split(np.array(ids), lengths.cumsum()))
+    source, target = [], []
+    for sentinel, kept, span in zip(sentinels, stretches[::2], stretches[1::2], strict=False):
+        source += [*kept, sentinel]
+        target += [sentinel, *span]
+    return source + rest, target
+
+
+def rows_of(cfg: Config, corpus: data.Corpus, tokenizer: Any) -> data.Rows:
+    """BART's rows have the documents packed already, as their targets."""
+    packed = data.denoising_rows(corpus, tokenizer, cfg.noise, cfg.seq_len)
+    sentinels = list(map(tokenizer.backend.token_to_id, SENTINELS))
+
+    def build(index: int, rng: np.random.Generator) -> Batch:
+        row = packed.build(index, rng)
+        documents = [row.targets[row.segments == n + 1][1:-1] for n in range(row.segments.max())]
+        both = [corrupted(ids.tolist(), sentinels, rng) for ids in documents]
+        sources, targets = (
+            [[tokenizer.bos, *pair[n], tokenizer.eos] for pair in both] for n in (0, 1)
+        )
+        return data.pack_pairs(sources, targets, cfg.seq_len, tokenizer)
+
+    return data.Rows(count=packed.count, build=build)
+
+
+def run(cfg: Config) -> train.State:
+    """Train a new encoder-decoder, whose vocabulary has the sentinels too."""
+    text = prepare.prepare(cfg)
+    if text.tokenizer.for_decoder or text.paired or cfg.data_weights:
+        raise UserError("this example is for an encoder-decoder on one corpus of plain text.")
+    text.tokenizer.backend.add_tokens(SENTINELS)
+    return train.train(
+        replace(cfg, data=(), eval_data=(), model=replace(cfg.model, vocab_size=0)),
+        rows=rows_of(cfg, text.train, text.tokenizer),
+        eval_rows=rows_of(cfg, text.held_out, text.tokenizer),
+        tokenizer=text.tokenizer,
+    )
+
+
+if __name__ == "__main__":
+    train.main(None, run, __doc__)

@@ -1,0 +1,162 @@
+"""A program's own loss, in place of the mean of `model.token_loss`.
+
+It sees whole rows, with a number for each token. Logits exist only a chunk of tokens at a time, and
+are computed again for the backward pass.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+import model
+from model import Batch, Compute
+from plaintrain.nn import long_rows, lora, parallel, tuning
+from plaintrain.settings import ModelConfig, UserError
+from plaintrain.trees import Params
+
+# B batch, T length, D model width, V vocabulary, C tokens in a chunk; U a device's share of T
+
+
+@dataclass(frozen=True)
+class Predictions:
+    """What one model makes of a batch."""
+
+    _cfg: ModelConfig
+    _head_VD: Array
+    _x_BUD: Array
+    _targets_BU: Array
+    _joined: Callable[[Array], Array]  # from the devices' shares to whole rows
+
+    def _in_chunks(self, function: Callable, *others: "Predictions") -> Any:
+        models, count = [self, *others], self._targets_BU.size
+        chunks = math.ceil(count / (self._cfg.loss_chunk or 1024))
+        V = min(len(each._head_VD) for each in models)  # A table may have rows to spare.
+
+        def chunked(x: Array) -> Array:
+            x = jnp.pad(x.reshape(count, -1), [(0, -count % chunks), (0, 0)])
+            return x.reshape(chunks, -1, x.shape[1])
+
+        @jax.checkpoint
+        def of_chunk(inputs: list[Array]) -> Any:
+            pairs = zip(models, inputs[1:], strict=True)
+            logits = [model.project(m._cfg, m._head_VD, x_CD)[:, :V] for m, x_CD in pairs]
+            return jax.vmap(function)(inputs[0][:, 0], *logits)
+
+        inputs = [self._targets_BU, *(each._x_BUD for each in models)]
+        values = lax.map(of_chunk, list(map(chunked, inputs)))
+        return jax.tree.map(lambda x: x.ravel()[:count].reshape(self._targets_BU.shape), values)
+
+    def each_token(self, function: Callable[..., Array], *others: "Predictions") -> Array:
+        """`function` of each token's logits, and of those of the `others`: (B, T)."""
+        return self._joined(self._in_chunks(lambda _, *logits: function(*logits), *others))
+
+    @property
+    def log_probs(self) -> Array:
+        """Of the targets, (B, T), whatever their weights."""
+        return -self._joined(self._in_chunks(lambda id, logits: model.cross_entropy(logits, id)))
+
+
+Loss = Callable[[Batch, Predictions, Any], dict[str, Array]]
+
+
+def _joined(places_BU: Array, length: int, compute: Compute, values_BU: Array) -> Array:
+    """The places count from 1, and padding has 0."""
+    if not (axes := ("seq",) * (compute.seq > 1) + ("tensor",) * (compute.tensor > 1)):
+        return values_BU
+    rows = jnp.arange(len(values_BU))[:, None]
+    own_BT = jnp.zeros((len(values_BU), length + 1)).at[rows, places_BU].add(values_BU)[:, 1:]
+    return lax.pcast(lax.psum(own_BT, axes), axes, to="varying")
+
+
+class Objective:
+    """The `loss` of `train.train`, with the model that is `frozen` beside it."""
+
+    def __init__(self, loss: Loss, frozen: str | bool, second: ModelConfig | None = None) -> None:
+        self.loss, self.frozen = loss, frozen
+        self.second = second  # its architecture, once that is known, unless it is LoRA's base
+        tables = {"frozen": model.param_table(second)} if second else {}
+        self.table = jax.tree.map(partial(replace, frozen=True), tables)
+
+    @property
+    def name(self) -> str:
+        """It tells runs apart: the function's own, with the plain values that a partial binds."""
+        function = getattr(self.loss, "func", self.loss)
+        bound = dict(enumerate(getattr(self.loss, "args", ()))) | getattr(self.loss, "keywords", {})
+        plain = [f"{k}={v!r}" for k, v in bound.items() if isinstance(v, int | float | str)]
+        return f"{getattr(function, '__name__', type(function).__name__)}({', '.join(plain)})"
+
+    def init(self, key: Array) -> Params:
+        """Where no weights are loaded, the frozen ones are those that the run starts with."""
+        return {"frozen": model.init_params(self.second, key)} if self.second else {}
+
+    def sums(
+        self,
+        params: Params,
+        cfg: ModelConfig,
+        batch: Batch,
+        compute: Compute,
+        seeds_B: Any,
+        counts: Any,
+    ) -> tuple[Array, dict[str, Array]]:
+        """As `model.objective` gives them. A name that ends in "/row" is of a sum over rows."""
+        shape = batch.weights.shape
+        places_BT = jnp.broadcast_to(1 + jnp.arange(shape[1]), shape)
+        part = long_rows.own_part((replace(batch, fields=None), places_BT), compute.seq)
+        share = (
+            partial(parallel.own_tokens, devices=compute.tensor)
+            if compute.tensor > 1
+            else lambda x: x
+        )
+        own, places_BU = share(part)
+        joined = partial(_joined, places_BU, shape[1], compute)
+
+        def predict(params: Params, cfg: ModelConfig, *how_to: Any) -> tuple[Predictions, Any]:
+            x_BTD, aux = model.forward(params := lora.with_rows(params), cfg, part[0], *how_to)
+            return Predictions(cfg, model.head(params), share(x_BTD), own.targets, joined), aux
+
+        (trained, aux), frozen = predict(params, cfg, seeds_B, compute), None
+        if self.frozen:
+            other = self.second or lora.base(cfg)
+            kernel = (
+                compute.kernel
+                if (other.head_size, other.window) == (cfg.head_size, cfg.window)
+                else "xla"
+            )
+            weights = params["frozen"] if self.second else lora.without_adapters(params)
+            plainly = compute._replace(scan=tuning.scan_layers, kernel=kernel)
+            frozen, _ = predict(weights, other, None, plainly)
+
+        # All devices that share a row have its values, so each counts them for its part.
+        copies, sums = compute.seq * compute.tensor, {}
+        for name, values in self.loss(batch, trained, frozen).items():
+            if name in ("loss", "accuracy", "tokens", "rows") or jnp.shape(values) not in (
+                shape,
+                shape[:1],
+            ):
+                raise UserError(
+                    f"the loss gives {name!r} with the shape {jnp.shape(values)}. Give a value for "
+                    "each token or each row, and leave 'loss', 'accuracy', 'tokens' and 'rows' "
+                    "to the trainer."
+                )
+            counted = batch.weights if values.ndim == 2 else batch.weights.any(-1)
+            total = jnp.where(counted > 0, counted * values, 0).sum(dtype=jnp.float32) / copies
+            sums[name + "/row" * (values.ndim == 1)] = total
+        if not (key := next((key for key in ("objective", "objective/row") if key in sums), None)):
+            raise UserError("the loss must give what it minimises under the name 'objective'.")
+
+        plain = trained._in_chunks(
+            lambda id, logits: (model.cross_entropy(logits, id), model.is_right(logits, id))
+        )
+        sums["loss"], sums["accuracy"] = ((own.weights * values).sum() for values in plain)
+        each = (
+            jnp.maximum(counts["tokens"], 1) / jnp.maximum(counts["rows"], 1) if "/" in key else 1
+        )
+        extra, more = model.extra_sums(aux, own.weights)
+        sums[key] += extra / each
+        return sums[key] * each, sums | more
