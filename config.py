@@ -22,6 +22,7 @@ from plaintrain.settings import (
     OptimConfig,
     UserError,
 )
+from plaintrain.system import console
 
 # --- The published shapes ---
 
@@ -345,7 +346,7 @@ def parse_args(args: Sequence[str] | None = None, about: str | None = "") -> Con
     own, args = parser.parse_known_args(args)
     if own.help:
         text = _HELP.format(presets=textwrap.fill(f"Presets: {', '.join(PRESETS)}", 80))
-        print(f"{about}\n{text[text.index('Presets') :]}" if about else text)
+        console.say(f"{about}\n{text[text.index('Presets') :]}" if about else text)
         raise SystemExit(0)
     for path in reversed(own.config):
         args = _of_file(path, _names(args)) + args

@@ -69,11 +69,10 @@ def init_state(cfg: Config, mesh: Mesh, params: Params | None = None) -> State:
     def init(given: Params, seed: Array) -> State:
         key = jax.random.fold_in(jax.random.key(seed), _INIT)
         params = trees.merged(model.init_params(cfg.model, key), given)
+        optimizer = optim.make_optimizer(cfg.optim, table, rate=0)
         state = State(
             params=params,
-            opt_state=optim.make_optimizer(cfg.optim, table, 0).init(
-                trees.trainable(table, params)
-            ),
+            opt_state=optimizer.init(trees.trainable(table, params)),
             step=jnp.int32(0),
             loss_scale=optim.init_loss_scale(cfg.optim) if utils.is_fp16(cfg, mesh) else None,
         )
@@ -177,7 +176,8 @@ def update(
 
 def measure(params: Params, grad_norms: Params) -> Metrics:
     """More to log. `grad_norms` has a norm for each weight, or for each layer of it."""
-    metrics = {"param_norm": optax.tree.norm(optax.tree.cast(params | {"frozen": ()}, jnp.float32))}
+    own = params | {"frozen": ()}  # without the second model of a program's loss
+    metrics = {"param_norm": optax.tree.norm(optax.tree.cast(own, jnp.float32))}
     return metrics
 
 
@@ -218,10 +218,8 @@ def make_train_step(cfg: Config, mesh: Mesh, steps: int) -> Any:
 
 def make_eval_step(cfg: Config, mesh: Mesh) -> Callable[[Params, Batch], Metrics]:
     """A batch's sums without dropout, and as "tokens" the count to divide them by."""
-    partitions, compute = (
-        utils.partitions(model.param_table(cfg.model), mesh),
-        utils.compute(cfg, mesh),
-    )
+    partitions = utils.partitions(model.param_table(cfg.model), mesh)
+    compute = utils.compute(cfg, mesh)
     inputs = partitions, utils.row_sharding(mesh).spec, P()
 
     @jax.shard_map(mesh=mesh, in_specs=inputs, out_specs=P(), check_vma=utils.can_check(cfg, mesh))

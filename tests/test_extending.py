@@ -461,7 +461,7 @@ def test_an_extra_loss_is_trained_and_reported_beside_the_plain_one(edited):
 
 LAYER_SUMS = """--- model.py
 +    sums["each"] = sums["loss"] * jnp.array([1.0, 2.0])
-     return sums["objective"], sums
+     return sums["objective"], sums | each
 """
 
 

@@ -169,9 +169,12 @@ def test_a_bpe_learns_nothing_that_is_held_out(kind, monkeypatch):
     if kind == "lone":
         write("data.jsonl", [" ".join(texts[:100])])
     write("mine.jsonl", texts[::9])
-    monkeypatch.setattr(
-        bpe, "train_bpe", lambda texts, size: train_bpe(learned.extend(texts) or learned, size)
-    )
+
+    def watched(texts, size, **named):
+        learned.extend(texts)
+        return train_bpe(learned, size, **named)
+
+    monkeypatch.setattr(bpe, "train_bpe", watched)
     text = prepared("--tokenizer bpe:300" + " --eval-data mine.jsonl" * (kind == "given"))
     apart = {note for note in texts if note in str(contents(text.held_out, text.tokenizer))}
     unlearned = {note for note in texts if note not in " ".join(learned)}

@@ -224,15 +224,15 @@ def test_a_branch_needs_steps_and_counts_the_epochs_of_new_data_from_its_start(c
     )
     compare.main(["branch"])
     best = min(row["eval_loss"] for row in metrics_of("branch", "eval_loss") if row["step"] > 3)
-    assert f"| best held-out loss | {best:.4f}" in capsys.readouterr().out
+    assert f"| {best:.4f} " in capsys.readouterr().out
 
 
 def test_a_name_stays_text_in_the_table():
     name = "<img src=x> *a* _b_ `c` [d](http://e) &lt; f_g \\*"
     page = markdown_it.MarkdownIt("gfm-like", {"linkify": False}).render(
-        compare._table({name: {"steps done": 1}})
+        compare._table([{"run": name, "steps done": 1}])
     )
-    assert f"<th>{html.escape(name)}</th>" in page
+    assert f"<td>{html.escape(name)}</td>" in page
 
 
 def test_wandb_gets_the_project_that_is_named(monkeypatch):

@@ -1,5 +1,6 @@
 """LoRA against peft, and in a run."""
 
+import json
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -126,7 +127,9 @@ def test_a_run_starts_at_the_base_stores_only_adapters_and_resumes_bit_for_bit(c
     assert_trees_close(jax.tree.map(np.float32, lora.without_adapters(state.params)), base, 0)
     (first, last), (plain,) = (metrics_of(out, "eval_loss") for out in ("run", "plain"))
     assert last["eval_loss"] < first["eval_loss"] == pytest.approx(plain["eval_loss"], abs=1e-6)
-    stored = Path("run/checkpoints/4/header/metadata").read_text()
+    stored = " ".join(
+        json.loads(Path("run/checkpoints/4/header/metadata").read_text())["checksums"]
+    )
     assert "lora_a" in stored and "embed" not in stored and "weight" not in stored
 
     done = snapshot("run/adapter"), snapshot("run/model"), untimed(metrics_of("run"))

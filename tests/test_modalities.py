@@ -3,6 +3,7 @@
 import json
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import jax
@@ -10,7 +11,6 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from benchmarks.shapes import describe
 from PIL import Image
 
 import convert
@@ -156,6 +156,14 @@ def test_a_text_model_learns_only_the_fields_without_brackets(tmp_path):
     assert metrics_of("run", "loss")[0]["tokens"] == 8 * len("Four.$")
     shown = json.loads(Path("run/predictions.jsonl").read_text())
     assert (shown["input"], shown["truth"]) == ("Two and two?", "Four.")
+
+
+def describe(frames):
+    """The caption of the sample's picture that differs from `frames` in under 2% of pixels."""
+    for colour, shape, *place in product(codebook.COLOURS, codebook.SHAPES, range(4), range(4)):
+        if (codebook.draw_frame(colour, shape, *place) != frames).any(-1).mean() <= 0.02:
+            return f"a {colour} {shape}"
+    return "?"
 
 
 def test_lwm_tiny_learns_to_caption_and_to_draw(capsys):

@@ -182,12 +182,18 @@ def test_metrics_are_filed_under_the_step_that_made_them():
     assert list(logged) == [1, 3, 6, 7]
 
     run, mesh, tokens = opened(*flags), utils.make_mesh(), 0
+    losses = {}
     state, step = train.init_state(run.cfg, mesh), train.make_train_step(run.cfg, mesh, 7)
     for number in range(1, 8):
         batch = data.train_batch(run.train_rows, 8, 0, number - 1)
         state, metrics = jax.block_until_ready(step(state, batch))
         tokens += batch.weights.sum()
+        losses[number] = float(metrics["loss"])
         if row := logged.get(number):
+            highest = max(losses, key=losses.get)
+            assert row.pop("max_loss_step") == highest
+            assert row.pop("max_loss") == pytest.approx(losses[highest])
+            losses.clear()
             assert row.pop("tokens_per_s") > 0 and row.pop("step_time") > 0
             assert 0 <= row.pop("data_wait") <= 1
             assert row["learning_rate"] == pytest.approx(run.cfg.optim.lr * number / 50)
@@ -223,8 +229,9 @@ def test_the_first_command_learns_from_the_sample_and_says_what_it_does():
     done = run_script(*flags, devices=1, HF_HUB_OFFLINE="1", XLA_FLAGS="")
     assert done.returncode == 0 and "Traceback" not in done.stderr, done.stderr
     (out,) = Path("runs").iterdir()
-    for part in ("1 x cpu, fp32", "parameters", "small sample", "--data", "On a CPU", str(out)):
+    for part in ("1 x cpu, fp32", "parameters", "small sample", "--data", str(out)):
         assert part in done.stdout
+    assert "On a CPU" not in done.stdout  # Its batch is the same everywhere.
     assert "200/200" in done.stderr and "tokens/s" in done.stderr
     first, last = metrics_of(out, "eval_loss")
     assert first["eval_loss"] > 6.9 and last["eval_loss"] < 5

@@ -184,9 +184,7 @@ class Template:
                 each[: found.end()] if (found := self._control.search(each)) else each
                 for each in (last, between)
             )
-            both = (
-                own + self._tokens["eos_token"]
-            )  # One token may close the text, and one the turn.
+            both = own + self._tokens["eos_token"]  # One may close the text, and one the turn.
             if last.startswith(both) and between.startswith(both):
                 own = other = both
             return _Endings(own.rstrip(), last[len(own.rstrip()) :], other)
@@ -241,8 +239,9 @@ class Template:
         turns = [n for n, message in enumerate(messages) if message["role"] == "assistant"]
         placed, spans, end, (closing, trailer, _) = sorted(places), [], 0, self._endings
         for number in turns:
-            before, at, mark = messages[:number] if not placed or placed[0] > number else [], 0, ""
-            if not before and number:
+            if not placed or placed[0] > number:
+                before, at, mark = messages[:number], 0, _OPEN
+            else:
                 known = placed[bisect_left(placed, number) - 1]
                 since = turns[max(bisect_left(turns, known) - 1, 0)]
                 kept = [*range(turns[0]), *range(since, number)]
@@ -250,9 +249,9 @@ class Template:
                 at, mark = places[known], f"{_OPEN}0{_CLOSE}"
             if len(before) > _MOST_IN_A_PROMPT:
                 raise UserError(f"over {_MOST_IN_A_PROMPT:,} turns lead to one answer; split it.")
-            whole = self._render([*before, messages[number]], given).rpartition(mark or _OPEN)[2]
+            whole = self._render([*before, messages[number]], given).rpartition(mark)[2]
             if number:
-                prompt = self._render(before, given, True).rpartition(mark or _OPEN)[2]
+                prompt = self._render(before, given, True).rpartition(mark)[2]
             else:  # Few templates take no message at all.
                 prompt = whole[: max(whole.rfind((messages[0]["content"] or "").strip()), 0)]
             start = at + _agreeing(prompt, text[at : at + len(prompt)])
@@ -298,10 +297,8 @@ class Template:
     ) -> tuple[np.ndarray, np.ndarray]:
         """The ids, and which are targets. `given` is for the template too, such as "tools"."""
         messages, rest = self._as_text([messages, given or {}])
-        (messages, text), remarks = (
-            self._rendered(messages, rest),
-            Counter() if remarks is None else remarks,
-        )
+        messages, text = self._rendered(messages, rest)
+        remarks = Counter() if remarks is None else remarks
         turns = [message for message in messages if message["role"] == "assistant"]
         blocks, places = self._blocks(messages, rest, text), self._places(messages, rest, text)
         spans = blocks if len(blocks) == len(turns) else self._added(messages, rest, text, places)

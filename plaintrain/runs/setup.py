@@ -169,15 +169,12 @@ def _batch_size(cfg: Config, mesh: Mesh, notes: list[str]) -> int:
     groups = utils.row_groups(mesh)
     rows = cfg.batch_size or cfg.rows_per_accelerator * groups
     if cfg.batch_size is None and mesh.devices.flat[0].platform == "cpu":
-        rows = cfg.rows_on_cpu + -cfg.rows_on_cpu % groups
-    if (
-        rows != (cfg.batch_size or cfg.rows_per_accelerator * groups)
-        and rows != cfg.rows_per_accelerator
-    ):
-        notes.append(
-            f"On a CPU, a batch is {rows} rows; a TPU chip or a GPU would take "
-            f"{cfg.rows_per_accelerator}. --batch-size changes that."
-        )
+        usual, rows = rows, cfg.rows_on_cpu + -cfg.rows_on_cpu % groups
+        if rows not in (usual, cfg.rows_per_accelerator):
+            notes.append(
+                f"On a CPU, a batch is {rows} rows; a TPU chip or a GPU would take "
+                f"{cfg.rows_per_accelerator}. --batch-size changes that."
+            )
     parts, flag = cfg.micro_batches, "--accum" if cfg.accum > 1 else "--optim.accum"
     if more := -rows % (groups * parts):
         kind = "devices" if groups == mesh.size else "rings (--mesh.seq)"
@@ -293,9 +290,12 @@ def _vocab_size(cfg: Config, text: Prepared) -> int:
 
 
 def _controls_said(text: Prepared, rows: Rows) -> list[int]:
-    """The added tokens among the targets of a sample of `rows`."""
+    """A decoder's added tokens among the targets of a sample of `rows`, and a turn's end."""
+    if not text.tokenizer.for_decoder:
+        return []
     sample = (data.eval_row(rows, n) for n in range(0, rows.count, -(-rows.count // 64)))
     said = {id for row in sample for id in row.targets[row.weights > 0].tolist()}
+    said |= {text.turn_end} if text.has_chats else set()
     return sorted(said & text.tokenizer.backend.get_added_tokens_decoder().keys())
 
 
@@ -308,10 +308,8 @@ def _with_lora_tokens(cfg: Config, origin: Origin, said: list[int], turn_end: in
     distances_VN = squares_V[:, None] + squares_V[said] - 2 * head_VD @ head_VD[said].T
     alike_N = (distances_VN < _NEAR**2 * np.median(squares_V)).sum(0)
     ids = [id for id, count in zip(said, alike_N, strict=True) if count > 1]
-    if turn_end in said and turn_end not in np.ravel(
-        origin.generation.get("eos_token_id", turn_end)
-    ):
-        ids = sorted({*ids, turn_end or 0})
+    ends = np.ravel(origin.generation.get("eos_token_id", said))
+    ids = [id for id in said if id in ids or (id == turn_end and id not in ends)]
     return replace(cfg, model=replace(cfg.model, lora_tokens=tuple(ids)))
 
 
@@ -323,21 +321,19 @@ def _with_second(cfg: Config, mesh: Mesh, teacher: Origin | None, text: Prepared
     second = lora.base(cfg.model if own.frozen is True or not teacher else teacher.model)
     if teacher and own.frozen is not True:
         parallel.check(second, utils.tensor_size(mesh))
-        kinds = [
-            (bool(m.encoder_layers), m.image_size, m.vision_codes) for m in (second, cfg.model)
-        ]
-        words = teacher.tokenizer and load_tokenizer(
-            teacher.tokenizer, for_decoder=text.tokenizer.for_decoder
+        words, is_decoder = text.tokenizer, text.tokenizer.for_decoder
+        theirs = (
+            load_tokenizer(teacher.tokenizer, for_decoder=is_decoder)
+            if teacher.tokenizer
+            else words
         )
-        if kinds[0] != kinds[1] or (
-            words and words.backend.get_vocab() != text.tokenizer.backend.get_vocab()
-        ):
+        kinds = {(not m.encoder_layers, m.image_size, m.vision_codes) for m in (second, cfg.model)}
+        if len(kinds) > 1 or theirs.backend.get_vocab() != words.backend.get_vocab():
             raise UserError(
-                f"{own.frozen} is of another kind, or has another tokenizer, than the run."
+                f"{own.frozen} is of another kind than the run, or has another tokenizer."
             )
-        if second.vocab_size < _vocab_size(cfg, text) or (
-            text.kind and second.max_positions < cfg.seq_len
-        ):
+        is_short = text.kind and second.max_positions < cfg.seq_len
+        if is_short or second.vocab_size < _vocab_size(cfg, text):
             raise UserError(f"{own.frozen} has too few ids or positions for these rows.")
     objective = Objective(own.loss, own.frozen, second)
     return replace(cfg, model=replace(cfg.model, objective=objective))
@@ -423,19 +419,18 @@ def _settle(asked: Config, mesh: Mesh, own: tuple[Any, Any, Any], to_train: bool
     generation = families.generation_settings(cfg.model, text.tokenizer)
     generation = families.inheriting(generation, origin.generation if origin else {})
     train_rows, eval_rows = text.rows(cfg)
-    is_tuned = origin and not cfg.model.encoder_layers and not cfg.model.vision_codes
-    said = _controls_said(text, train_rows) if is_tuned or text.turn_end is not None else []
-    if text.turn_end is not None and (text.has_chats or text.turn_end in said):
-        # So that it stops where it has learned to.
+    is_adapted = cfg.model.lora_rank and not (record or cfg.branch or cfg.model.lora_tokens)
+    said = _controls_said(text, train_rows) if is_adapted or text.turn_end is not None else []
+    if text.turn_end in said:  # So that it stops where it has learned to.
         generation = families.inheriting({"eos_token_id": text.turn_end}, generation)
-    if origin and cfg.model.lora_rank and not (record or cfg.branch or cfg.model.lora_tokens):
+    if origin and is_adapted:
         cfg = _with_lora_tokens(cfg, origin, said, text.turn_end)
     if spelled := [text.tokenizer.backend.id_to_token(id) for id in cfg.model.lora_tokens]:
         notes.append(f"The head's rows of {' '.join(map(str, spelled))} learn too (--lora.tokens).")
-    earliest = (
-        (out, record) if record else (origin.folder, origin.record) if origin else (out, None)
+    begun = (
+        place if record or not origin else place._replace(out=origin.folder, record=origin.record)
     )
-    if earlier.had_other_targets(*earliest, text, train_rows):
+    if earlier.had_other_targets(begun.out, begun.record, text, train_rows):
         split = split._replace(is_mended=True)
     run = Run(
         cfg=cfg,
@@ -525,6 +520,8 @@ def open_run(
     """
     if cfg.plan is not None:
         raise UserError("a config with a plan is not for training; give it to plan.show.")
+    if tokenizer and not rows:
+        raise UserError("a loaded tokenizer goes with rows of your own; for --data, name one.")
     if cfg.steps is None and cfg.epochs is None and cfg.tokens is None:
         raise UserError("the run has no length; give --steps, --epochs or --tokens.")
     hosts.connect(cfg.hosts)
