@@ -75,6 +75,7 @@ class Rows:
     in_threads: bool = False  # worth it where `build` decodes a picture, outside Python's lock
     mixed: tuple[tuple[int, Rows], ...] = ()  # Then training draws from these, each by its weight.
     most_listed: int = 2**26  # So many are shuffled as an array, and more by arithmetic.
+    digest: str = ""  # of what a program makes them of, so that its run notices any change
 
 
 # --- Packing for denoising ---

@@ -2,8 +2,8 @@
 
     python examples/dpo.py --preset finetune --init MODEL --data preferences.jsonl --beta 0.1
 
-Each record has a "prompt", a "chosen" and a "rejected" answer: three texts, or three lists of
-messages. The other flags are train.py's. The reference is the model that the run starts from.
+Each record has a "prompt", a "chosen" and a "rejected" answer: texts, or lists of messages,
+which may repeat the prompt. The other flags are train.py's. The reference is the starting model.
 """
 
 import argparse
@@ -36,7 +36,7 @@ def dpo(batch: Batch, policy: train.Predictions, reference: train.Predictions, b
     }
 
 
-def rows_of(examples: list[list[Any]], length: int) -> data.Rows:
+def rows_of(examples: list[list[Any]], length: int, digest: str = "") -> data.Rows:
     """The chosen answer is a row's first document, and the rejected one its second."""
 
     def build(index: int, _: np.random.Generator) -> Batch:
@@ -51,16 +51,16 @@ def rows_of(examples: list[list[Any]], length: int) -> data.Rows:
             fields={"sign": np.where(row.segments == 1, 1, -1)},
         )
 
-    return data.Rows(count=len(examples), build=build)
+    return data.Rows(count=len(examples), build=build, digest=digest)
 
 
 def run(cfg: Config, beta: float = 0.1) -> train.State:
     """Train on the records of --data, without dropout, which the reference would lack."""
-    tokenizer, examples, apart = prepare.answers(cfg, "prompt", "chosen", "rejected")
+    tokenizer, examples, apart, digest = prepare.answers(cfg, "prompt", "chosen", "rejected")
     length = max(sum(len(ids) - 1 for ids, _ in both) for both in examples + apart)
     return train.train(
         replace(cfg, data=(), eval_data=(), model=replace(cfg.model, dropout=0.0)),
-        rows=rows_of(examples, length),
+        rows=rows_of(examples, length, digest),
         eval_rows=rows_of(apart, length),
         tokenizer=tokenizer,
         loss=partial(dpo, beta=beta),

@@ -40,9 +40,8 @@ def corrupted(ids: list[int], sentinels: list[int], rng: np.random.Generator) ->
         return ids, []
     hidden = max(round(RATE * len(ids)), 1)
     spans = min(max(round(hidden / MEAN_SPAN), 1), len(sentinels))
-    lengths = np.stack(
-        [parts(len(ids) - hidden + 1, spans + 1, rng)[:-1], parts(hidden, spans, rng)], 1
-    )
+    before = parts(len(ids) - hidden + 1, spans + 1, rng)[:-1]
+    lengths = np.stack([before, parts(hidden, spans, rng)], axis=1)
     *stretches, rest = (part.tolist() for part in np.split(np.array(ids), lengths.cumsum()))
     source, target = [], []
     for sentinel, kept, span in zip(sentinels, stretches[::2], stretches[1::2], strict=False):
@@ -51,7 +50,7 @@ def corrupted(ids: list[int], sentinels: list[int], rng: np.random.Generator) ->
     return source + rest, target
 
 
-def rows_of(cfg: Config, corpus: data.Corpus, tokenizer: Any) -> data.Rows:
+def rows_of(cfg: Config, corpus: data.Corpus, tokenizer: Any, digest: str) -> data.Rows:
     """BART's rows have the documents packed already, as their targets."""
     packed = data.denoising_rows(corpus, tokenizer, cfg.noise, cfg.seq_len)
     sentinels = list(map(tokenizer.backend.token_to_id, SENTINELS))
@@ -60,12 +59,11 @@ def rows_of(cfg: Config, corpus: data.Corpus, tokenizer: Any) -> data.Rows:
         row = packed.build(index, rng)
         documents = [row.targets[row.segments == n + 1][1:-1] for n in range(row.segments.max())]
         both = [corrupted(ids.tolist(), sentinels, rng) for ids in documents]
-        sources, targets = (
-            [[tokenizer.bos, *pair[n], tokenizer.eos] for pair in both] for n in (0, 1)
-        )
+        sources = [[tokenizer.bos, *source, tokenizer.eos] for source, _ in both]
+        targets = [[tokenizer.bos, *target, tokenizer.eos] for _, target in both]
         return data.pack_pairs(sources, targets, cfg.seq_len, tokenizer)
 
-    return data.Rows(count=packed.count, build=build)
+    return data.Rows(count=packed.count, build=build, digest=digest)
 
 
 def run(cfg: Config) -> train.State:
@@ -76,8 +74,8 @@ def run(cfg: Config) -> train.State:
     text.tokenizer.backend.add_tokens(SENTINELS)
     return train.train(
         replace(cfg, data=(), eval_data=(), model=replace(cfg.model, vocab_size=0)),
-        rows=rows_of(cfg, text.train, text.tokenizer),
-        eval_rows=rows_of(cfg, text.held_out, text.tokenizer),
+        rows=rows_of(cfg, text.train, text.tokenizer, text.fingerprints["data"]),
+        eval_rows=rows_of(cfg, text.held_out, text.tokenizer, text.fingerprints["eval_data"]),
         tokenizer=text.tokenizer,
     )
 

@@ -191,6 +191,37 @@ def test_dpo_has_the_loss_and_the_gradients_of_trl(as_chat):
     assert_trees_close(grads, convert.from_transformers(expected, LLAMA), 1e-5)
 
 
+def said(*turns):
+    return [{"role": ["user", "assistant"][n % 2], "content": text} for n, text in enumerate(turns)]
+
+
+EARLIER = said("Hi", "Yes?", "Two?")
+GOOD, BAD = said("", "Four")[1:], said("", "Five")[1:]
+WHOLE = {"chosen": EARLIER + GOOD, "rejected": EARLIER + BAD}
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        WHOLE,
+        WHOLE | {"prompt": "Two?", "messages": EARLIER + GOOD},  # as UltraFeedback is published
+        WHOLE | {"prompt": EARLIER},
+        {"prompt": EARLIER, "chosen": "Four", "rejected": "Five"},
+        {"Prompt": json.dumps(EARLIER), "Chosen": GOOD[0], "Rejected": json.dumps(BAD)},
+    ],
+)
+def test_preferences_are_the_same_in_each_layout(record):
+    write([record])
+    cfg = parse_args([*SMALL_GPT, "--eval-data", "data.jsonl", "--seq-len", "64"])
+    words, (both,), *_ = prepare.answers(cfg, "prompt", "chosen", "rejected")
+    spell = partial(words.backend.decode, skip_special_tokens=False)
+    for (ids, is_target), answer in zip(both, ["Four</s>", "Five</s>"], strict=True):
+        assert (
+            spell(ids) == f"<s>User:\nHi\nAssistant:\nYes?</s>\nUser:\nTwo?\nAssistant:\n{answer}\n"
+        )
+        assert spell(np.compress(is_target, ids).tolist()) == answer
+
+
 DPO = "--preset llama_tiny --init base --data data.jsonl --batch-size 16"
 DPO += " --optim.lr 0.003 --optim.warmup-steps 5"
 DPO += " --optim.schedule constant --eval-fraction 0.2 --no-jax-smi --predictions 0"
@@ -216,7 +247,7 @@ def test_dpo_learns_a_held_out_preference_for_real_text_over_its_reverse():
 
 @pytest.mark.parametrize("flags", ["", "--lora.rank 2"])
 def test_dpo_resumes_bit_for_bit_and_stores_no_reference(flags):
-    write({"prompt": f"Item {n}:", "chosen": " good", "rejected": " bad"} for n in range(30))
+    write({"prompt": f"Item {n}:", "chosen": " good", "rejected": " bad"} for n in range(100))
     convert.export(Path("base"), random_params(LLAMA), LLAMA, WORDS)
 
     def go(steps, out, beta=0.1):
@@ -230,6 +261,12 @@ def test_dpo_resumes_bit_for_bit_and_stores_no_reference(flags):
     assert b"frozen" not in Path("resumed/checkpoints/4/header/metadata").read_bytes()
     with pytest.raises(UserError, match="it has another loss"):
         go(5, "resumed", beta=0.5)
+    text = Path("data.jsonl").read_text()
+    for number in range(4):  # Not all of these are in the sample of rows.
+        old = f'"Item {number}:", "chosen": " good"'
+        Path("data.jsonl").write_text(text.replace(old, old.replace("good", "fine")))
+        with pytest.raises(UserError, match="--data holds has changed"):
+            go(5, "resumed")
 
 
 # --- Distillation and span corruption ---

@@ -63,7 +63,8 @@ def _parsed(place: str, value: Any) -> Any:
     return value
 
 
-def _listed(place: str, value: Any) -> list[Any]:
+def listed(place: str, value: Any) -> list[Any]:
+    """`value` as a list, of which it may be the one item."""
     value = _parsed(place, value)
     return value if isinstance(value, list) else [value] if value else []
 
@@ -78,18 +79,21 @@ def _call(place: str, call: Any) -> dict[str, Any]:
     return {"type": "function"} | (call if "function" in call else {}) | {"function": function}
 
 
-def _message(place: str, turn: Any, reading: Reading) -> dict[str, Any]:
+def role_of(place: str, turn: Any) -> str:
+    """In transformers' words. What is no turn has none."""
     role = value_of(place, turn, "role") or value_of(place, turn, "from")
-    if not isinstance(role, str):
+    role = role.strip().lower() if isinstance(role, str) else ""
+    return _ROLES.get(role, role)
+
+
+def _message(place: str, turn: Any, reading: Reading) -> dict[str, Any]:
+    if not (role := role_of(place, turn)):
         raise UserError(f"{place}: a turn needs a role and a content, and one is {turn!r:.80}.")
-    name, role = (
-        "content" if value_of(place, turn, "value") is None else "value",
-        role.strip().lower(),
-    )
+    name = "content" if value_of(place, turn, "value") is None else "value"
     turn = {key.strip().lower(): value for key, value in turn.items() if value is not None}
     if role == "function_call":
         role, turn = "assistant", turn | {"tool_calls": turn.get(name), name: None}
-    calls = _listed(place, turn.pop("tool_calls", None) or turn.pop("function_call", None))
+    calls = listed(place, turn.pop("tool_calls", None) or turn.pop("function_call", None))
     if isinstance(parts := turn.get(name), dict) or (role == "tool" and not _is_text(place, parts)):
         content = json.dumps(parts, ensure_ascii=False, default=str)  # what a tool gave back
     elif not isinstance(parts, list):
@@ -98,7 +102,7 @@ def _message(place: str, turn: Any, reading: Reading) -> dict[str, Any]:
         content = "".join(value_of(place, part, "text") for part in parts)
     else:
         raise UserError(f"{place}: a turn holds something other than text; leave it out.")
-    if (role := _ROLES.get(role, role)) not in _KNOWN_ROLES:
+    if role not in _KNOWN_ROLES:
         reading.remarks[f"Warning: no target in {{}} turns with the role {role!r:.30}."] += 1
     if (weight := str(turn.get("weight", 1)).lower()) in ("0", "0.0", "false"):
         turn["weight"] = 0
@@ -115,10 +119,8 @@ def _is_text(place: str, parts: Any) -> bool:
 
 
 def _of_alpaca(place: str, record: dict[str, Any], reading: Reading) -> list[Any]:
-    task, more, answer = (
-        text_of(place, record, n, reading) for n in ("instruction", "input", "output")
-    )
-    history = _listed(place, value_of(place, record, "history"))
+    task, answer, more = (text_of(place, record, name, reading) for name in (*ALPACA, "input"))
+    history = listed(place, value_of(place, record, "history"))
     if not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
         raise UserError(f"{place}: 'history' must be a list of [question, answer]. Mend it.")
     return [
@@ -154,14 +156,14 @@ def conversation(place: str, record: dict[str, Any], reading: Reading) -> Conver
             reading.remarks["Warning: in {} records, a system turn overrules the 'system'."] += 1
     parsers.check_size(place, sum(len(str(m["content"])) for m in messages), _MOST_CHARACTERS)
 
-    tools = [_parsed(place, tool) for tool in _listed(place, field("tools") or field("functions"))]
+    tools = [_parsed(place, tool) for tool in listed(place, field("tools") or field("functions"))]
     if not all(isinstance(tool, dict) for tool in tools):
         reading.remarks["Warning: the 'tools' of {} records are no JSON, and are left out."] += 1
         tools = []
     if field("functions") or any("from" in message for message in messages):  # These are bare.
         tools = [t if "function" in t else {"type": "function", "function": t} for t in tools]
     given = options if isinstance(options := field("chat_template_kwargs"), dict) else {}
-    lists = {"tools": tools, "documents": _listed(place, field("documents"))}
+    lists = {"tools": tools, "documents": listed(place, field("documents"))}
     return Conversation(place, messages, given | {k: v for k, v in lists.items() if v})
 
 
@@ -235,10 +237,7 @@ def open(cfg: Config, found: pieces.Found, tokenizer: Tokenizer) -> Pool:
         least = f"--seq-len {openings.min() + 1} or more"
         raise UserError(f"no answer in {found.files[0]} starts within a row; give {least}.")
     if skipped := len(openings) - len(fit):
-        say(
-            singular(
-                f"skipped {skipped:,} conversations with no target within --seq-len {cfg.seq_len}"
-            )
-        )
+        cause = f"no target within --seq-len {cfg.seq_len}"
+        say(singular(f"skipped {skipped:,} conversations with {cause}"))
     examples = replace(whole.content.only(fit), is_chat=True)
     return replace(whole, content=examples, keys=whole.keys[fit], groups=whole.groups[fit])
