@@ -77,10 +77,8 @@ def _reach(ours: Definition, length: int) -> long_rows.Reach | None:
     seen = distances[within(distances)]
     nearest, farthest = int(seen.min(initial=length)), int(seen.max(initial=-length))
     is_plain = nearest in (0, 1 - length) and len(seen) == length - nearest
-    heads, products = (
-        np.arange(ours.cfg.heads)[:, None],
-        np.array([-300, 0.3, 300], "f")[:, None, None],
-    )
+    heads = np.arange(ours.cfg.heads)[:, None]
+    products = np.array([-300, 0.3, 300], "f")[:, None, None]
     some = distances[:: len(distances) // 4096 + 1]
     score = None if np.all(ours.scored(products, heads, some) == products) else ours.scored
     return long_rows.Reach(ours.mask, within, score, nearest, farthest, is_plain)

@@ -329,12 +329,9 @@ def _names(args: Sequence[str]) -> set[str]:
 
 def _whole_number(words: list[str]) -> int:
     """1e3 is one too."""
-    if (
-        re.fullmatch(r"(?i)[\d.]+(e\+?\d\d?|\.0)", words[0])
-        and (number := float(words[0])).is_integer()
-    ):
-        return int(number)
-    return int(words[0])
+    (word,) = words
+    is_float = re.fullmatch(r"(?i)[\d.]+(e\+?\d\d?|\.0)", word)
+    return int(float(word)) if is_float and float(word).is_integer() else int(word)
 
 
 def parse_args(args: Sequence[str] | None = None, about: str | None = "") -> Config:

@@ -218,9 +218,8 @@ def _open_weights(folder: Path, adapted: bool = True) -> Iterator[dict[str, Any]
             if adapter:
                 tied = [tensors[name] for name in _TIED if name in tensors]
                 names = _TIED * (tied != [] and _are_tied(tensors))
-                tensors = adapters.applied(
-                    adapter, dict.fromkeys(names, *tied[:1]) | tensors, names
-                )
+                tensors = dict.fromkeys(names, *tied[:1]) | tensors
+                tensors = adapters.applied(adapter, tensors, names)
             yield tensors
     except (UserError, FileNotFoundError, safetensors.SafetensorError) as error:
         raise UserError(f"the model in {folder} does not load: {error}. Choose another.") from error
@@ -264,9 +263,8 @@ def _sources(tensors: Mapping[str, Any], cfg: ModelConfig) -> dict[tuple, tuple[
 def _read(sources: dict, path: str, spec: ParamSpec, index: tuple[slice, ...]) -> np.ndarray:
     """The block `index` of our parameter `path`. It spans all layers and experts."""
     outers = spec.shape[: spec.outer_axes]
-    *rows, columns = [
-        slice(*part.indices(size)) for part, size in zip(index, spec.shape, strict=True)
-    ][len(outers) :]
+    index = tuple(slice(*part.indices(size)) for part, size in zip(index, spec.shape, strict=True))
+    *rows, columns = index[len(outers) :]
     block = np.empty([*outers, *(part.stop - part.start for part in (*rows, columns))], spec.dtype)
     for outer in np.ndindex(outers):
         tensor, part, first = sources[path, outer]
@@ -279,10 +277,8 @@ def from_transformers(
     tensors: Mapping[str, np.ndarray], cfg: ModelConfig, shardings: Params | None = None
 ) -> Params:
     """Our parameters from a state dict: in numpy, or straight in their `shardings`."""
-    sources, table = (
-        _sources(tensors, cfg),
-        lora.without_adapters(param_table(replace(cfg, objective=None))),
-    )
+    sources = _sources(tensors, cfg)
+    table = lora.without_adapters(param_table(replace(cfg, objective=None)))
     targets, params = by_path(shardings or {}), list[Any]()
     for path, spec in by_path(table).items():
         read = partial(_read, sources, path, spec)

@@ -127,9 +127,8 @@ def _check_room(cfg: ModelConfig, rows: int, length: int, new: int) -> None:
         )
     each = 2 * cfg.decoder_layers * (cfg.kv_heads or cfg.heads) * cfg.head_size
     needed = 4 * rows * (2 * length * each + 3 * cfg.vocab_size)  # A step holds two caches.
-    room = (jax.local_devices()[0].memory_stats() or {}).get(
-        "bytes_limit"
-    ) or hosts.host_bytes() / 2
+    memory = jax.local_devices()[0].memory_stats() or {}
+    room = memory.get("bytes_limit") or hosts.host_bytes() / 2
     if needed > room * jax.device_count():
         raise UserError(
             f"{rows:,} rows of {length:,} tokens take about {needed / 2**30:,.1f} GiB, more than "
@@ -170,9 +169,8 @@ def generate_ids(
 
     source, seeds = None, seed if isinstance(seed, np.ndarray) else _seeds(prompts, seed)
     if cfg.encoder_layers:
-        tokens = _padded(
-            [[0] * cfg.image_tokens + list(ids) for ids in prompts], padded_to, left=False
-        )
+        sources = [[0] * cfg.image_tokens + list(ids) for ids in prompts]
+        tokens = _padded(sources, padded_to, left=False)
         positions = np.where(tokens >= 0, np.arange(tokens.shape[1]), 0)
         source = Source(tokens=tokens, positions=positions, segments=tokens >= 0, pixels=pixels)
         prompts = [decoding.eos[:1]] * len(prompts)  # BART's decoder starts from an EOS.
@@ -180,10 +178,8 @@ def generate_ids(
     tokens = _padded(prompts, 0 if source else padded_to, left=True)
     _check_room(cfg, len(tokens) * decoding.beams, tokens.shape[1] + int(most.max()), most.max())
     start, tokens = tokens.shape[1], np.pad(tokens, [(0, 0), (0, most.max())], constant_values=-1)
-    rows: Any = tokens, least, most, seeds
-    new = _loop(
-        search.unstacked(params), cfg, decoding, search.Prompts(*rows), source, start, dtype, codes
-    )
+    rows = search.Prompts(tokens, least, most, seeds)
+    new = _loop(search.unstacked(params), cfg, decoding, rows, source, start, dtype, codes)
     return [row[row >= 0].tolist() for row in process_allgather(new, tiled=True)]
 
 
@@ -274,14 +270,13 @@ def _prompt_ids(model: Model, prompt: Any, picture: Path | str | None, chat: boo
     cfg, tokenizer, chat = model.cfg, model.tokenizer, chat or not isinstance(prompt, str)
     if chat and (cfg.encoder_layers or picture):
         raise UserError("--chat is for a decoder, and takes no --image.")
-    if bool(picture) != bool(sees := cfg.image_size or (cfg.vision_codes and picture)):
-        raise UserError(
-            f"this model {'needs an --image for each prompt' if sees else 'takes no --image'}."
-        )
+    if cfg.image_size and not picture:
+        raise UserError("this model needs an --image for each prompt.")
+    if picture and not (cfg.image_size or cfg.vision_codes):
+        raise UserError("this model takes no --image.")
     if chat:
-        asked: Any = (
-            ([{"role": "user", "content": prompt}], {}) if isinstance(prompt, str) else prompt[1:]
-        )
+        is_text = isinstance(prompt, str)
+        asked: Any = [[{"role": "user", "content": prompt}]] if is_text else prompt[1:]
         return templates.template(model.plain or tokenizer).prompt(*asked)
     ids = encode(_spelling(tokenizer), florence.spell_out(prompt) if cfg.image_size else prompt)
     if cfg.encoder_layers:
@@ -310,9 +305,8 @@ def _answers(
     """The new text after each prompt's ids and picture."""
     cfg, texts = model.cfg, [""] * len(asked)
     lengths = [len(ids) + cfg.image_tokens for ids, _ in asked]
-    bar = console.progress_bar(
-        "generating", len(asked), unit="prompt", disable=len(asked) <= _AT_ONCE
-    )
+    are_few = len(asked) <= _AT_ONCE
+    bar = console.progress_bar("generating", len(asked), unit="prompt", disable=are_few)
     with bar, jax.default_matmul_precision("highest"):
         for numbers, rows, length in _batches(lengths, model.decoding.beams):
             filled, pixels = np.resize(numbers, rows), None
@@ -442,15 +436,10 @@ def _check(flags: _Flags) -> None:
     check_range(flags, "", 1, math.inf, "frames")
     _overruled(Decoding(), flags)
     if flags.prompts is not None:
-        if (
-            flags.prompt
-            or flags.image
-            or flags.frames
-            or not (flags.out or "").lower().endswith(".jsonl")
-        ):
-            raise UserError(
-                "--prompts needs an --out FILE.jsonl, and no --prompt, --image or --frames."
-            )
+        if not (flags.out or "").lower().endswith(".jsonl"):
+            raise UserError("--prompts needs an --out FILE.jsonl.")
+        if flags.prompt or flags.image or flags.frames:
+            raise UserError("--prompts takes no --prompt, --image or --frames.")
     elif flags.out is None:
         if flags.frames:
             raise UserError("--frames is for drawing; give --out FILE.gif too.")
@@ -476,25 +465,19 @@ def _draw_to_file(model: Model, flags: _Flags, path: Path) -> None:
 def _answer_file(model: Model, flags: _Flags, asked: list[prompt_files.Asked]) -> None:
     """A prompt that comes twice is answered once, since each answer is that of its prompt alone."""
     room, keys, cut = model.cfg.max_positions - model.cfg.image_tokens, [], 0
+    kept = max(room - (model.decoding.max_new_tokens or _NEW_TOKENS), room // 2)
     for place, _, prompt, picture in asked:
         try:
             ids = _prompt_ids(model, prompt, picture, flags.chat)
         except UserError as error:
             raise UserError(f"{place}: {error}") from error
-        if (
-            len(ids) > room
-        ):  # As in training, an encoder's source loses its end, and others their start.
-            cut, kept = (
-                cut + 1,
-                max(room - (model.decoding.max_new_tokens or _NEW_TOKENS), room // 2),
-            )
+        if len(ids) > room:  # As in training, a source loses its end, and others their start.
             ids = [*ids[: room - 1], ids[-1]] if model.cfg.encoder_layers else ids[-kept:]
+            cut += 1
         keys.append((tuple(ids), picture))
     if cut:
-        say(
-            singular(f"Warning: {cut:,} prompts had to be cut to the model's {room:,} positions."),
-            aside=True,
-        )
+        warning = f"Warning: {cut:,} prompts had to be cut to the model's {room:,} positions."
+        say(singular(warning), aside=True)
     distinct, path = list(dict.fromkeys(keys)), storage.locate(str(flags.out))
     seeds = np.concatenate([_seeds([ids], flags.seed) for ids, _ in distinct])
     with storage.writing(path) as file:

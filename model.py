@@ -488,9 +488,8 @@ def forward(
 
     aux = {}
     for name, extra in (source_aux | target_aux).items():
-        rows_LB = jnp.concatenate(
-            [part[name].rows for part in (source_aux, target_aux) if name in part]
-        )
+        each = [part[name].rows for part in (source_aux, target_aux) if name in part]
+        rows_LB = jnp.concatenate(each)
         aux[name] = AuxLoss(extra.weight, rows_LB if extra.weight is None else rows_LB.mean(0))
     return x_BTD, aux
 
@@ -592,10 +591,10 @@ def means(sums: dict[str, Any]) -> dict[str, Array]:
     """Those of `objective`, over the `count_targets` that are among them."""
     if "vision_tokens" in sums:
         return vision.means(sums)
-    over = {
-        name: sums["rows" if name.endswith("/row") else "tokens"] for name in sums if name != "rows"
-    }
-    means = {name.removesuffix("/row"): sums[name] / jnp.maximum(over[name], 1) for name in over}
+    means = {}
+    for name in sorted(sums.keys() - {"rows"}):  # A program's own loss may count rows.
+        count = sums["rows" if name.endswith("/row") else "tokens"]
+        means[name.removesuffix("/row")] = sums[name] / jnp.maximum(count, 1)
     return means | {"tokens": sums["tokens"]}
 
 

@@ -109,14 +109,12 @@ def _muon(
         update = orthogonalised(momentum.astype("bfloat16" if bf16 else "float32"), spec, mesh)
         return update.astype(jnp.float32) * 0.2 * max(spec.shape[-2:]) ** 0.5
 
-    matrices = (
-        optax.chain(  # optax keeps the momentum, and scales each matrix of it to a norm of 1.
-            optax.contrib.scale_by_muon(
-                ns_steps=0, beta=cfg.muon_momentum, weight_dimension_numbers=last_two_axes
-            ),
-            optax.stateless(lambda momenta, _: jax.tree.map(direction, table, momenta)),
-        )
+    # optax keeps the momentum, and scales each matrix of it to a norm of 1.
+    momenta = optax.contrib.scale_by_muon(
+        ns_steps=0, beta=cfg.muon_momentum, weight_dimension_numbers=last_two_axes
     )
+    directions = optax.stateless(lambda each, _: jax.tree.map(direction, table, each))
+    matrices = optax.chain(momenta, directions)
     parts = {"muon": matrices, "adam": optax.scale_by_adam(cfg.beta1, cfg.beta2, cfg.eps)}
     labels = jax.tree.map(lambda spec: "muon" if spec.role == "matrix" else "adam", table)
     return optax.partition(parts, labels)
@@ -191,9 +189,8 @@ def orthogonalised(x: Array, spec: Any, mesh: Mesh | None) -> Array:
     @jax.shard_map(mesh=mesh, in_specs=partition, out_specs=partition, check_vma=False)
     def on_each_device(shard: Array) -> Array:
         count, ways = math.prod(shard.shape[:-2]), math.prod(mesh.shape[name] for name in splits)
-        x_NRC = jnp.pad(
-            shard.reshape(count, *shard.shape[-2:]), [(0, -count % ways), (0, 0), (0, 0)]
-        )
+        x_NRC = shard.reshape(count, *shard.shape[-2:])
+        x_NRC = jnp.pad(x_NRC, [(0, -count % ways), (0, 0), (0, 0)])
         for name, axis in splits.items():  # From a part of every matrix to the whole of a few.
             x_NRC = lax.all_to_all(x_NRC, name, 0, axis, tiled=True)
         x_NRC = _among_copies(x_NRC, tuple(name for name in mesh.axis_names if name not in splits))
@@ -225,9 +222,8 @@ def adapt_loss_scale(
 ) -> tuple[LossScale, dict[str, Array]]:
     """Half after an overflow, double after long enough without one; and `metrics`, saying so."""
     # An overflow is ordinary as long as a lower scale could mend it.
-    overflowed = (
-        jnp.isfinite(metrics["objective"]) & ~jnp.isfinite(metrics["grad_norm"]) & (scale.value > 1)
-    )
+    is_finite, can_fall = jnp.isfinite(metrics["objective"]), scale.value > 1
+    overflowed = is_finite & can_fall & ~jnp.isfinite(metrics["grad_norm"])
     grows = scale.streak + 1 >= cfg.loss_scale_interval
     new = LossScale(
         value=scale.value * jnp.where(overflowed, 0.5, jnp.where(grows, 2, 1)),

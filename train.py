@@ -126,9 +126,8 @@ def device_gradients(
     with utils.matmul_precision(cfg, mesh):
         grads, sums = lax.scan(accumulate, optax.tree.zeros_like(weights), micro_batches(cfg, rows))
     sums = lax.psum(jax.tree.map(lambda each: each.sum(0), sums), mesh.axis_names)
-    grads = jax.tree.map(
-        partial(mean_over_devices, mesh), grads, trees.trainable(table, partitions)
-    )
+    partitions = trees.trainable(table, partitions)
+    grads = jax.tree.map(partial(mean_over_devices, mesh), grads, partitions)
     return grads, sums
 
 

@@ -64,9 +64,8 @@ def _arranged(devices: list[Any], shape: tuple[int, ...]) -> np.ndarray:
     """The later an axis, the closer its devices. "data" is the first to cross slices or nodes."""
     slices = len({getattr(device, "slice_index", 0) for device in devices})
     if devices[0].platform != "tpu":
-        return np.reshape(
-            sorted(devices, key=lambda d: (getattr(d, "slice_index", 0), d.id)), shape
-        )
+        in_order = sorted(devices, key=lambda d: (getattr(d, "slice_index", 0), d.id))
+        return np.reshape(in_order, shape)
     if slices == 1:
         return mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
     across = [math.gcd(math.prod(shape[: axis + 1]), slices) for axis in range(len(shape))]

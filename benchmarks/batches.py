@@ -42,10 +42,8 @@ def main(files: list[str], /, rounds: int = 5, batches: int = 30) -> None:
     text = prepare(cfg)
     assert isinstance(text.train, token_store.Corpus), "this takes plain text"
     rows = data.denoising_rows(text.train, text.tokenizer, cfg.noise, cfg.seq_len)
-    load, steps = (
-        partial(data.train_batch, rows, 8 * cfg.rows_per_accelerator, cfg.seed),
-        range(10**6),
-    )
+    load = partial(data.train_batch, rows, 8 * cfg.rows_per_accelerator, cfg.seed)
+    steps = range(10**6)
     turns = [
         (
             speed(map(load, steps), 1, batches),

@@ -35,10 +35,8 @@ def main(file: Path, /, megabytes: int = 1000) -> None:
             cfg, start = parse_args([*flags.split(), f"{scratch}/{layers}"]), time.monotonic()
             backend, middle = prepare(cfg).tokenizer.backend, time.monotonic()
             backend.encode_batch_fast(sample)
-            ours, theirs = (
-                megabytes / (middle - start),
-                min(megabytes, 30) / (time.monotonic() - middle),
-            )
+            ours = megabytes / (middle - start)
+            theirs = min(megabytes, 30) / (time.monotonic() - middle)
             cells = f"{middle - start:.0f} | {ours:.1f} | {theirs:.1f} | {ours / theirs:.1f}x"
             print(f"| {name} | {cells} |", flush=True)
 

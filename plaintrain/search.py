@@ -173,10 +173,8 @@ def _allowed(
     if cfg.no_repeat_ngram:
         banned_V |= _repeats(tokens_L, at, cfg.no_repeat_ngram, len(scores_V))
     scores_V = jnp.where(banned_V, -jnp.inf, scores_V)
-    for forced, now in (
-        (cfg.forced_bos, (tokens_L >= 0).sum() == 1),
-        (cfg.forced_eos, new + 1 == most),
-    ):
+    is_first, is_last = (tokens_L >= 0).sum() == 1, new + 1 == most
+    for forced, now in (cfg.forced_bos, is_first), (cfg.forced_eos, is_last):
         if forced is not None:
             scores_V = jnp.where(now, jnp.where(ids_V == forced, 0, -jnp.inf), scores_V)
     return scores_V

@@ -554,9 +554,8 @@ class Config(PerHost, Free, Recipe):
                 raise UserError("--data-weights must be 0 or more, and not all 0.")
         if self.optim.accum > 1 and not (self.gradient_release and self.optim.name == "adamw"):
             raise UserError("--optim.accum needs --gradient-release and adamw; else give --accum.")
-        if self.model.mup_width and (
-            self.model.norm_place == "post" or self.optim.name in ("muon", "sgd_agc")
-        ):
+        has_no_mup = self.model.norm_place == "post" or self.optim.name in ("muon", "sgd_agc")
+        if self.model.mup_width and has_no_mup:
             raise UserError(
                 "--model.mup-width needs --model.norm-place pre, and adamw, lion or adafactor."
             )

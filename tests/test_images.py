@@ -206,7 +206,7 @@ def cut_short():
         (lambda: claim_size(20_001), "a.png is past the limit of 400,000,000 pixels"),
         (lambda: claim_size(10**6), "a.png is past the limit of 400,000,000 pixels"),
         (lambda: table(*({"image": n, "text": "x"} for n in "yz")), "y is missing; .*z is missing"),
-        (lambda: table({"file_name": "a.png", "text": "x"}), "line 1: there is no field 'image'"),
+        (lambda: table({"picture": "a.png", "text": "x"}), "line 1: there is no field 'image'"),
         (lambda: table({"image": "a.png", "text": "x", "prompt": "<OD> cats"}), "line 1: .*alone"),
         (lambda: [p.unlink() for p in Path().glob("pictures/**/*.*[gGp]")], "has no PNG, JPEG"),
     ],

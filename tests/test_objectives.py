@@ -215,10 +215,9 @@ def test_preferences_are_the_same_in_each_layout(record):
     cfg = parse_args([*SMALL_GPT, "--eval-data", "data.jsonl", "--seq-len", "64"])
     words, (both,), *_ = prepare.answers(cfg, "prompt", "chosen", "rejected")
     spell = partial(words.backend.decode, skip_special_tokens=False)
+    prompt = "<s>User:\nHi\nAssistant:\nYes?</s>\nUser:\nTwo?\nAssistant:\n"
     for (ids, is_target), answer in zip(both, ["Four</s>", "Five</s>"], strict=True):
-        assert (
-            spell(ids) == f"<s>User:\nHi\nAssistant:\nYes?</s>\nUser:\nTwo?\nAssistant:\n{answer}\n"
-        )
+        assert spell(ids) == f"{prompt}{answer}\n"
         assert spell(np.compress(is_target, ids).tolist()) == answer
 
 

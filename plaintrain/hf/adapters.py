@@ -18,13 +18,9 @@ ROWS = ".token_adapter.trainable_tokens_delta"  # In spite of the name, they rep
 _PREFIX = "base_model.model."
 # With any of these, it is no plain sum of the base's weights and a product.
 _VARIANTS = ["use_dora", "use_qalora", "use_bdlora", "lora_bias", "alora_invocation_tokens"]
-_VARIANTS += [
-    "layer_replication",
-    "target_parameters",
-    "loftq_config",
-    "arrow_config",
-    "kasa_config",
-]
+_VARIANTS += ["layer_replication", "target_parameters", "loftq_config", "arrow_config"]
+_VARIANTS += ["kasa_config"]
+_PLAIN_STARTS = True, False, None, "gaussian", "orthogonal", "eva"  # Others change the base.
 
 
 class Adapter(NamedTuple):
@@ -42,9 +38,8 @@ def _module(key: str) -> str:
 def _scale(settings: dict[str, Any], module: str, rank: int) -> float:
     own = (settings.get("alpha_pattern") or {}).items()
     alphas = (alpha for pattern, alpha in own if re.fullmatch(rf"(.*\.)?({pattern})", module))
-    return next(alphas, settings.get("lora_alpha", 8)) / rank ** (
-        0.5 if settings.get("use_rslora") else 1
-    )
+    alpha = next(alphas, settings.get("lora_alpha", 8))
+    return alpha / (rank**0.5 if settings.get("use_rslora") else rank)
 
 
 def read(folder: Path) -> Adapter | None:
@@ -53,15 +48,12 @@ def read(folder: Path) -> Adapter | None:
         return None
     try:
         families.require(settings, "peft_type", "LORA")
-        families.require(
-            settings, "init_lora_weights", True, False, None, "gaussian", "orthogonal", "eva"
-        )
+        families.require(settings, "init_lora_weights", *_PLAIN_STARTS)
         for key in _VARIANTS:
             families.require(settings, key, None, False, {}, [])
         with safetensors.safe_open(folder / WEIGHTS, "numpy") as file:
-            others = {
-                k.removeprefix(_PREFIX): file.get_tensor(k).astype("f4") for k in file.offset_keys()
-            }
+            stored = {name: file.get_tensor(name) for name in file.offset_keys()}
+        others = {name.removeprefix(_PREFIX): x.astype("f4") for name, x in stored.items()}
         pairs = {}
         for name in [name for name in others if re.search(r"\.lora_(embedding_)?A\b", name)]:
             key = re.sub(r"(\.lora_(embedding_)?)A\b", r"\1{}", name)
@@ -105,10 +97,8 @@ def applied(adapter: Adapter, tensors: dict[str, Any], tied: list[str]) -> dict[
             continue
         module, ids = name.removesuffix(ROWS), adapter.settings["trainable_token_indices"]
         if isinstance(ids, dict):
-            ids = next(
-                (each for key, each in ids.items() if module.endswith(key)),
-                next(iter(ids.values())),
-            )
+            fitting = [each for key, each in ids.items() if module.endswith(key)]
+            ids = [*fitting, *ids.values()][0]
         table = tensors[name := own(f"{module}.weight")]
         chosen = np.arange(table.shape[0])[:, None] == np.array(ids)
         table = _Sum(table, chosen, tensor - np.concatenate([table[id : id + 1] for id in ids]))
@@ -125,9 +115,8 @@ def on_top(earlier: Adapter, adapter: Adapter) -> Adapter:
     keys, pairs = dict.fromkeys([*earlier.pairs, *adapter.pairs]), {}
     rank = adapter.settings["r"] + max((len(A) for A, _ in earlier.pairs.values()), default=0)
     for key in keys:
-        As, Bs = zip(
-            *(each.pairs[key] for each in (earlier, adapter) if key in each.pairs), strict=True
-        )
+        both = [each.pairs[key] for each in (earlier, adapter) if key in each.pairs]
+        As, Bs = zip(*both, strict=True)
         spare = 0, rank - sum(map(len, As))
         pairs[key] = np.pad(np.vstack(As), [spare, (0, 0)]), np.pad(np.hstack(Bs), [(0, 0), spare])
     names = "modules_to_save", "trainable_token_indices", "bias"

@@ -112,7 +112,7 @@ _BART = Family(
     has_biases=True,
     constants=lambda cfg: {"final_logits_bias": np.zeros((1, cfg.vocab_size), np.float32)},
 )
-# Its config.json holds a BART's and the image encoder's, which configs.py takes apart.
+# Its config.json holds a BART's and the image encoder's, which `_read_florence` takes apart.
 _FLORENCE = replace(
     _BART,
     class_name="Florence2ForConditionalGeneration",
@@ -226,22 +226,15 @@ _LLAMA_BLOCK = {"encoder_layers": 0, "norm": "rms", "norm_place": "pre", "positi
 
 def _with_yarn_defaults(given: dict[str, Any]) -> dict[str, Any]:
     positions = setting(given, "max_position_embeddings", "max_positions")
-    rope: dict[str, Any] = {
-        "beta_slow": 1,
-        "beta_fast": 32,
-        "original_max_position_embeddings": positions,
-    }
+    original = "original_max_position_embeddings"
+    rope: dict[str, Any] = {"beta_slow": 1, "beta_fast": 32, original: positions}
     rope |= {key: value for key, value in given.items() if value is not None}
     require(rope, "truncate", True, None)
-    rope.setdefault(
-        "factor", positions / max(setting(rope, "original_max_position_embeddings", "window"), 1)
-    )
+    rope.setdefault("factor", positions / max(setting(rope, original, "window"), 1))
     if rope.get("mscale") and rope.get("mscale_all_dim"):
         step = 0.1 * math.log(max(setting(rope, "factor", "rope_factor"), 1))
-        over, under = (
-            1 + step * setting(rope, key, "rope_gain") for key in ("mscale", "mscale_all_dim")
-        )
-        rope.setdefault("attention_factor", over / under)
+        over, under = (setting(rope, key, "rope_gain") for key in ("mscale", "mscale_all_dim"))
+        rope.setdefault("attention_factor", (1 + step * over) / (1 + step * under))
     return {"attention_factor": 0} | rope
 
 

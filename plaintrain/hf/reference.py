@@ -28,18 +28,14 @@ def _linear(w: Any, x: Any) -> Any:
 
 def _norm(w: Any, cfg: ModelConfig, x: Any, centred: bool = True) -> Any:
     x = x - x.mean(-1, keepdims=True) * (centred and cfg.norm == "layer")
-    return x / np.sqrt((x**2).mean(-1, keepdims=True) + cfg.norm_eps) * w["scale"] + w.get(
-        "bias", 0
-    )
+    x = x / np.sqrt((x**2).mean(-1, keepdims=True) + cfg.norm_eps)
+    return x * w["scale"] + w.get("bias", 0)
 
 
 def _heads(w: Any, cfg: ModelConfig, x_TD: Any, positions_T: Any = None) -> Any:
     x_THK = _linear(w, x_TD).reshape(len(x_TD), -1, K := cfg.head_size)
-    x_THK = (
-        _norm({"scale": w["scale"]}, cfg, x_THK, False)
-        if cfg.qk_norm and positions_T is not None
-        else x_THK
-    )
+    if cfg.qk_norm and positions_T is not None:
+        x_THK = _norm({"scale": w["scale"]}, cfg, x_THK, False)
     if cfg.positions == "rope" and positions_T is not None:
         speeds, share = cfg.rope_base ** (-np.arange(0, K, 2) / K), np.zeros(1)
         if cfg.rope_scaling == "llama3":
@@ -47,12 +43,8 @@ def _heads(w: Any, cfg: ModelConfig, x_TD: Any, positions_T: Any = None) -> Any:
             share = np.clip(turns / (cfg.rope_high_turns - cfg.rope_low_turns), 0, 1)
         if cfg.rope_scaling == "yarn":
             turns = np.array([cfg.rope_high_turns, cfg.rope_low_turns])
-            ends = (
-                np.log(cfg.rope_original_positions / 2 / np.pi / turns)
-                / np.log(cfg.rope_base)
-                * K
-                / 2
-            )
+            waves = cfg.rope_original_positions / (2 * np.pi * turns)
+            ends = K / 2 * np.log(waves) / np.log(cfg.rope_base)
             low, high = max(np.floor(ends[0]), 0), min(np.ceil(ends[1]), K - 1)
             share = 1 - np.clip((np.arange(K // 2) - low) / (high - low or 1e-3), 0, 1)
             x_THK = x_THK * (cfg.rope_gain or 1 + 0.1 * np.log(cfg.rope_factor))
@@ -73,23 +65,16 @@ def _mlp(w: Any, cfg: ModelConfig, x_TD: Any) -> Any:
     h = _linear(w["up"], x_TD)
     if cfg.activation == "swiglu":
         h = h * (gate := _linear(w["gate"], x_TD)) / (1 + np.exp(-gate))
+    elif cfg.activation == "gelu_tanh":
+        h = h / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (h + 0.044715 * h**3)))
     else:
-        by_tanh = np.tanh((2 / np.pi) ** 0.5 * (h + 0.044715 * h**3))
-        h = (
-            h
-            / 2
-            * (
-                1
-                + (by_tanh if cfg.activation == "gelu_tanh" else np.vectorize(math.erf)(h / 2**0.5))
-            )
-        )
+        h = h / 2 * (1 + np.vectorize(math.erf)(h / 2**0.5))
     if not cfg.experts:
         return _linear(w["down"], h)
     logits_TE = _linear(w["router"], x_TD)
     is_chosen_TE = logits_TE >= np.sort(logits_TE)[:, -cfg.experts_per_token, None]
-    return np.einsum(
-        "te,etd->td", _softmax(np.where(is_chosen_TE, logits_TE, -np.inf)), _linear(w["down"], h)
-    )
+    shares_TE = _softmax(np.where(is_chosen_TE, logits_TE, -np.inf))
+    return np.einsum("te,etd->td", shares_TE, _linear(w["down"], h))
 
 
 def _is_seen(cfg: ModelConfig, distance: Any, causal: bool) -> Any:
@@ -108,11 +93,8 @@ def _stack(params: Any, cfg: ModelConfig, rows: Any, memory_SD: Any = None) -> A
         for name in filter(layer.__contains__, ["self_attention", "cross_attention", "mlp"]):
             h = _norm(layer[name]["norm"], cfg, x) if is_pre else x
             inputs = (h, positions, seen) if name == "self_attention" else (memory_SD, None, True)
-            x = x + (
-                _mlp(layer[name], cfg, h)
-                if name == "mlp"
-                else _attention(layer[name], cfg, h, *inputs)
-            )
+            w = layer[name]
+            x = x + (_mlp(w, cfg, h) if name == "mlp" else _attention(w, cfg, h, *inputs))
             x = x if is_pre else _norm(layer[name]["norm"], cfg, x)
     return _norm(ends["final_norm"], cfg, x) if is_pre else x
 
@@ -125,12 +107,9 @@ def _agrees(cfg: ModelConfig, *_code: object) -> bool:
         model.param_table(cfg),
     )
     rows = {"positions": np.arange(100, 124)[None], "segments": np.ones((1, 24), int)}
-    source = (
-        model.Source(tokens=rng.integers(32, size=(1, 24)), **rows) if cfg.encoder_layers else None
-    )
-    batch = model.Batch(
-        tokens=rng.integers(32, size=(1, 24)), targets=None, weights=None, source=source, **rows
-    )
+    sources, tokens = rng.integers(32, size=(2, 1, 24))
+    source = model.Source(tokens=sources, **rows) if cfg.encoder_layers else None
+    batch = model.Batch(tokens=tokens, targets=None, weights=None, source=source, **rows)
     x_TD = _stack(params, cfg, batch, source and _stack(params, cfg, source))
     theirs = x_TD @ params["embed" if cfg.tie_embeddings else "head"].T
     with jax.default_matmul_precision("highest"):
@@ -140,15 +119,11 @@ def _agrees(cfg: ModelConfig, *_code: object) -> bool:
 
 def is_computed(cfg: ModelConfig) -> bool:
     """Whether model.py gives transformers' logits for `cfg`, which is of one of its families."""
-    distances, products = (
-        np.arange(-(far := min(cfg.max_positions, 2**20)), far),
-        np.array([[-300], [300]], "f"),
-    )
+    far = min(cfg.max_positions, 2**20)
+    distances, products = np.arange(-far, far), np.array([[-300], [300]], "f")
     for causal in [True] + [False] * (cfg.encoder_layers > 0):
-        if np.any(
-            model.visible(cfg, distances == distances, distances, causal=causal)
-            != _is_seen(cfg, distances, causal)
-        ):
+        ours = model.visible(cfg, np.ones(2 * far, bool), distances, causal=causal)
+        if np.any(ours != _is_seen(cfg, distances, causal)):
             return False
     heads = np.arange(cfg.heads)[:, None, None]
     if np.any(model.score(cfg, products, heads, distances[:: far // 1000 + 1]) != products):
@@ -156,12 +131,8 @@ def is_computed(cfg: ModelConfig) -> bool:
     sizes = {"vocab_size": 32, "width": 16, "heads": 4, "mlp_width": 24, "max_positions": 128}
     sizes |= {"decoder_layers": 3, "encoder_layers": 3 * (cfg.encoder_layers > 0), "head_width": 0}
     sizes |= {"kv_heads": 2 * (cfg.kv_heads not in (0, cfg.heads)), "window": 5 * (cfg.window > 0)}
-    sizes |= {
-        "experts": 4 * (cfg.experts > 0),
-        "experts_per_token": 2,
-        "vision_codes": 0,
-        "image_size": 0,
-    }
+    sizes |= {"experts": 4 * (cfg.experts > 0), "experts_per_token": 2}
+    sizes |= {"vision_codes": 0, "image_size": 0}
     others: Any = {"lora_rank": 0, "lora_alpha": 0.0, "lora_base": "fp32", "dropout": 0.0}
     others["lora_tokens"] = ()
     try:

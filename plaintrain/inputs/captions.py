@@ -82,16 +82,16 @@ def _beside(pictures: Sequence[Path], prompt: str) -> Iterator[Caption]:
         )
 
 
-def _reading(table: Path, field: str, remarks: Counter[str]) -> readers.Reading:
+def _rows(table: Path, field: str, remarks: Counter[str]) -> Iterator[tuple[str, list[str]]]:
     """By our names, or by an imagefolder's, or by Florence-2's."""
     texts = [field] + ["caption", "suffix"] * (field == Config.text_field)
     choices = texts, ["image", "file_name"], ["prompt", "prefix"]
     headers = [[text, picture] for text in texts for picture in choices[1]]
     has = {name.strip().casefold() for name in readers.first_fields(table, headers) or ()}
     text, picture, prompt = (next((n for n in names if n in has), names[0]) for names in choices)
-    return readers.Reading(
-        fields={text: "--text-field", picture: "", prompt: None}, remarks=remarks
-    )
+    fields = {text: "--text-field", picture: "", prompt: None}
+    reading = readers.Reading(fields=fields, remarks=remarks)
+    return readers.read_spans(readers.texts, reading, [readers.Span(table)])
 
 
 def read(files: Sequence[Path], field: str, prompt: str) -> list[Caption]:
@@ -100,9 +100,8 @@ def read(files: Sequence[Path], field: str, prompt: str) -> list[Caption]:
     pictures = [file for file in files if readers.file_format(file) not in readers.TABLES]
     captions = list(_beside(pictures, florence.spell_out(prompt)))
     remarks = Counter[str]()
-    readings = ((table, _reading(table, field, remarks)) for table in tables)
-    found = ((t, readers.read_spans(readers.texts, own, [readers.Span(t)])) for t, own in readings)
-    for table, (place, (text, name, own)) in ((t, row) for t, rows in found for row in rows):
+    rows = ((table, row) for table in tables for row in _rows(table, field, remarks))
+    for table, (place, (text, name, own)) in rows:
         picture = table.parent / name
         if not picture.exists():  # A table from Windows has backslashes.
             picture = table.parent / name.replace("\\", "/")

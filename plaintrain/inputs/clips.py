@@ -126,11 +126,8 @@ def records(cfg: Config, reading: Reading, parts: Sequence[readers.Span]) -> Ite
 def contents(record: list[_Field]) -> tuple[list[str], str, str]:
     """A record's texts, what its copies have too, and what its group has."""
     texts = [value for value, _, control in record if isinstance(value, str) and not control]
-    codes = [
-        value.astype("<u2").tobytes().decode("latin-1")
-        for value, *_ in record
-        if not isinstance(value, str)
-    ]
+    arrays = [value for value, *_ in record if not isinstance(value, str)]
+    codes = [array.astype("<u2").tobytes().decode("latin-1") for array in arrays]
     return texts, (known := "".join(codes or texts)), known
 
 
@@ -178,6 +175,5 @@ def notes(cfg: Config, train: Corpus, apart: Corpus) -> list[str]:
 
 def open(cfg: Config, found: pieces.Found, tokenizer: Tokenizer) -> Pool:
     """All of it, tokenised. No clip is cut in two for the split."""
-    return replace(
-        held_out.of_store(pieces.store(cfg, found, tokenizer, reading(cfg))), by_end=False
-    )
+    store = pieces.store(cfg, found, tokenizer, reading(cfg))
+    return replace(held_out.of_store(store), by_end=False)

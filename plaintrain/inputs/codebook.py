@@ -36,6 +36,7 @@ PICTURE_ENDINGS = (".png", ".gif")
 
 _PATCHES_A_CODE = 32  # k-means sees no more.
 _FRAME_MILLISECONDS = 200
+_DAMAGE = OSError, safetensors.SafetensorError, LookupError, TypeError, ValueError, RecursionError
 
 
 @dataclass(frozen=True, eq=False)
@@ -158,14 +159,7 @@ def load(path: Path) -> Book:
         square = patches.shape == (len(book), patches.shape[1], patches.shape[1], 3)
         if not (square and patches.size and patches.dtype == np.uint8):
             raise ValueError(f"its patches are {patches.dtype} {patches.shape}")
-    except (
-        OSError,
-        safetensors.SafetensorError,
-        LookupError,
-        TypeError,
-        ValueError,
-        RecursionError,
-    ) as error:
+    except _DAMAGE as error:
         raise UserError(
             f"{path} does not open as a codebook ({error}); copy it again from prepare.py's --out."
         ) from error
@@ -228,9 +222,7 @@ def find_clips(names: Sequence[str], *, without: Path | None = None) -> list[Cli
     clips = []
     for name in names:
         files = sources.find_files([name], endings=(*images.ENDINGS, ".gif", ".jsonl"))
-        files = [
-            file for file in files if not without or file.parent.resolve() != without.resolve()
-        ]
+        files = [f for f in files if not without or f.parent.resolve() != without.resolve()]
         if tables := [file for file in files if readers.file_format(file) in readers.TABLES]:
             clips += [Clip([one.picture], one.text) for one in captions.read(tables, "text", "")]
             continue
@@ -328,9 +320,8 @@ def _vqgan(name: str, grid: int, black: int | None) -> vqgan.VQGAN:
     if (place := next((p for p in places if (root / p / vqgan.CONFIG).is_file()), None)) is None:
         raise UserError(f"{name} has no {vqgan.CONFIG}; give a VQModel that diffusers has saved.")
     vqgan.read_shape(root / place)  # What we cannot compute is refused before its weights come.
-    folder = (
-        hub.model_folder(name, [_PIPELINE, place + vqgan.CONFIG, place + vqgan.WEIGHTS]) / place
-    )
+    files = [_PIPELINE, place + vqgan.CONFIG, place + vqgan.WEIGHTS]
+    folder = hub.model_folder(name, files) / place
     pipeline = parsers.read_object(folder.absolute().parent / _PIPELINE).get("_class_name")
     usual = 0 if str(pipeline).startswith("Amused") else -1
     return vqgan.load(folder, grid, usual if black is None else black)

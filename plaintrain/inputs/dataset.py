@@ -132,9 +132,8 @@ def recognise(cfg: Config, files: list[Path]) -> Found:
     (first, fields), sample = _first_fields(cfg, files), [] if files else readers.sample_documents()
 
     def found(kind: Any, *layout: Any) -> Found:
-        return Found(
-            kind, files, digest(contents or sample, *layout), hashes, layout, records=sample
-        )
+        content = digest(contents or sample, *layout)
+        return Found(kind, files, content, hashes, layout, records=sample)
 
     if _holds_records(cfg, files, first, fields):
         book, model = codebook.find([file.parent for file in files]), cfg.model
@@ -175,9 +174,8 @@ class Files(NamedTuple):
 
 
 def _with_pairs(cfg: Config, *names: Any, held_out: bool) -> sources.Listing:
-    return sources.Listing(
-        *(pairs.joined(cfg, f) for f in sources.find(cfg, *names, held_out=held_out))
-    )
+    train, validation = sources.find(cfg, *names, held_out=held_out)
+    return sources.Listing(pairs.joined(cfg, train), pairs.joined(cfg, validation))
 
 
 def _listing(
@@ -367,11 +365,9 @@ class Prepared:
         """One of the two, for the summary."""
         if not rows.count:
             return "nothing"
-        return (
-            self.kind.describe(part, rows.count)
-            if self.kind
-            else f"{rows.count:,} rows of the caller's"
-        )
+        if self.kind is None:
+            return f"{rows.count:,} rows of the caller's"
+        return self.kind.describe(part, rows.count)
 
     def notes(self, cfg: Config) -> list[str]:
         """What the user should hear of both."""
@@ -402,11 +398,8 @@ def prepared(cfg: Config, files: Files, tokenizer: Tokenizer, split: Split | Non
     elif cfg.data_weights:
         kind, (train, apart) = mixtures, mixtures.sources(cfg, split)
     else:
-        kind, train, apart = (
-            files.sources[0].kind,
-            split.trained[0].content,
-            split.held_out[0].content,
-        )
+        kind = files.sources[0].kind
+        train, apart = split.trained[0].content, split.held_out[0].content
     if split:
         _say_copies(split)
     parts = split.trained if split else []
@@ -473,11 +466,8 @@ def of_rows(cfg: Config, rows: Rows, apart: Rows | None, words: Tokenizer | None
         count = (cfg.model.vocab_size or size) - (1 if for_decoder else 4)
         words = numbers_tokenizer(count, for_decoder=for_decoder)
     words = words or load_tokenizer(cfg.tokenizer, for_decoder=for_decoder)
-    hashes = {
-        "data": cfg.data[0],
-        "eval_data": "".join(cfg.eval_data),
-        "tokenizer": fingerprint(words),
-    }
+    hashes = {"data": cfg.data[0], "eval_data": "".join(cfg.eval_data)}
+    hashes["tokenizer"] = fingerprint(words)
     end = templates.template(words).turn_end() if words.chat_template else None
     return Prepared(
         tokenizer=words, kind=None, train=rows, held_out=apart, fingerprints=hashes, turn_end=end

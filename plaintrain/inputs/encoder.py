@@ -238,9 +238,8 @@ def _classes() -> np.ndarray:
 def _sentence_starts(texts: Sequence[str], firsts: np.ndarray, places: np.ndarray) -> list[int]:
     """A search would take most of all the time, so only these `places` are tried."""
     starts, numbers = [0], firsts.searchsorted(places, "right") - 1
-    for place, number, first in zip(
-        *(x.tolist() for x in (places, numbers, firsts[numbers])), strict=True
-    ):
+    columns = places.tolist(), numbers.tolist(), firsts[numbers].tolist()
+    for place, number, first in zip(*columns, strict=True):
         if place >= starts[-1] and (match := _SENTENCE_END.match(texts[number], place - first)):
             starts.append(first + match.end())
     return starts[1:]

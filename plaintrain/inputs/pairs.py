@@ -82,9 +82,8 @@ def _write_joined(cfg: Config, sides: list[Any], folder: Path) -> None:
                     f"a line {number:,}. Mend that, or for plain text give each a --data-weights."
                 )
             texts = [(line or "").rstrip("\n") for line in lines]
-            parsers.check_size(
-                f"{sides[0]}, line {number}", max(map(len, texts)), readers.LONGEST_EXAMPLE
-            )
+            place = f"{sides[0]}, line {number}"
+            parsers.check_size(place, max(map(len, texts)), readers.LONGEST_EXAMPLE)
             file.write(f"{json.dumps(dict(zip(fields(cfg), texts, strict=True)))}\n".encode())
 
 
@@ -94,15 +93,12 @@ def joined(cfg: Config, files: list[Any]) -> list[Any]:
     for file in (file for file in files if readers.file_format(file) in (".txt", *SIDES)):
         before, name = str(file).lower().removesuffix(file.name.lower()), file.name.lower()
         others = (_SOURCE.sub(word, name) for word in ("target", "tgt", "trg"))
-        if target := next(
-            (known[before + n] for n in others if n != name and before + n in known), None
-        ):
+        targets = [known[before + n] for n in others if n != name and before + n in known]
+        for target in targets[:1]:
             hashes = [cache.file_hash(cfg, side) for side in (file, target)]
-            name = f"pairs-{cache.digest([*fields(cfg)], hashes, file.name)}"
-            found[file] = (
-                cache.cached(cfg, name, partial(_write_joined, cfg, [file, target]))
-                / f"{file.name}.jsonl"
-            )
+            entry = f"pairs-{cache.digest([*fields(cfg)], hashes, file.name)}"
+            folder = cache.cached(cfg, entry, partial(_write_joined, cfg, [file, target]))
+            found[file] = folder / f"{file.name}.jsonl"
             del found[target]
     for file in found:
         if not found[file] and readers.file_format(file) in SIDES:
@@ -223,9 +219,8 @@ def places(examples: Examples, cfg: ModelConfig, seq_len: int) -> np.ndarray:
     kept = kept_lengths(examples, cfg, seq_len)
     if cfg.encoder_layers:
         return kept + np.array([cfg.image_tokens + 2, 2])
-    return (kept.sum(1, keepdims=True) + (-1 if examples.is_chat else examples.has_bos)) * np.array(
-        [0, 1]
-    )
+    together = kept.sum(1) + (-1 if examples.is_chat else examples.has_bos)
+    return np.stack([np.zeros_like(together), together], axis=1)
 
 
 def example_rows(

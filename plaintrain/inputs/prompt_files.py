@@ -26,11 +26,8 @@ def _asked(path: Path, place: str, record: dict[str, Any]) -> Asked:
         return next((n for n in names if readers.value_of(place, record, n) is not None), None)
 
     reading, name = chats.reading(Config()), first(*chats.LISTS, *_TEXTS)
-    picture = (
-        path.parent / readers.text_of(place, record, at, reading)
-        if (at := first(*_PICTURES))
-        else None
-    )
+    at = first(*_PICTURES)
+    picture = path.parent / readers.text_of(place, record, at, reading) if at else None
     if name in chats.LISTS or isinstance(name and readers.value_of(place, record, name), list):
         turns = {"messages": readers.value_of(place, record, str(name)), "completion": None}
         own = chats.conversation(place, readers.without_added_nulls(path, record | turns), reading)
@@ -39,12 +36,8 @@ def _asked(path: Path, place: str, record: dict[str, Any]) -> Asked:
         if own.messages:
             return Asked(place, record, own, picture)
     elif name or picture:
-        return Asked(
-            place,
-            record,
-            readers.text_of(place, record, name, reading) if name else "<CAPTION>",
-            picture,
-        )
+        text = readers.text_of(place, record, name, reading) if name else "<CAPTION>"
+        return Asked(place, record, text, picture)
     raise UserError(
         f"{place}: a record needs a 'prompt', a 'source' or 'messages', and has {[*record]!s:.200}."
     )

@@ -13,14 +13,8 @@ from plaintrain.inputs.tokenizer import Tokenizer, encode, with_control_ids
 from plaintrain.settings import Config, UserError
 
 _NAMES = {"context": "query", "choices": "endings", "answer": "label"}  # ours, and HellaSwag's
-_FIELDS: dict[str, str | None] = dict.fromkeys(
-    [*_NAMES, *_NAMES.values(), "target", "text", "subject"]
-)
-_FIELDS |= dict.fromkeys(
-    ["activity_label", "ctx_a", "ctx_b", "question", "answerKey", "goal", "sol1", "sol2"]
-)
-
-
+_PUBLISHED = "text subject activity_label ctx_a ctx_b question answerKey goal sol1 sol2"
+_FIELDS: dict[str, Any] = dict.fromkeys([*_NAMES, *_NAMES.values(), "target", *_PUBLISHED.split()])
 _MMLU = "The following are multiple choice questions (with answers) about {}.\n\n"
 
 
@@ -71,53 +65,33 @@ def _cleaned(text: str) -> str:
 
 def _as_published(place: str, record: dict[str, Any], subject: str) -> dict[str, Any]:
     """In our fields, if it is a record of HellaSwag, ARC, PIQA, MMLU or LAMBADA."""
-    field, reading = partial(value_of, place, record), Reading(fields=_FIELDS)
-    text, choices = (
-        partial(text_of, place, record, reading=reading),
-        field("choices") or field("question.choices"),
-    )
+    field = partial(value_of, place, record)
+    text = partial(text_of, place, record, reading=Reading(fields=_FIELDS))
+    choices = field("choices") or field("question.choices")
     label = int(label) if re.fullmatch(r"\d{1,3}", label := text("label").strip()) else label
     if field("context") is not None or field("query") is not None:
         return record
     if field("ctx_a") is not None and isinstance(endings := field("endings"), list):
-        context = f"{text('activity_label')}: {text('ctx_a')} {text('ctx_b').capitalize()}"
-        return {
-            "context": _cleaned(context),
-            "choices": [_cleaned(str(e)) for e in endings],
-            "answer": label,
-        }
+        activity, ending = text("activity_label"), text("ctx_b").capitalize()
+        context = _cleaned(f"{activity}: {text('ctx_a')} {ending}")
+        return {"context": context, "choices": [_cleaned(str(e)) for e in endings], "answer": label}
     if field("goal") is not None:
-        return {
-            "context": f"Question: {text('goal')}\nAnswer:",
-            "choices": [text("sol1"), text("sol2")],
-            "answer": label,
-        }
+        context = f"Question: {text('goal')}\nAnswer:"
+        return {"context": context, "choices": [text("sol1"), text("sol2")], "answer": label}
     if field("answerKey") is not None and isinstance(choices, list | dict):
-        texts, labels = (
-            value_of(place, choices, key)
-            if isinstance(choices, dict)
-            else [value_of(place, c, key) for c in choices]
-            for key in ("text", "label")
-        )
-        question = text("question.stem" if isinstance(field("question"), dict) else "question")
+        if isinstance(choices, list):
+            choices = {key: [value_of(place, c, key) for c in choices] for key in ("text", "label")}
+        texts, labels = value_of(place, choices, "text"), value_of(place, choices, "label")
         numbers = {str(each): number for number, each in enumerate(labels or ())}
-        return {
-            "context": f"Question: {question}\nAnswer:",
-            "choices": texts,
-            "answer": numbers.get(text("answerKey")),
-        }
+        question = text("question.stem" if isinstance(field("question"), dict) else "question")
+        context = f"Question: {question}\nAnswer:"
+        return {"context": context, "choices": texts, "answer": numbers.get(text("answerKey"))}
     if field("question") is not None and isinstance(choices, list) and len(choices) <= 26:
-        letters, about = (
-            [chr(ord("A") + n) for n in range(len(choices))],
-            text("subject") or subject,
-        )
-        opening = _MMLU.format(about.replace("_", " "))
+        letters = [chr(ord("A") + number) for number in range(len(choices))]
+        about = (text("subject") or subject).replace("_", " ")
         lines = [text("question").strip(), *map("{}. {}".format, letters, choices), "Answer:"]
-        return {
-            "context": opening * bool(about) + "\n".join(lines),
-            "choices": letters,
-            "answer": field("answer"),
-        }
+        context = _MMLU.format(about) * bool(about) + "\n".join(lines)
+        return {"context": context, "choices": letters, "answer": field("answer")}
     if " " in text("text"):
         context, _, word = text("text").rpartition(" ")
         return {"context": context, "target": f" {word}"}

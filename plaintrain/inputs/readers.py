@@ -174,9 +174,8 @@ def texts(
         if all(text and not text.isspace() for text in found[: len(needed)]):
             yield place, found
         else:
-            reading.remarks[
-                f"skipped {{}} records whose {' or '.join(map(repr, needed))} is empty"
-            ] += 1
+            names = " or ".join(map(repr, needed))
+            reading.remarks[f"skipped {{}} records whose {names} is empty"] += 1
 
 
 def txt_document(reading: Reading, path: Path, raw: IO[bytes]) -> str:
@@ -283,11 +282,8 @@ def _bounds(reading: Reading, file: Any, raw: Any) -> tuple[list[int], str | Non
     """Where its parts start and end, if it has any, and what a document is in plain text."""
     size, kind = file.stat().st_size, file_format(file)
     step = min(max(size // 256, PART_BYTES), 16 * PART_BYTES)
-    if parsers.unpacked(raw) is not raw or parsers.head(raw, 2) in (
-        b"\xff\xfe",
-        b"\xfe\xff",
-        b"\0\0",
-    ):
+    is_wide = parsers.head(raw, 2) in (b"\xff\xfe", b"\xfe\xff", b"\0\0")  # UTF-16 or UTF-32
+    if is_wide or parsers.unpacked(raw) is not raw:
         return [], None
     if kind == ".parquet":
         import pyarrow.parquet

@@ -37,7 +37,7 @@ REASONING = "reasoning_content", "thinking", "reasoning"
 # from the tokenizer, which then drops it. The others mark a place in what the template writes.
 _GUARD, _OPEN, _CLOSE = "\ufdd0\ufdd1\ufdd2"
 _MOST_IN_A_PROMPT = 1000  # messages: the opening, and those since the answer before
-_UNSHOWN = "Warning: the chat template leaves out the {} of {{}} turns{}."
+_UNSHOWN = "Warning: the chat template leaves out the {} of {{}} {}."
 
 Messages = list[dict[str, Any]]
 Span = tuple[int, int]
@@ -53,12 +53,10 @@ def _marked(message: dict[str, Any], number: int) -> dict[str, Any]:
     """With its number at a word's start, where no template trims or tests its content."""
     text = message["content"]
     found = re.search(r"(?<!\S)\w", text) or re.search(r"\S\s*\Z", text)
-    at = found.start() if found else 0
-    return (
-        message | {"content": f"{text[:at]}{_OPEN}{number}{_CLOSE}{text[at:]}"}
-        if found
-        else message
-    )
+    if not found:
+        return message
+    at = found.start()
+    return message | {"content": f"{text[:at]}{_OPEN}{number}{_CLOSE}{text[at:]}"}
 
 
 def _agreeing(prompt: str, text: str) -> int:
@@ -221,9 +219,7 @@ class Template:
         if text.startswith(said, start):
             return start + len(said)
         earlier = self._endings.earlier
-        closing = filter(
-            None, [self._last_control(said) or said[-16:], self._last_control(earlier)]
-        )
+        closing = {self._last_control(said) or said[-16:], self._last_control(earlier)} - {""}
         find = text.rfind if limit else text.find
         ends = [at + len(each) for each in closing if (at := find(each, start, limit)) >= 0]
         if not ends and earlier and (at := find(earlier, start, limit)) >= 0:
@@ -282,11 +278,11 @@ class Template:
         thought = turn.get("reasoning_content") or thought
         calls = [call["function"]["name"] for call in turn.get("tool_calls", ())]
         if not all(name in said for name in calls):
-            remarks[_UNSHOWN.format("tool calls", ", and no target is left there")] += 1
+            remarks[_UNSHOWN.format("tool calls", "turns, and no target is left there")] += 1
             return False
         for name, part in ("reasoning", thought), ("text", content):
             if not all(_shows(said, part)):
-                remarks[_UNSHOWN.format(name, "")] += 1
+                remarks[_UNSHOWN.format(name, "turns")] += 1
         if not (calls or any(_shows(said, content) + _shows(said, thought))):
             remarks["There is no target in {} empty answers."] += 1
             return False
@@ -313,20 +309,16 @@ class Template:
             return inside
 
         both = zip(turns, spans, strict=True)
-        learned = [
-            span for turn, span in both if self._is_scored(turn, text[slice(*span)], remarks)
-        ]
+        learned = [at for turn, at in both if self._is_scored(turn, text[slice(*at)], remarks)]
         is_target = within(learned) & within(blocks or spans)
 
         for number, message in enumerate(messages):
             role, content = message["role"], message["content"]
             if role != "assistant" and number not in places and not all(_shows(text, content)):
-                remarks[_UNSHOWN.format("text", f" with the role {role!r:.30}")] += 1
+                remarks[_UNSHOWN.format("text", f"turns with the role {role!r:.30}")] += 1
         for name in {"tools", "documents"} & rest.keys():
             if self._render(messages, rest | {name: None}) == text:
-                remarks[
-                    f"Warning: the chat template leaves out the {name} of {{}} conversations."
-                ] += 1
+                remarks[_UNSHOWN.format(name, "conversations")] += 1
         return np.array(encoding.ids, np.uint32), is_target
 
 

@@ -84,9 +84,8 @@ class Joined:
             for block in set((places // each).tolist()):
                 if zlib.crc32(content[block * BLOCK : (block + 1) * BLOCK].data) != sums[block]:
                     raise damaged(file.path.parent, f"{file.path.name} fails its checksum")
-        return np.add(
-            content.view(file.dtype)[index], file.shift, dtype=self._dtype, casting="unsafe"
-        )
+        numbers = content.view(file.dtype)[index]
+        return np.add(numbers, file.shift, dtype=self._dtype, casting="unsafe")
 
     def __getitem__(self, index: np.ndarray) -> np.ndarray:
         numbers = self.starts.searchsorted(index, "right") - 1
@@ -131,9 +130,8 @@ def _stored(files: Sequence[Flat]) -> Iterator[Documents]:
     first = start = 0
     while first < len(ends):
         own = ends[first : (first := max(int(ends.searchsorted(start + 2**22)), first + 1))]
-        yield Documents(
-            tokens[start : own[-1]], marks[start : own[-1]], np.diff(own, prepend=start)
-        )
+        inside = slice(start, own[-1])
+        yield Documents(tokens[inside], marks[inside], np.diff(own, prepend=start))
         start = own[-1]
 
 
@@ -201,10 +199,8 @@ def _files(folder: Path, before: int) -> tuple[list[Flat], dict[str, Any]]:
     if header["format"] != FORMAT:
         raise ValueError(f"it has format {header['format']}, not {FORMAT}")
     dtypes, tokens = (header["dtype"], "u1", "<i8"), header["tokens"]
-    files = []
-    for name, dtype, length in zip(
-        _ARRAYS, dtypes, (tokens, tokens, header["documents"]), strict=True
-    ):
+    files, lengths = [], (tokens, tokens, header["documents"])
+    for name, dtype, length in zip(_ARRAYS, dtypes, lengths, strict=True):
         path, size = folder / f"{name}.bin", length * np.dtype(dtype).itemsize
         sums = path.with_suffix(".crc") if "largest" in header else None
         if path.stat().st_size != size or (sums and sums.stat().st_size != -(-size // BLOCK) * 4):

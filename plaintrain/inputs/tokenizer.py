@@ -186,11 +186,9 @@ def _as_declared(backend: tokenizers.Tokenizer, declared: dict[str, Any]) -> Non
     """What tokenizer_config.json adds, and Llama's rule for a space after a control token."""
     listed = declared.get("added_tokens_decoder") or {}
     for id in sorted(listed, key=int):
-        if (
-            backend.token_to_id(listed[id]["content"]) is not None
-            or int(id) == backend.get_vocab_size()
-        ):
-            backend.add_tokens([AddedToken(**{k: v for k, v in listed[id].items() if k[0] != "_"})])
+        token = {key: value for key, value in listed[id].items() if key[0] != "_"}
+        if backend.token_to_id(token["content"]) is not None or int(id) == backend.get_vocab_size():
+            backend.add_tokens([AddedToken(**token)])
     is_llama = str(declared.get("tokenizer_class")).startswith("LlamaTokenizer")
     if is_llama and backend.token_to_id("▁") is not None:
         scheme = "always" if declared.get("legacy") else "first"
@@ -240,11 +238,8 @@ def load_tokenizer(name: str, *, for_decoder: bool = False, as_declared: bool = 
         return _wrap(train_bpe([], vocab_size=0).backend, for_decoder)
     path = storage.locate(name)
     if not path.is_file():
-        folder = (
-            path
-            if storage.in_bucket(path)
-            else hub.model_folder(name, [*_FILES, _SETTINGS, _TEMPLATE])
-        )
+        wanted = [*_FILES, _SETTINGS, _TEMPLATE]
+        folder = path if storage.in_bucket(path) else hub.model_folder(name, wanted)
         if not has_tokenizer(folder):
             raise UserError(
                 f"{name} has no tokenizer.json, nor a vocab.json with a merges.txt; "

@@ -74,6 +74,29 @@ def _joined(places_BU: Array, length: int, compute: Compute, values_BU: Array) -
     return lax.pcast(lax.psum(own_BT, axes), axes, to="varying")
 
 
+def _share(tree: Any, compute: Compute) -> Any:
+    """Devices that split the layers each take some of the tokens for the loss."""
+    return parallel.own_tokens(tree, compute.tensor) if compute.tensor > 1 else tree
+
+
+def _summed(given: dict[str, Array], weights_BT: Array, compute: Compute) -> dict[str, Array]:
+    """Of what a loss gives. All devices that share a row have its values, and each adds a part."""
+    if "objective" not in given:
+        raise UserError("the loss must give what it minimises under the name 'objective'.")
+    sums, shapes = {}, (weights_BT.shape, weights_BT.shape[:1])
+    for name, values in given.items():
+        if name in ("loss", "accuracy", "tokens", "rows") or jnp.shape(values) not in shapes:
+            raise UserError(
+                f"the loss gives {name!r} with the shape {jnp.shape(values)}. Give a value for "
+                "each token or each row, and leave 'loss', 'accuracy', 'tokens' and 'rows' "
+                "to the trainer."
+            )
+        counted = weights_BT if values.ndim == 2 else weights_BT.any(-1)
+        total = jnp.where(counted > 0, counted * values, 0).sum(dtype=jnp.float32)
+        sums[name + "/row" * (values.ndim == 1)] = total / (compute.seq * compute.tensor)
+    return sums
+
+
 class Objective:
     """The `loss` of `train.train`, with the model that is `frozen` beside it."""
 
@@ -107,56 +130,35 @@ class Objective:
         """As `model.objective` gives them. A name that ends in "/row" is of a sum over rows."""
         shape = batch.weights.shape
         places_BT = jnp.broadcast_to(1 + jnp.arange(shape[1]), shape)
-        part = long_rows.own_part((replace(batch, fields=None), places_BT), compute.seq)
-        share = (
-            partial(parallel.own_tokens, devices=compute.tensor)
-            if compute.tensor > 1
-            else lambda x: x
-        )
-        own, places_BU = share(part)
+        part, places_BT = long_rows.own_part((replace(batch, fields=None), places_BT), compute.seq)
+        own, places_BU = _share((part, places_BT), compute)
         joined = partial(_joined, places_BU, shape[1], compute)
 
-        def predict(params: Params, cfg: ModelConfig, *how_to: Any) -> tuple[Predictions, Any]:
-            x_BTD, aux = model.forward(params := lora.with_rows(params), cfg, part[0], *how_to)
-            return Predictions(cfg, model.head(params), share(x_BTD), own.targets, joined), aux
+        def predict(params: Params, cfg: ModelConfig, seeds_B: Any, compute: Compute) -> Any:
+            params = lora.with_rows(params)
+            x_BTD, aux = model.forward(params, cfg, part, seeds_B, compute)
+            x_BUD = _share(x_BTD, compute)
+            return Predictions(cfg, model.head(params), x_BUD, own.targets, joined), aux
 
         (trained, aux), frozen = predict(params, cfg, seeds_B, compute), None
         if self.frozen:
             other = self.second or lora.base(cfg)
-            kernel = (
-                compute.kernel
-                if (other.head_size, other.window) == (cfg.head_size, cfg.window)
-                else "xla"
-            )
             weights = params["frozen"] if self.second else lora.without_adapters(params)
-            plainly = compute._replace(scan=tuning.scan_layers, kernel=kernel)
+            plainly = compute._replace(scan=tuning.scan_layers)
+            if (other.head_size, other.window) != (cfg.head_size, cfg.window):
+                plainly = plainly._replace(kernel="xla")
             frozen, _ = predict(weights, other, None, plainly)
 
-        # All devices that share a row have its values, so each counts them for its part.
-        copies, sums = compute.seq * compute.tensor, {}
-        for name, values in self.loss(batch, trained, frozen).items():
-            if name in ("loss", "accuracy", "tokens", "rows") or jnp.shape(values) not in (
-                shape,
-                shape[:1],
-            ):
-                raise UserError(
-                    f"the loss gives {name!r} with the shape {jnp.shape(values)}. Give a value for "
-                    "each token or each row, and leave 'loss', 'accuracy', 'tokens' and 'rows' "
-                    "to the trainer."
-                )
-            counted = batch.weights if values.ndim == 2 else batch.weights.any(-1)
-            total = jnp.where(counted > 0, counted * values, 0).sum(dtype=jnp.float32) / copies
-            sums[name + "/row" * (values.ndim == 1)] = total
-        if not (key := next((key for key in ("objective", "objective/row") if key in sums), None)):
-            raise UserError("the loss must give what it minimises under the name 'objective'.")
-
+        sums = _summed(self.loss(batch, trained, frozen), batch.weights, compute)
         plain = trained._in_chunks(
             lambda id, logits: (model.cross_entropy(logits, id), model.is_right(logits, id))
         )
         sums["loss"], sums["accuracy"] = ((own.weights * values).sum() for values in plain)
-        each = (
-            jnp.maximum(counts["tokens"], 1) / jnp.maximum(counts["rows"], 1) if "/" in key else 1
-        )
-        extra, more = model.extra_sums(aux, own.weights)
-        sums[key] += extra / each
-        return sums[key] * each, sums | more
+        extra, each = model.extra_sums(aux, own.weights)
+        if "objective" in sums:
+            sums["objective"] += extra
+            return sums["objective"], sums | each
+        # The step divides by the number of targets, and this is to be a mean over rows.
+        targets_a_row = jnp.maximum(counts["tokens"], 1) / jnp.maximum(counts["rows"], 1)
+        sums["objective/row"] += extra / targets_a_row
+        return sums["objective/row"] * targets_a_row, sums | each

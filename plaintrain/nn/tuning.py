@@ -164,9 +164,8 @@ def summed_in_chunks(sums_of: Callable, most: int, head_VD: Array, *rows: Array)
         return jax.tree.map(jnp.sum, each), (d_head_VD, d_x)
 
     def backward(grads: tuple[Array, Array], d_sums: Any) -> tuple:
-        if any(
-            not isinstance(d, SymbolicZero) for name, d in d_sums.items() if name != "objective"
-        ):
+        others = (d for name, d in d_sums.items() if name != "objective")
+        if not all(isinstance(d, SymbolicZero) for d in others):
             raise NotImplementedError('of the loss\'s sums, only "objective" has a gradient')
         return *((d_sums["objective"] * grad).astype(grad.dtype) for grad in grads), None, None
 

@@ -175,9 +175,8 @@ def _activations(cfg: Config, mesh: Mesh, batch: Batch) -> float:
         uses = 1.5 * net.experts_per_token  # Experts' tokens may be padded by half.
         outputs = sum(s.shape[-1] * (uses if "E" in s.axes else 1) for s in matrices)
         light = outputs / utils.tensor_size(mesh) + 3 * width  # numbers for each token
-        kept = {"none": 1.7 * light, "light": (1.2 if net.unroll else 1) * light}.get(
-            net.remat, width
-        )
+        shares = {"none": 1.7, "light": 1.2 if net.unroll else 1}
+        kept = shares[net.remat] * light if net.remat in shares else width
         if length > net.mlp_chunk and net.remat != "full":
             kept = 2 * width
         stored += rows * length * kept * matrices[0].shape[0] * size

@@ -216,9 +216,8 @@ def _read(fusion: dict[str, Operation], op: Operation) -> float:
 def _traffic(fusion: dict[str, Operation]) -> float:
     """The bytes that it reads and writes. An update in place writes only what it changes."""
     ops = list(fusion.values())
-    moved = shape_bytes(ops[-1].result) + sum(
-        _read(fusion, x) for x in ops if x.kind == "parameter"
-    )
+    read = sum(_read(fusion, op) for op in ops if op.kind == "parameter")
+    moved = read + shape_bytes(ops[-1].result)
     for op in (op for op in ops if op.kind in _UPDATES):
         moved += shape_bytes(fusion[op.inputs[_UPDATES[op.kind]]].result) - shape_bytes(op.result)
     return moved

@@ -8,6 +8,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import groupby, islice
 from typing import Any, NoReturn
 
@@ -48,14 +49,14 @@ def _watched_rows(run: Run, reads: Reads) -> data.Rows:
         parts = content.tokens, content.marks, content.stretches, content.documents
         return _Watched(*parts, source, reads)
 
-    if not (kind := run.text.kind):
+    kind, train = run.text.kind, run.text.train
+    if kind is None:
         return run.train_rows
-    train = run.text.train
     if kind is mixtures:
         train = [each._replace(content=watched(n, each.content)) for n, each in enumerate(train)]
-    return kind.rows(
-        run.cfg, train if kind is mixtures else watched(0, train), run.text.tokenizer, False
-    )
+    else:
+        train = watched(0, train)
+    return kind.rows(run.cfg, train, run.text.tokenizer, False)
 
 
 def _places(row: Batch, pool: Pool, reads: Reads) -> list[int]:
@@ -74,10 +75,9 @@ def _with_places(run: Run, kind: Any, files: tuple) -> Iterator[tuple[str, Any]]
     """Each record. Plain text has no places of its own, so its lines are followed beside it."""
     reading = kind.reading(run.cfg, run.text.tokenizer.backend.id_to_token(run.text.tokenizer.eos))
     plain, lines = {str(file): file for file in files}, dict[str, Iterator[tuple[int, str]]]()
+    records = kind.records(run.cfg, reading, list(map(readers.Span, files)))
     with ExitStack() as stack:
-        for number, record in enumerate(
-            kind.records(run.cfg, reading, list(map(readers.Span, files))), 1
-        ):
+        for number, record in enumerate(records, 1):
             if (place := reading.latest[0]) in plain and kind is text:
                 if place not in lines:
                     raw = stack.enter_context(readers.opened(plain[place]))
@@ -114,17 +114,11 @@ def _origins(run: Run, pool: Pool, places: set[int]) -> dict[int, str]:
         return number
 
     def stored(record: Any) -> int:
-        return (
-            sum(len(d.lengths) for d in kind.documents(run.cfg, [record], encoder, Counter()))
-            // each
-        )
+        documents = kind.documents(run.cfg, [record], encoder, Counter())
+        return sum(len(some.lengths) for some in documents) // each
 
-    names, wanted, first, encoder = (
-        dict[int, str](),
-        set(numbers.values()),
-        0,
-        Encoder(run.text.tokenizer),
-    )
+    names, wanted, first = dict[int, str](), set(numbers.values()), 0
+    encoder = Encoder(run.text.tokenizer)
     pieces = zip(store.spans, store.files, strict=True)
     for files, alike in groupby(pieces, lambda piece: tuple(span.file for span in piece[0])):
         end = first + sum(arrays[-1].length for _, arrays in alike) // each
@@ -136,13 +130,12 @@ def _origins(run: Run, pool: Pool, places: set[int]) -> dict[int, str]:
 
 def _spelled(run: Run, ids: np.ndarray, is_scored: np.ndarray) -> str:
     """On one line, with what is scored between « and »."""
-    decode, codes, text = run.text.tokenizer.backend.decode, run.cfg.model.vocab_size, ""
+    decode = partial(run.text.tokenizer.backend.decode, skip_special_tokens=False)
+    codes, text = run.cfg.model.vocab_size, ""
     runs = groupby(zip(ids.tolist(), is_scored, strict=True), lambda x: (x[1], x[0] >= codes))
     for (scored, are_codes), some in runs:
         own = [id for id, _ in some]
-        part = (
-            f"[vision codes: {len(own):,}]" if are_codes else decode(own, skip_special_tokens=False)
-        )
+        part = f"[vision codes: {len(own):,}]" if are_codes else decode(own)
         text += f"«{part}»" if scored else part
     return text.replace("\\", "\\\\").replace("\n", "\\n")
 
@@ -155,13 +148,11 @@ def show(run: Run, step: int) -> NoReturn:
             f"--show-batch is {step:,}; give one of its updates, {first:,} to {run.steps:,}."
         )
     reads: Reads = []
-    rows, built = _watched_rows(run, reads), []
+    rows, done, built = _watched_rows(run, reads), step - 1 - run.data_start, []
     pools = [part.pool for part in run.text.split.trained] if run.text.split else []
     for number in range(run.batch_size):
         reads.clear()
-        batch = data.train_batch(
-            rows, run.batch_size, run.cfg.seed, step - 1 - run.data_start, only=[number]
-        )
+        batch = data.train_batch(rows, run.batch_size, run.cfg.seed, done, only=[number])
         row, source = jax.tree.map(lambda x: x[0], batch), reads[-1][0] if reads else None
         built.append((row, source, [] if source is None else _places(row, pools[source], reads)))
     origins = [
@@ -176,9 +167,8 @@ def show(run: Run, step: int) -> NoReturn:
             say(f"\nrow {number}, document {index + 1}{origin}")
             ids, scored = row.targets[inside := row.segments == segment], row.weights[inside] > 0
             if row.source:
-                given = row.source.tokens[row.source.segments == segment][
-                    run.cfg.model.image_tokens :
-                ]
+                given = row.source.tokens[row.source.segments == segment]
+                given = given[run.cfg.model.image_tokens :]
                 say(f"  source  {_spelled(run, given, given < 0)}")
             else:
                 ids, scored = np.append(row.tokens[inside][0], ids), np.append(False, scored)

@@ -28,11 +28,9 @@ _MARKUP = re.compile(
 
 
 def _plain(value: Any) -> str:
-    return (
-        " ".join(map(str, value))
-        if isinstance(value, list)
-        else str("" if value is None else value)
-    )
+    if isinstance(value, list):
+        return " ".join(map(str, value))
+    return "" if value is None else str(value)
 
 
 def _cell(text: str) -> str:
@@ -49,15 +47,14 @@ def _table(rows: list[dict[str, Any]]) -> str:
 
 def _as_csv(rows: list[dict[str, Any]]) -> str:
     """A spreadsheet would take a text that opens with one of = + - @ for a formula."""
+
+    def cell(value: Any) -> Any:
+        is_number = isinstance(value, int | float)
+        return value if is_number else re.sub(r"^(?=[=+\-@\t\r])", "'", _plain(value))
+
     writer = csv.writer(file := io.StringIO(), lineterminator="\n")
     writer.writerow(name.removeprefix("--") for name in rows[0])
-    for row in rows:
-        writer.writerow(
-            value
-            if isinstance(value, int | float)
-            else re.sub(r"^(?=[=+\-@\t\r])", "'", _plain(value))
-            for value in row.values()
-        )
+    writer.writerows(map(cell, row.values()) for row in rows)
     return file.getvalue()
 
 

@@ -83,9 +83,8 @@ def as_hashed(cfg: Config, record: Record, given: dataset.Files) -> dataset.File
         if not (found and found.kind is captions):
             return found
         texts = [(florence.spell_out(cfg.prompt), caption.text) for caption in found.records]
-        return replace(
-            found, digest=cache.digest([found.hashes[c.picture] for c in found.records], texts)
-        )
+        pictures = [found.hashes[caption.picture] for caption in found.records]
+        return replace(found, digest=cache.digest(pictures, texts))
 
     if given.fingerprints.items() <= record.fingerprints.items():
         return given
@@ -101,9 +100,8 @@ def tokenizer(folder: Path, record: Record, given: dataset.Files, words: Tokeniz
         return words
     stored = load_tokenizer(str(folder / "tokenizer"), for_decoder=True, as_declared=False)
     is_ours = str(words.chat_template).endswith(templates.PLAIN)
-    own = replace(
-        words, backend=stored.backend, chat_template=(stored if is_ours else words).chat_template
-    )
+    template = (stored if is_ours else words).chat_template
+    own = replace(words, backend=stored.backend, chat_template=template)
     if (vocab := stored.backend.get_vocab()).items() <= words.backend.get_vocab().items():
         for bos in words.bos, *(vocab[each] for each in ("<s>", "<bos>") if each in vocab):
             found = dataset.fingerprints(given, replace(own, bos=bos))
@@ -172,11 +170,10 @@ def _has_other_rows(cfg: Config, found: Found, words: Tokenizer, was: Tokenizer)
     if found.kind is chats:
         fields = readers.first_fields(found.files[0], [["tools"]]) or []
         return "tools" in fields and "tools[]" not in fields
-    if found.kind is ids and any(
-        file.index and words.for_decoder if file.index or file.offset else file.dtype != "<u2"
-        for file in map(ids.open_file, found.files)
-    ):
-        return True
+    for file in map(ids.open_file, found.files if found.kind is ids else ()):
+        is_bare = not (file.index or file.offset)
+        if (file.index and words.for_decoder) or (is_bare and file.dtype != "<u2"):
+            return True
     return words.bos != was.bos or (found.kind is pairs and not words.bos_in_prompts)
 
 
@@ -208,15 +205,11 @@ def drawn_again(
     words: Tokenizer,
 ) -> Drawn:
     """For what `files` gives."""
-    was, before = (
-        tokenizer(folder, record, then, words),
-        (now := dataset.tokenise(cfg, then, words)),
-    )
+    was = tokenizer(folder, record, then, words)
+    before = now = dataset.tokenise(cfg, then, words)
     remarks = {remark for pool in _pools(now) for remark in pool.remarks}
-    is_same = (was.backend.to_str(), was.chat_template) == (
-        words.backend.to_str(),
-        words.chat_template,
-    )
+    is_same = was.backend.to_str() == words.backend.to_str()
+    is_same &= was.chat_template == words.chat_template
     if TEMPLATED in remarks or cfg.control_tokens == "ids" or not is_same:
         with redirect_stdout(io.StringIO()):
             before = dataset.tokenise(cfg, then, was)
@@ -235,11 +228,11 @@ def drawn_again(
             groups = np.array([caption.file_key for caption in found.records], np.uint64)
         elif found.kind is pairs and _is_first(folder):
             groups = _apart(cfg, found, was).groups
-        before.trained[number], before.held_out[number] = (
-            _documents(pool, cfg.eval_fraction, least)
-            if groups is None
-            else _examples(pool, cfg.eval_fraction, groups)
-        )
+        if groups is None:
+            parts = _documents(pool, cfg.eval_fraction, least)
+        else:
+            parts = _examples(pool, cfg.eval_fraction, groups)
+        before.trained[number], before.held_out[number] = parts
     mended = held_out.without_leaks(before := _moved(before, onto))
     is_mended |= any(part.without for part in mended.held_out)
     is_mended |= as_hashed(cfg, record, then) is not then
@@ -256,17 +249,13 @@ def had_other_targets(
     folder: Path, record: Record | None, text: dataset.Prepared, rows: data.Rows
 ) -> bool:
     """Whether its first steps on conversations counted other targets than today's `rows` have."""
-    if not (
-        record and record.format == 1 and text.has_chats and (folder / "metrics.jsonl").exists()
-    ):
+    metrics = folder / "metrics.jsonl"
+    if not (record and record.format == 1 and text.has_chats and metrics.exists()):
         return False
     size, first = record.config.batch_size or 1, folders.first_start(folder).get("from_step", 0)
-    found = re.findall(rb'"step": (\d+),.*"tokens": (\d+)', (folder / "metrics.jsonl").read_bytes())
+    found = re.findall(rb'"step": (\d+),.*"tokens": (\d+)', metrics.read_bytes())
     counts = {0: 0} | {int(step): int(count) for step, count in found}
     steps = sorted(step for step in counts if 0 <= (step - first) * size <= _CHECKED_ROWS) or [0]
-    batches = (
-        data.train_batch(rows, size, record.config.seed, n) for n in range(steps[0], steps[-1])
-    )
-    return (
-        sum(int(batch.weights.sum()) for batch in batches) != counts[steps[-1]] - counts[steps[0]]
-    )
+    batch_of = partial(data.train_batch, rows, size, record.config.seed)
+    today = sum(int(batch_of(step).weights.sum()) for step in range(steps[0], steps[-1]))
+    return today != counts[steps[-1]] - counts[steps[0]]

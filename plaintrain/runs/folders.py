@@ -28,15 +28,7 @@ from plaintrain.system.console import say
 FORMAT = 2
 
 _DAMAGE = UserError, ValueError, LookupError, TypeError, AttributeError, RecursionError
-_OUTPUTS: tuple[str, ...] = (
-    "checkpoints",
-    "metrics.jsonl",
-    "predictions.jsonl",
-    "model",
-    "tokenizer",
-    "adapter",
-)
-_OUTPUTS += ("init-checkpoint",)
+_OUTPUTS = "checkpoints metrics.jsonl predictions.jsonl model tokenizer adapter init-checkpoint"
 _PACKAGES = "plaintrain jax jaxlib libtpu optax orbax-checkpoint numpy tokenizers"
 _TOP_LEVEL = "attention checkpoint config convert data generate model optim prepare train utils"
 _RENEWAL_SECONDS = 10
@@ -149,7 +141,7 @@ def read_record(out: Path) -> Record | None:
     if out.exists() and not out.is_dir():
         raise UserError(f"--out {out} is a file; give a folder.")
     if not path.exists():
-        if taken := [name for name in _OUTPUTS if (out / name).exists()]:
+        if taken := [name for name in _OUTPUTS.split() if (out / name).exists()]:
             raise UserError(f"{out} holds no run, but has {taken[0]} in it; give another --out.")
         return None
     try:
@@ -246,9 +238,8 @@ def _code() -> tuple[str, str]:
     package = Path(__file__).parents[1]
     beside = [package.with_name(f"{name}.py") for name in _TOP_LEVEL.split()]
     files = sorted(package.rglob("*.py")) + beside * (not (package / "train.py").exists())
-    imported = {
-        getattr(module, "__dict__", {}).get("__file__") for module in [*sys.modules.values()]
-    }
+    modules = [*sys.modules.values()]
+    imported = {getattr(module, "__dict__", {}).get("__file__") for module in modules}
     new = _git("ls-files", "-z", "--others", "--exclude-standard", "*.py").split("\0")
     new = [name for name in new if str(package.parent / name) in imported]
     diff = _git("diff", "HEAD", "--", "*.py")
@@ -258,9 +249,7 @@ def _code() -> tuple[str, str]:
 
 def _lines(out: Path) -> list[bytes]:
     path = out / "starts.jsonl"
-    return (
-        [line for line in path.read_bytes().splitlines() if line.strip()] if path.exists() else []
-    )
+    return list(filter(bytes.strip, path.read_bytes().splitlines())) if path.exists() else []
 
 
 def add_start(out: Path, cfg: Config, command: Sequence[str] | None, **facts: int) -> None:

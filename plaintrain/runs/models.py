@@ -88,13 +88,11 @@ class Saved(NamedTuple):
             raise UserError(
                 f"train.final_weights is no field of {folder}; export that step instead."
             )
-        params = checkpoint.restore_field(
-            folder, field, jax.tree.unflatten(jax.tree.structure(stored), like)
-        )
+        shapes = jax.tree.unflatten(jax.tree.structure(stored), like)
+        params = checkpoint.restore_field(folder, field, shapes)
         if own.lora_rank:
-            params = lora.merged(
-                own, trees.merged(self._base().params(lora.base(own), shardings), params)
-            )
+            base = self._base().params(lora.base(own), shardings)
+            params = lora.merged(own, trees.merged(base, params))
         wanted = trees.by_path(model.param_table(cfg))
         cast = [x.astype(wanted[path].dtype) for path, x in trees.by_path(params).items()]
         params = jax.tree.unflatten(jax.tree.structure(params), cast)
@@ -118,23 +116,17 @@ Named = Exported | Saved
 
 def kept_base(run: Path) -> Exported | None:
     """The checkpoint that a LoRA run began from may be gone, so the run has a copy."""
-    return (
-        Exported(convert.find_model(str(run / BASE)))
-        if (run / BASE / "config.json").exists()
-        else None
-    )
+    is_kept = (run / BASE / "config.json").exists()
+    return Exported(convert.find_model(str(run / BASE))) if is_kept else None
 
 
 def as_taken(cfg: Config, found: Named, record: Record | None) -> Named:
     """A run in format 1, and so its branches, took a model without the adapter beside it."""
-    if (
-        record
-        and isinstance(found, Exported)
-        and found.digest(cfg) != record.fingerprints.get("init")
-    ):
-        plain = found._replace(adapted=False)
-        return plain if plain.digest(cfg) == record.fingerprints.get("init") else found
-    return found
+    theirs = record and record.fingerprints.get("init")
+    if not (record and isinstance(found, Exported)) or found.digest(cfg) == theirs:
+        return found
+    plain = found._replace(adapted=False)
+    return plain if plain.digest(cfg) == theirs else found
 
 
 def find(name: str, *, weights: bool = True) -> Named:
@@ -142,10 +134,8 @@ def find(name: str, *, weights: bool = True) -> Named:
     run, step = folders.run_and_step(name)
     if not ((folder := storage.locate(run)) / "run.json").exists():
         return Exported(convert.find_model(name, weights=weights))
-    saved, is_exported = (
-        checkpoint.saved_steps(folder / "checkpoints"),
-        (folder / "model/config.json").exists(),
-    )
+    saved = checkpoint.saved_steps(folder / "checkpoints")
+    is_exported = (folder / "model/config.json").exists()
     record = folders.read_record(folder) if step is not None or saved else None
     if step is None and not (record and (not is_exported or record.result.get("step") == 0)):
         return Exported(convert.find_model(name, weights=weights))

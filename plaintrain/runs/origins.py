@@ -36,13 +36,12 @@ def of_init(cfg: Config, record: Record | None = None, *, weights: bool = True) 
     """The model of --init, as the run that has this `record` took it."""
     found = models.as_taken(cfg, models.find(str(cfg.init), weights=weights), record)
     words, name = found.tokenizer(), folders.run_and_step(str(cfg.init))[0]
+    words = words if storage.in_bucket(words) else words.resolve()
     return Origin(
         flag="--init",
         folder=found.folder,
         model=found.config(cfg.model),
-        tokenizer=str(words if storage.in_bucket(words) else words.resolve())
-        if has_tokenizer(words)
-        else None,
+        tokenizer=str(words) if has_tokenizer(words) else None,
         generation=found.generation(),
         init=f"{name}@{found.step}" if isinstance(found, models.Saved) else cfg.init,
         weights=found,
@@ -151,14 +150,9 @@ def with_teacher(cfg: Config, origin: Origin | None) -> tuple[Config, Origin | N
     if name == start and origin and origin.weights:
         return cfg, origin
     teacher = of_init(replace(cfg, init=name, model=lora.base(cfg.model)))
-    if (
-        not origin
-        and teacher.tokenizer
-        and (
-            cfg.tokenizer.startswith("bpe")
-            or cfg.tokenizer == PRESETS.get(cfg.preset, Config()).tokenizer
-        )
-    ):
+    preset = PRESETS.get(cfg.preset, Config())
+    is_open = cfg.tokenizer.startswith("bpe") or cfg.tokenizer == preset.tokenizer
+    if is_open and teacher.tokenizer and not origin:
         model = replace(cfg.model, vocab_size=teacher.model.vocab_size)
         cfg = replace(cfg, tokenizer=teacher.tokenizer, model=model)
     return cfg, teacher

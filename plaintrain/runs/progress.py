@@ -219,10 +219,8 @@ class Progress:
 
     def _read(self, step: int, on_devices: dict[str, Any]) -> None:
         """An update that runs on into the next epoch counts for the one that it ends."""
-        metrics, counters = (
-            checked(self._run, step, on_devices, self._checkpoints.latest),
-            self._counters,
-        )
+        metrics = checked(self._run, step, on_devices, self._checkpoints.latest)
+        counters = self._counters
         counters.tokens += (tokens := round(metrics["tokens"]))
         counters.epoch_tokens += tokens
         counters.epoch_loss_sum += metrics["loss"] * tokens
@@ -248,9 +246,8 @@ class Progress:
             metrics |= scores.perplexities(cfg, run.text, metrics)
         self._report.evaluation(step, metrics, accuracies)
         if metrics:
-            self._counters.count_evaluation(
-                step, metrics["objective" if cfg.model.objective else "loss"]
-            )
+            judged = "objective" if cfg.model.objective else "loss"
+            self._counters.count_evaluation(step, metrics[judged])
         if metrics and cfg.predictions and (step or cfg.init):  # Random weights show nothing.
             self._report.predictions(step, scorer.predict(run.text, run.eval_rows, run.generation))
 
@@ -260,6 +257,5 @@ class Progress:
         cfg, counters = self._run.cfg, self._counters
         field = next((name for name, part in vars(state).items() if part is final_weights), "")
         facts = counters.to_json() | {"final_weights": field}
-        self._checkpoints.save(
-            self.step, states.stored(cfg, state), facts, keep=counters.kept_step(cfg)
-        )
+        stored = states.stored(cfg, state)
+        self._checkpoints.save(self.step, stored, facts, keep=counters.kept_step(cfg))

@@ -47,9 +47,8 @@ def plot(runs: dict[str, list[dict[str, Any]]], title: str, kind: str = "png") -
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(7, max(4, len(runs) / 5)), dpi=110)
-    if kind not in (
-        kinds := figure.canvas.get_supported_filetypes().keys() - {"pgf", "raw", "rgba"}
-    ):
+    kinds = figure.canvas.get_supported_filetypes().keys() - {"pgf", "raw", "rgba"}
+    if kind not in kinds:
         raise UserError(f"a picture's name must end in one of {', '.join(sorted(kinds))}.")
     axes, lines = figure.add_subplot(), []
     for number, rows in enumerate(runs.values()):
@@ -62,19 +61,9 @@ def plot(runs: dict[str, list[dict[str, Any]]], title: str, kind: str = "png") -
             if row.get("max_loss", 0) > _SPIKE * max(before["loss"], row["loss"])
         ]
         held_out = [(row["step"], row["eval_loss"]) for row in rows if "eval_loss" in row]
-        axes.plot(
-            *np.reshape(sorted(points), (-1, 2)).T,
-            color=colour,
-            alpha=0.4 / len(runs) ** 0.4,
-            linewidth=1,
-        )
-        lines += axes.plot(
-            *np.reshape(held_out, (-1, 2)).T,
-            "os^"[number % 3] + "-",
-            color=colour,
-            linewidth=1,
-            markersize=3,
-        )
+        draw = partial(axes.plot, color=colour, linewidth=1, markersize=3)
+        draw(*np.reshape(sorted(points), (-1, 2)).T, alpha=0.4 / len(runs) ** 0.4)
+        lines += draw(*np.reshape(held_out, (-1, 2)).T, marker="os^"[number % 3])
     axes.set(xlabel="step", ylabel="loss in nats: training (faint) and held out")
     axes.set_title(title, parse_math=False)
     axes.grid(alpha=0.3)
@@ -313,11 +302,9 @@ class Reporter:
             self._file_scores({"step": step} | row, tuple(accuracies or {}))
         said = []
         if metrics:
-            losses = {name: f"{name}_loss" for name in vision.NAMES}
+            losses = {"held-out loss": "loss"} | {name: f"{name}_loss" for name in vision.NAMES}
             own = [key for key in metrics if key.startswith(mixtures.PREFIX)]
-            losses = (
-                {"held-out loss": "loss"} | losses | {key.partition("_")[2]: key for key in own}
-            )
+            losses |= {key.partition("_")[2]: key for key in own}
             losses |= {"perplexity": "perplexity", "bits per byte": "bits_per_byte"}
             said = [f"{name} {metrics[key]:.4f}" for name, key in losses.items() if key in metrics]
             said.append(f"accuracy {metrics['accuracy']:.1%}")
@@ -460,13 +447,10 @@ def summary(run: Run, start: int) -> str:
         "output": str(run.out),
     }
     if cfg.data_weights:
-        below = "\n" + " " * 12
-        lines["data"] += below + below.join(
-            mixtures.describe_each(run.text.train, run.train_rows, drawn)
-        )
-        lines["held out"] += below + below.join(
-            mixtures.describe_each(run.text.held_out, run.eval_rows)
-        )
+        trained = mixtures.describe_each(run.text.train, run.train_rows, drawn)
+        apart = mixtures.describe_each(run.text.held_out, run.eval_rows)
+        for name, each in ("data", trained), ("held out", apart):
+            lines[name] += "".join(f"\n{'':12}{line}" for line in each)
     notes = list(map(singular, run.notes))
     if run.local != run.out:
         notes.append(f"wandb, jax-smi and --profile keep their files in {run.local}.")

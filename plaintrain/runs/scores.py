@@ -50,9 +50,8 @@ def _step(cfg: Config, mesh: Mesh) -> Callable[[Params, Batch], Array]:
         with utils.matmul_precision(cfg, mesh):
             x_BTD, _ = model.forward(params, cfg.model, batch, None, compute)
             flat = x_BTD.reshape(-1, cfg.model.width), batch.targets.ravel(), batch.weights.ravel()
-            each = lax.map(
-                lambda one: of_token(*one), flat, batch_size=cfg.model.loss_chunk or 1024
-            )
+            chunk = cfg.model.loss_chunk or 1024
+            each = lax.map(lambda one: of_token(*one), flat, batch_size=chunk)
         return lax.psum(each.reshape(len(x_BTD), -1, 2).sum(1), "seq")
 
     return jax.jit(on_each_device, out_shardings=jax.NamedSharding(mesh, P()))
@@ -143,19 +142,14 @@ class Scorer:
             for length, numbers in sorted(by_length.items()):
                 size = (cfg.batch_size or 0) // cfg.micro_batches * max(cfg.seq_len // length, 1)
                 build = partial(self._row, [requests[number] for number in numbers], length)
-                rows, own = (
-                    data.Rows(count=len(numbers), build=build),
-                    utils.host_rows(self.mesh, size),
-                )
-                for n, batch in enumerate(
-                    data.prefetch(data.eval_batches(rows, size, only=own), self.mesh)
-                ):
+                rows = data.Rows(count=len(numbers), build=build)
+                batches = data.eval_batches(rows, size, only=utils.host_rows(self.mesh, size))
+                for n, batch in enumerate(data.prefetch(batches, self.mesh)):
                     if stop():
                         return None
                     some = numbers[n * size : (n + 1) * size]
-                    results[some] = np.asarray(_step(cfg, self.mesh)(self.params, batch))[
-                        : len(some)
-                    ]
+                    found = np.asarray(_step(cfg, self.mesh)(self.params, batch))
+                    results[some] = found[: len(some)]
                     bar.update(len(some))
         return results
 
@@ -183,10 +177,8 @@ class Scorer:
         if not found:
             return []
         indexes, rows, prompts, truths = zip(*found, strict=True)
-        source, most = (
-            data.stack_rows(list(rows)).source,
-            min(2 * max(map(len, truths)), _MOST_TOKENS),
-        )
+        source = data.stack_rows(list(rows)).source
+        most = min(2 * max(map(len, truths)), _MOST_TOKENS)
         decoding = generate.read_decoding(generation, self.words)
         decoding = replace(decoding, beams=_BEAMS, temperature=0, max_new_tokens=most)
         pixels, dtype = source.pixels if source else None, utils.compute(cfg, self.mesh).dtype
@@ -198,10 +190,8 @@ class Scorer:
         spell, records = partial(generate.new_text, with_markup(self.words, mask=True)), []
         pictures = getattr(text.held_out, "pictures", None)
         for index, prompt, truth, output in zip(indexes, prompts, truths, outputs, strict=True):
-            before, record = (
-                [] if source else prompt,
-                {"image": str(pictures[index])} if pictures else {},
-            )
+            before = [] if source else prompt
+            record = {"image": str(pictures[index])} if pictures else {}
             record |= {"input": spell([], prompt), "truth": spell(before, truth)}
             records.append(record | {"prediction": spell(before, output)})
         return records

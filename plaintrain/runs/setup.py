@@ -116,9 +116,8 @@ class Run:
         self, start: int = 0, end: int | None = None, wait: Callable = Future.result
     ) -> Iterator[Batch]:
         """Those that follow `start` updates, on the devices. Each host builds only its own rows."""
-        steps = range(
-            start - self.data_start, (self.steps if end is None else end) - self.data_start
-        )
+        end = self.steps if end is None else end
+        steps = range(start - self.data_start, end - self.data_start)
         own, count = utils.host_rows(self.mesh, self.batch_size), min(self.workers, len(steps))
         load = partial(data.train_batch, self.train_rows, self.batch_size, self.cfg.seed, only=own)
         try:
@@ -236,9 +235,8 @@ def _as_recorded(cfg: Config, out: Path, record: Record) -> Config:
     """With what it leaves open as the run in `out` settled it. All else must agree."""
     sized = _sized(cfg, record.config.batch_size, record.config.model.vocab_size)
     if sized.model.lora_rank and not sized.model.lora_tokens:
-        sized = replace(
-            sized, model=replace(sized.model, lora_tokens=record.config.model.lora_tokens)
-        )
+        tokens = record.config.model.lora_tokens
+        sized = replace(sized, model=replace(sized.model, lora_tokens=tokens))
     # Weights that are known by their content may move.
     init = cfg.init if cfg.init and "init" in record.fingerprints else record.config.init
     folders.refuse(out, folders.differences(sized, replace(record.config, init=init)))
@@ -321,12 +319,9 @@ def _with_second(cfg: Config, mesh: Mesh, teacher: Origin | None, text: Prepared
     second = lora.base(cfg.model if own.frozen is True or not teacher else teacher.model)
     if teacher and own.frozen is not True:
         parallel.check(second, utils.tensor_size(mesh))
-        words, is_decoder = text.tokenizer, text.tokenizer.for_decoder
-        theirs = (
-            load_tokenizer(teacher.tokenizer, for_decoder=is_decoder)
-            if teacher.tokenizer
-            else words
-        )
+        words = theirs = text.tokenizer
+        if teacher.tokenizer:
+            theirs = load_tokenizer(teacher.tokenizer, for_decoder=words.for_decoder)
         kinds = {(not m.encoder_layers, m.image_size, m.vision_codes) for m in (second, cfg.model)}
         if len(kinds) > 1 or theirs.backend.get_vocab() != words.backend.get_vocab():
             raise UserError(
@@ -427,10 +422,8 @@ def _settle(asked: Config, mesh: Mesh, own: tuple[Any, Any, Any], to_train: bool
         cfg = _with_lora_tokens(cfg, origin, said, text.turn_end)
     if spelled := [text.tokenizer.backend.id_to_token(id) for id in cfg.model.lora_tokens]:
         notes.append(f"The head's rows of {' '.join(map(str, spelled))} learn too (--lora.tokens).")
-    begun = (
-        place if record or not origin else place._replace(out=origin.folder, record=origin.record)
-    )
-    if earlier.had_other_targets(begun.out, begun.record, text, train_rows):
+    begun = (origin.folder, origin.record) if origin and not record else (out, record)
+    if earlier.had_other_targets(*begun, text, train_rows):
         split = split._replace(is_mended=True)
     run = Run(
         cfg=cfg,

@@ -13,12 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from plaintrain.inputs import (
-    bpe,
-    cache,
-    dataset,
-    held_out,
-)
+from plaintrain.inputs import bpe, cache, dataset, held_out
 from plaintrain.inputs.held_out import Part, Past, Split
 from plaintrain.inputs.tokenizer import Tokenizer, has_tokenizer
 from plaintrain.runs import earlier, folders
@@ -51,10 +46,9 @@ def _described(split: Split) -> dict[str, Any]:
 def _restored(saved: dict[str, Any], whole: Split) -> Split | None:
     """None if the files now give other documents."""
     both = [(saved["trained"], whole.trained), (saved["held_out"], whole.held_out)]
-    if saved["is_used"] != whole.is_used or any(
-        [own["pool"] for own in theirs] != [part.pool.digest for part in ours]
-        for theirs, ours in both
-    ):
+    digests = [own["pool"] for own in saved["trained"] + saved["held_out"]]
+    is_same = digests == [part.pool.digest for part in whole.trained + whole.held_out]
+    if saved["is_used"] != whole.is_used or not is_same:
         return None
     trained, apart = (
         [Part(**own | {"pool": part.pool}) for own, part in zip(theirs, ours, strict=True)]
@@ -116,10 +110,8 @@ def _of_first_format(
 ) -> tuple[dict[str, Any], Path, bool] | None:
     """Such a parent has stored no keys, so its data is read again, where it is still there."""
     assert parent.record
-    record, theirs = (
-        parent.record,
-        replace(folders.latest_settings(parent.folder), cache_dir=cfg.cache_dir),
-    )
+    record = parent.record
+    theirs = replace(folders.latest_settings(parent.folder), cache_dir=cfg.cache_dir)
     if files.fingerprints.items() <= record.fingerprints.items():  # They may have moved.
         theirs = replace(theirs, data=cfg.data, eval_data=cfg.eval_data)
     theirs = replace(theirs, model=cfg.model, tokenizer=cfg.tokenizer)
@@ -131,9 +123,8 @@ def _of_first_format(
     except UserError:
         say(f"Warning: the data of {parent.folder} is gone, so copies of it cannot be looked for.")
         return None
-    keys = cache.cached(
-        cfg, f"trained-{record.id}", lambda to: _write_keys(to / "keys", found.before)
-    )
+    name = f"trained-{record.id}"
+    keys = cache.cached(cfg, name, lambda to: _write_keys(to / "keys", found.before))
     return _described(found.split), keys / "keys", found.is_mended
 
 
@@ -165,11 +156,8 @@ def _run_of(model: str) -> Path:
 
 def _date(cfg: Config, out: Path, record: Record | None) -> str:
     """A chat template's today is the day when the run began, or the run that it starts from."""
-    if (
-        not record
-        and (parent := cfg.branch or cfg.init)
-        and (_run_of(parent) / "run.json").exists()
-    ):
+    parent = cfg.branch or cfg.init
+    if not record and parent and (_run_of(parent) / "run.json").exists():
         record = folders.read_record(out := _run_of(parent))
     begun = record and (record.date or folders.first_start(out).get("time", "")[:10])
     return begun or date.today().isoformat()
@@ -180,9 +168,8 @@ def _of_init(cfg: Config, model: str, whole: Split) -> tuple[Split, Path] | None
     folder = _run_of(model)
     if not ((folder / _SPLIT).exists() and (record := folders.read_record(folder))):
         return None
-    past = Past(
-        np.array(_read(folder)["keys"], np.uint64), trained := _local_keys(cfg, folder, record)
-    )
+    trained = _local_keys(cfg, folder, record)
+    past = Past(np.array(_read(folder)["keys"], np.uint64), trained)
     try:
         return dataset.draw(cfg, whole, [past] * len(whole.trained)), trained
     except UserError:
@@ -194,12 +181,10 @@ def _of_init(cfg: Config, model: str, whole: Split) -> tuple[Split, Path] | None
 def _resumed(cfg: Config, out: Path, record: Record, whole: Split) -> Split:
     """Where a reader has been mended, nothing that the run has trained on is held out."""
     saved = _read(out)
-    return _restored(saved, whole) or dataset.draw(
-        cfg,
-        whole,
-        [Past(np.array(saved["keys"], np.uint64), _local_keys(cfg, out, record))]
-        * len(whole.trained),
-    )
+    if split := _restored(saved, whole):
+        return split
+    past = Past(np.array(saved["keys"], np.uint64), _local_keys(cfg, out, record))
+    return dataset.draw(cfg, whole, [past] * len(whole.trained))
 
 
 def open_data(

@@ -99,10 +99,8 @@ def _fresh(run: Run, init_state: Callable) -> Any:
     if weights:
         params = loaded(weights, net)
     if weights and net.lora_rank and _needs_a_copy(run, weights):
-        folder = run.out / models.BASE
-        convert.export(
-            folder, params, lora.base(net), run.text.tokenizer, run.generation, run.codebook
-        )
+        extras = run.text.tokenizer, run.generation, run.codebook
+        convert.export(run.out / models.BASE, params, lora.base(net), *extras)
     if run.teacher and run.teacher.weights and net.objective.second:
         params["frozen"] = loaded(run.teacher.weights, net.objective.second)
     memory.wait_for(state := init_state(run.cfg, run.mesh, params))
@@ -111,10 +109,9 @@ def _fresh(run: Run, init_state: Callable) -> Any:
 
 def _needs_a_copy(run: Run, base: models.Named) -> bool:
     """A checkpoint may be deleted, and peft cannot load it. A branch copies its parent's copy."""
-    is_passing = isinstance(base, models.Saved) or (
-        run.cfg.branch and base.folder.name == models.BASE
-    )
-    return bool(is_passing) and hosts.exchange(not models.kept_base(run.out))[0]
+    is_a_copy = bool(run.cfg.branch) and base.folder.name == models.BASE
+    may_go = isinstance(base, models.Saved) or is_a_copy
+    return may_go and hosts.exchange(not models.kept_base(run.out))[0]
 
 
 def _copy_from_parent(run: Run, into: Checkpoints, like: Any) -> None:
@@ -182,10 +179,8 @@ def opened(run: Run, init_state: Callable) -> Iterator[tuple[Checkpoints, Any, C
     """The run's checkpoints, and where it goes on. Inside, a lack of memory gets advice."""
     shapes = utils.shapes_of(partial(init_state, run.cfg, run.mesh), run.cfg.model, run.mesh)
     advice = memory.on_memory(run.cfg, run.mesh, run.batch_size, shapes)
-    with (
-        advice,
-        Checkpoints(run.out / "checkpoints", folders.kept_every(run.out, run.cfg)) as checkpoints,
-    ):
+    kept_every = folders.kept_every(run.out, run.cfg)
+    with advice, Checkpoints(run.out / "checkpoints", kept_every) as checkpoints:
         yield checkpoints, *_start(run, checkpoints, init_state, shapes)
 
 
@@ -227,12 +222,8 @@ def _why_it_stays(run: Run, result: dict[str, Any], gone: int | None, has_traine
 def _export_adapter(run: Run, params: Any) -> None:
     """It names a base that peft can load, and has the model's tokenizer and settings beside it."""
     name, folder, earlier = run.cfg.init or "", run.out / "adapter", None
-    if (run.out / models.BASE / "config.json").exists():
-        name = str(
-            run.out / models.BASE
-            if storage.in_bucket(run.out)
-            else (run.out / models.BASE).resolve()
-        )
+    if ((kept := run.out / models.BASE) / "config.json").exists():
+        name = str(kept if storage.in_bucket(kept) else kept.resolve())
     elif run.origin and isinstance(base := run.origin.weights, models.Exported):
         if Path(name).expanduser().is_dir() or "://" in name:
             name = str(base.folder.resolve())
@@ -243,9 +234,8 @@ def _export_adapter(run: Run, params: Any) -> None:
     with hosts.failing_together():
         if hosts.is_first():
             save_tokenizer(run.text.tokenizer, folder)
-            storage.copy(
-                run.out / "model/generation_config.json", folder / "generation_config.json"
-            )
+            settings = "generation_config.json"
+            storage.copy(run.out / "model" / settings, folder / settings)
 
 
 def export(
@@ -256,12 +246,8 @@ def export(
     if run.only_evaluates or (start and not run.steps):
         return
     if counters.out_of_patience(cfg):
-        count = counters.evaluations_since_best
-        say(
-            singular(
-                f"Stopped early at step {step:,}: {count} evaluations with no lower held-out loss."
-            )
-        )
+        cause = f"{counters.evaluations_since_best} evaluations with no lower held-out loss"
+        say(singular(f"Stopped early at step {step:,}: {cause}."))
     best = counters.kept_step(cfg) or step
     gone, best = (None, best) if best == step or saved.has(best) else (best, step)
     loss = counters.best_loss if best == counters.best_step else counters.latest_loss

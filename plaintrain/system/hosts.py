@@ -50,10 +50,9 @@ def _may_be_a_pod() -> bool:
 
 def _leave_the_pod() -> None:
     """Unless told that there is one process, the TPU library waits for the pod's other hosts."""
-    for name in [
-        name for name in os.environ if name.startswith(("MEGASCALE_", "TPU_PROCESS_ADDR"))
-    ]:
-        del os.environ[name]
+    for name in list(os.environ):
+        if name.startswith(("MEGASCALE_", "TPU_PROCESS_ADDR")):
+            del os.environ[name]
     os.environ.update(TPU_PROCESS_BOUNDS="1,1,1", TPU_HOST_BOUNDS="1,1,1")
     os.environ.update(TPU_WORKER_HOSTNAMES="localhost", TPU_WORKER_ID="0", CLOUD_TPU_TASK_ID="0")
     if tpu_chips() == 4:
