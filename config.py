@@ -354,7 +354,8 @@ def parse_args(args: Sequence[str] | None = None, about: str | None = "") -> Con
         1, "INT", _whole_number, lambda value: isinstance(value, int), lambda value: [str(value)]
     )
     numbers.primitive_rule(lambda kind: rule if kind.type is int else None)
-    cfg = tyro.cli(Config, args=args, default=_defaults(args), registry=numbers)
+    options: Any = () if own.help_all else (tyro.conf.HelptextFromCommentsOff,)  # Those are slow.
+    cfg = tyro.cli(Config, args=args, default=_defaults(args), registry=numbers, config=options)
     if not (cfg.init or cfg.branch):
         return cfg
     named = _names(args)
