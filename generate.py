@@ -178,7 +178,8 @@ def generate_ids(
     tokens = _padded(prompts, 0 if source else padded_to, left=True)
     _check_room(cfg, len(tokens) * decoding.beams, tokens.shape[1] + int(most.max()), most.max())
     start, tokens = tokens.shape[1], np.pad(tokens, [(0, 0), (0, most.max())], constant_values=-1)
-    rows = search.Prompts(tokens, least, most, seeds)
+    arrays: Any = tokens, least, most, seeds
+    rows = search.Prompts(*arrays)
     new = _loop(search.unstacked(params), cfg, decoding, rows, source, start, dtype, codes)
     return [row[row >= 0].tolist() for row in process_allgather(new, tiled=True)]
 

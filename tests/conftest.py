@@ -79,6 +79,14 @@ def trace_once():
     train.make_eval_step = shared(train.make_eval_step, rf"{UNREAD}|optim\.(?!accum).*|seed")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def no_curves():
+    """Only runs in a process of their own draw loss.png, which takes a short run's time."""
+    from plaintrain.runs.reporter import Reporter
+
+    Reporter._draw = lambda _: None
+
+
 @pytest.fixture(autouse=True)
 def own_folder(tmp_path, monkeypatch):
     """Each test has its own working folder and token cache."""

@@ -115,19 +115,7 @@ def test_lora_learns_to_stop_at_a_token_whose_row_is_that_of_others(family):
     Path("data.jsonl").write_text(
         "".join(f'{{"instruction": "Item {n}", "output": "ok"}}\n' for n in range(20))
     )
-    train.main(
-        [
-            *FINETUNE.split(),
-            "--init",
-            "base",
-            "--steps",
-            "60",
-            "--eval-every",
-            "60",
-            "--save-every",
-            "0",
-        ]
-    )
+    train.main(f"{FINETUNE} --init base --steps 60 --eval-every 60 --save-every 0".split())
     assert folders.read_record(Path("run")).config.model.lora_tokens == (words.vocab_size - 1,)
 
     adapted = peft.AutoPeftModelForCausalLM.from_pretrained("run/adapter")

@@ -470,18 +470,7 @@ def test_a_metric_may_have_a_value_for_each_layer(edited, more, corpus_file, mon
     fork, sent = edited(RECIPES["A metric"] + LAYER_SUMS), []
     logger = SimpleNamespace(log=sent.append, finish=lambda **_: None)
     monkeypatch.setattr(fork.utils, "start_wandb", lambda *_, **__: logger)
-    run(
-        fork,
-        "--model.decoder-layers",
-        3,
-        "--steps",
-        1,
-        "--wandb",
-        "offline",
-        "--out",
-        "run",
-        *more.split(),
-    )
+    run(fork, *f"--model.decoder-layers 3 --steps 1 --wandb offline --out run {more}".split())
     (row,) = metrics_of("run", "loss")
     assert len(set(row["layer_grad_norms"])) == 3
     assert 0 < np.linalg.norm(row["layer_grad_norms"]) < row["grad_norm"]

@@ -141,18 +141,8 @@ def test_lwm_7b_stretches_the_text_model_that_it_starts_from(flags, base):
 def test_a_text_model_learns_only_the_fields_without_brackets(tmp_path):
     record = {"fields": "[question],answer", "question": "Two and two?", "answer": "Four."}
     Path("data.jsonl").write_text((json.dumps(record) + "\n") * 40)
-    run_gpt(
-        "--steps",
-        1,
-        "--seq-len",
-        20,
-        "--predictions",
-        1,
-        "--eval-data",
-        "data.jsonl",
-        "--out",
-        "run",
-    )
+    flags = "--steps 1 --seq-len 20 --predictions 1 --eval-data data.jsonl --out run"
+    run_gpt(*flags.split())
     assert metrics_of("run", "loss")[0]["tokens"] == 8 * len("Four.$")
     shown = json.loads(Path("run/predictions.jsonl").read_text())
     assert (shown["input"], shown["truth"]) == ("Two and two?", "Four.")

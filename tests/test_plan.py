@@ -52,6 +52,7 @@ def planned(flags):
 def on_h100s(flags, **env):
     """What it prints, and the compiled step."""
     dump = "--xla_dump_to=dump --xla_dump_hlo_module_re=jit_train_step"
+    dump += " --xla_backend_optimization_level=0"  # That is only for the kernels' insides.
     done = run_script(*f"{ONE_LAYER} --preset {flags}".split(), devices=1, XLA_FLAGS=dump, **env)
     texts = [path.read_text() for path in Path("dump").glob("*gpu_after_optimizations.txt")]
     return done, "".join(texts)

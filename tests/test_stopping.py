@@ -107,17 +107,8 @@ def test_predictions_are_shown_and_filed_once_for_each_step(run, capsys, monkeyp
         return calls[-1][1]
 
     monkeypatch.setattr(generate, "generate_ids", spy)
-    flags = (
-        "--predictions",
-        2,
-        "--eval-every",
-        2,
-        "--mesh.fsdp",
-        2,
-        "--no-keep-best",
-        "--out",
-        "run",
-    )
+    flags = "--predictions", 2, "--eval-every", 2, "--mesh.fsdp", 2, "--no-keep-best"
+    flags += "--out", "run"
     run(*flags, "--steps", 4, "--save-every", 2)
     shutil.rmtree("run/checkpoints/4")
     run(*flags, "--steps", 4), run(*flags, "--steps", 4)
