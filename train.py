@@ -318,7 +318,7 @@ def main(
     hosts.quiet_libraries()
     with console.command(), suppress(batches.Shown):
         cfg = parse_args(args, about)
-        if cfg.plan is not None:
+        if cfg.plan is not None and not program:
             return plan.show(cfg, init_state, make_train_step)
         hosts.connect(cfg.hosts)
         with hosts.leaving_if_one_dies(), hosts.only_first_prints():

@@ -260,6 +260,9 @@ def test_dpo_resumes_bit_for_bit_and_stores_no_reference(flags):
     assert b"frozen" not in Path("resumed/checkpoints/4/header/metadata").read_bytes()
     with pytest.raises(UserError, match="it has another loss"):
         go(5, "resumed", beta=0.5)
+    for more, message in ("", "repeat that program's"), (f"{DPO} --plan h100:1", "to train.py"):
+        with pytest.raises(SystemExit, match=message):
+            train.main(f"--out resumed {more}".split(), dpo.run)
     text = Path("data.jsonl").read_text()
     for number in range(4):  # Not all of these are in the sample of rows.
         old = f'"Item {number}:", "chosen": " good"'

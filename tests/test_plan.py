@@ -264,7 +264,7 @@ def test_a_restart_takes_its_step_from_the_cache(corpus_file):
 
 
 def test_a_config_with_a_plan_does_not_train():
-    with pytest.raises(UserError, match="not for training"):
+    with pytest.raises(UserError, match="--plan knows no"):
         train.train(parse_args([*SMALL, "--plan", "v5e:2x2"]))
 
 

@@ -512,7 +512,7 @@ def open_run(
     in for --data and --eval-data.
     """
     if cfg.plan is not None:
-        raise UserError("a config with a plan is not for training; give it to plan.show.")
+        raise UserError("--plan knows no program's own rows or loss; give it to train.py.")
     if tokenizer and not rows:
         raise UserError("a loaded tokenizer goes with rows of your own; for --data, name one.")
     if cfg.steps is None and cfg.epochs is None and cfg.tokens is None:
