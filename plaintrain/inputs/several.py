@@ -40,9 +40,9 @@ class Answers(NamedTuple):
 
 
 def _turns(place: str, value: Any) -> list[Any]:
-    """None unless `value` is a message or a list of them, perhaps as a string of JSON."""
+    """Empty unless `value` is a list or a message, which a table may have as a string of JSON."""
     turns = chats.listed(place, value)
-    return turns if turns and chats.role_of(place, turns[0]) else []
+    return turns if turns is value or (turns and chats.role_of(place, turns[0])) else []
 
 
 def _conversations(place: str, record: Any, names: list[str], remarks: Counter[str]) -> Record:
