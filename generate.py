@@ -491,7 +491,7 @@ def _answer_file(model: Model, flags: _Flags, asked: list[prompt_files.Asked]) -
 def main(args: Sequence[str] | None = None) -> None:
     """Generate as the command line says. Only the new text goes to standard output."""
     flags = tyro.cli(_Flags, args=args)
-    hosts.quiet_tpu_library()
+    hosts.quiet_libraries()
     with console.command():
         _check(flags)
         asked = prompt_files.read(flags.prompts) if flags.prompts is not None else []

@@ -64,9 +64,8 @@ def with_mup(table: Params, width: int, head_width: int) -> Params:
         return replace(spec, gain=spec.gain * ratio**0.5, rate=ratio)
 
     table = jax.tree.map(by_inputs, table)
-    table["decoder"]["final_norm"] = times(
-        table["decoder"]["final_norm"], width / table["embed"].shape[1]
-    )
+    decoder, D = table["decoder"], table["embed"].shape[1]
+    decoder["final_norm"] = times(decoder["final_norm"], width / D)
     for stack in {"encoder", "decoder"} & table.keys():
         for branch in filter(lambda branch: "q" in branch, table[stack]["layers"].values()):
             branch["q"] = times(branch["q"], (16 / head_width) ** 0.5)  # Scores go by 4 / K.

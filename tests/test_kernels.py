@@ -142,7 +142,7 @@ def test_whole_steps_lower_to_an_accelerators_own_kernels(
     kernels = r'kernel_name = "splash_mha_(fwd|dkv)' if platform == "tpu" else r"__cudnn\$fmha\w+"
     counts = [len(set(re.findall(kernels, text))) for text in (training, evaluation)]
     assert counts == [2, 1]
-    assert ("collective_permute" in training) == ("seq" in layout)
+    assert ("collective_permute" in training) == (utils.ring_size(mesh) > 1)
 
 
 def test_cudnn_accepts_the_shapes_forwards_and_backwards(an_ampere_card):

@@ -107,6 +107,13 @@ def test_a_plan_that_does_not_fit_a_card_fails_with_one_message_and_its_advice_w
     assert done.returncode == 0 and "capacity: 72.78 GiB" in done.stdout, done
 
 
+@needs_nvidias
+def test_with_nvidias_compiler_and_no_card_generating_prints_no_fault():
+    model = ROOT / "tests/stored/format-1/decoder-run"
+    done = run_script(model, "--max-new-tokens", 1, command=(sys.executable, ROOT / "generate.py"))
+    assert (done.returncode, done.stderr) == (0, "")
+
+
 def test_without_nvidias_compiler_a_plan_says_what_to_install(monkeypatch):
     monkeypatch.setattr(jax._src.xla_bridge, "_topology_factories", {})
     monkeypatch.setattr(os, "environ", dict(os.environ))

@@ -14,7 +14,7 @@ from numpy.random import Generator
 
 from data import Rows, eval_row
 from model import Batch
-from plaintrain.inputs.held_out import Split
+from plaintrain.inputs.held_out import Part, Split
 from plaintrain.inputs.tokenizer import Tokenizer
 from plaintrain.settings import Config
 
@@ -49,14 +49,12 @@ def whole_numbers(weights: Sequence[float]) -> list[int]:
 def sources(cfg: Config, split: Split) -> tuple[list[Source], list[Source]]:
     """Those to train on, and those that have something held out."""
     names, weights = [*_names(cfg.data), ""], [*whole_numbers(cfg.data_weights), 0]
-    trained, held_out = (
-        [
-            Source(name, weight, part.pool.kind, part.content)
-            for name, weight, part in zip(names, weights, parts, strict=False)
-        ]
-        for parts in (split.trained, split.held_out)
-    )
-    return trained, [source for source in held_out if source.content]
+
+    def of(parts: list[Part]) -> list[Source]:
+        each = zip(names, weights, parts, strict=False)
+        return [Source(name, weight, part.pool.kind, part.content) for name, weight, part in each]
+
+    return of(split.trained), [source for source in of(split.held_out) if source.content]
 
 
 def _padded(rows: Rows, lengths: Batch) -> Rows:

@@ -102,10 +102,9 @@ class _Step(NamedTuple):
 
         grads = jax.tree.map(mean, grads, splits)
         squares = jax.tree.map(square, grads, splits)
+        is_sound = jnp.isfinite(optax.tree.sum(squares))
         # With a `where` instead, the CPU compiler copies the moments of all layers.
-        return lax.cond(
-            jnp.isfinite(optax.tree.sum(squares)), take, lambda *part: part, *part
-        ), squares
+        return lax.cond(is_sound, take, lambda *part: part, *part), squares
 
 
 def _releasing_pass(step: _Step, trained: Trained, loss: Callable) -> tuple[Trained, Any, Params]:
@@ -116,15 +115,13 @@ def _releasing_pass(step: _Step, trained: Trained, loss: Callable) -> tuple[Trai
         specs, numbers = table[name]["layers"], jnp.arange(len(jax.tree.leaves(inputs[0])[0]))
 
         def run(number: Array, whole: Params, weights: Params, *inputs: Any) -> tuple[Array, Any]:
-            return layer(
-                jax.tree.map(lambda w: w[0], trees.merged(whole, weights)), number, *inputs
-            )
+            own = jax.tree.map(lambda w: w[0], trees.merged(whole, weights))
+            return layer(own, number, *inputs)
 
         def forward(x: Array, memory: Any, _: Any) -> tuple[Any, Any]:
             def one(x: Array, number: Array) -> tuple[Array, Any]:
-                y, aux = run(
-                    number, step.as_own(specs, _layer_of(name, number, params)), {}, x, memory
-                )
+                own = step.as_own(specs, _layer_of(name, number, params))
+                y, aux = run(number, own, {}, x, memory)
                 return y, (x, aux)
 
             y, (inputs, aux) = lax.scan(one, x, numbers)
@@ -139,18 +136,15 @@ def _releasing_pass(step: _Step, trained: Trained, loss: Callable) -> tuple[Trai
                 (whole, d_y, d_memory), (number, x, d_aux) = carry, of_layer
                 part = _each(partial(_layer_of, name, number), whole)
                 own = step.as_own(specs, part[0])
-                _, pull_back = jax.vjp(
-                    partial(run, number, own), trees.trainable(specs, own), x, memory
-                )
+                weights = trees.trainable(specs, own)
+                _, pull_back = jax.vjp(partial(run, number, own), weights, x, memory)
                 grads, d_x, more = pull_back((d_y, d_aux))
                 part, square = step.update(specs, part, grads)
                 whole = _each(partial(_with_layer, name, number), whole, part)
                 return (whole, d_x, optax.tree.add(d_memory, more)), square
 
-            carry = trained, d_y, optax.tree.zeros_like(memory)
-            (trained, d_x, d_memory), each = lax.scan(
-                one, carry, (numbers, inputs, d_aux), reverse=True
-            )
+            carry, layers = (trained, d_y, optax.tree.zeros_like(memory)), (numbers, inputs, d_aux)
+            (trained, d_x, d_memory), each = lax.scan(one, carry, layers, reverse=True)
             squares.update({name: {"layers": each}} if each else {})
             return d_x, d_memory, None
 

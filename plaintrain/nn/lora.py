@@ -56,9 +56,8 @@ def param_table(cfg: ModelConfig, table: Tree) -> Tree:
         shape, axes = (*W.shape[:-2], rank, W.shape[-1]), f"{W.axes[:-2]}R{W.axes[-1]}"
         part["lora_b"] = replace(W, shape=shape, axes=axes)
     if cfg.lora_tokens:
-        table["lora_rows"] = {
-            str(id): ParamSpec((cfg.width,), "bias", "D") for id in cfg.lora_tokens
-        }
+        row = ParamSpec((cfg.width,), "bias", "D")
+        table["lora_rows"] = {str(id): row for id in cfg.lora_tokens}
     return table
 
 
@@ -110,10 +109,8 @@ def merged(cfg: ModelConfig, params: Tree) -> Tree:
     def with_product(part: Tree) -> Tree:
         if "lora_b" not in part:
             return part
-        return part | {
-            "weight": part["weight"]
-            + jnp.matmul(part["lora_a"], part["lora_b"], precision="highest")
-        }
+        product = jnp.matmul(part["lora_a"], part["lora_b"], precision="highest")
+        return part | {"weight": part["weight"] + product}
 
     for stack in {"encoder", "decoder"} & params.keys():
         ready = for_use(cfg, params[stack]["layers"]).items()

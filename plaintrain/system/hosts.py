@@ -193,16 +193,11 @@ def _in_a_thread(failure: Any) -> None:
         threading.__excepthook__(failure)
 
 
-def quiet_tpu_library() -> None:
-    """Installed for --plan on a machine without chips, it would complain at every start."""
-    if not tpu_chips():
-        os.environ.setdefault("TPU_ACCELERATOR_TYPE", "v5litepod-8")
-        os.environ.setdefault("TPU_WORKER_HOSTNAMES", "localhost")
-
-
 def quiet_libraries() -> None:
     """This holds for the whole process, so only a command line calls it."""
-    quiet_tpu_library()
+    if not tpu_chips():  # Installed for --plan, the TPU library would complain at every start.
+        os.environ.setdefault("TPU_ACCELERATOR_TYPE", "v5litepod-8")
+        os.environ.setdefault("TPU_WORKER_HOSTNAMES", "localhost")
     if not any(map(os.path.exists, ["/dev/nvidiactl", "/dev/dxg"])):  # The second is WSL's.
         # NVIDIA's plugin, installed for --plan, would report at every start that it has no card.
         logger = logging.getLogger("jax._src.xla_bridge")

@@ -180,10 +180,9 @@ class Journal:
 
     def add(self, row: dict[str, Any]) -> None:
         """Append `row`."""
+        line = json.dumps(row, ensure_ascii=False).encode(errors="backslashreplace")
         with naming(self._local), self._local.open("ab") as file:
-            file.write(
-                json.dumps(row, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"
-            )
+            file.write(line + b"\n")
         if time.monotonic() - self._uploaded > _UPLOAD_SECONDS:
             self.flush()
 
