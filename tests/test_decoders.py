@@ -214,11 +214,14 @@ def test_init_gpt2_with_no_steps_gives_the_loss_of_transformers():
     texts += ["It rained!", "Water boils at 100 degrees.", "Yes.", "One, two, three, four, five."]
     write_jsonl(Path("valid.jsonl"), texts)
     flags = "--preset gpt2_small --init openai-community/gpt2 --steps 0 --eval-data valid.jsonl"
-    flags += " --seq-len 24 --predictions 0 --out run"
+    flags += " --data valid.jsonl --seq-len 24 --out run"
     done = run_script(*flags.split(), devices=1, XLA_FLAGS=OPTIMISED)
     assert "124,439,808 parameters" in done.stdout, done.stderr
-    theirs = AutoModelForCausalLM.from_pretrained(folder).eval()
-    expected = loss_of_transformers(theirs, AutoTokenizer.from_pretrained(folder), texts)
+    expected = loss_of_transformers(
+        reloaded("run/model"), AutoTokenizer.from_pretrained(folder), texts
+    )
+    original = AutoModelForCausalLM.from_pretrained(folder).eval()
+    assert expected == loss_of_transformers(original, AutoTokenizer.from_pretrained(folder), texts)
     assert metrics_of("run")[0]["eval_loss"] == pytest.approx(expected, abs=1e-4)
 
 

@@ -102,26 +102,24 @@ def an_ampere_card(monkeypatch):
     monkeypatch.setattr(library, "check_compute_capability", lambda version: version == "8.0")
 
 
-LOWERED = {
-    "bart": (FAMILIES["bart"], {}),
-    "gpt": (FAMILIES["gpt"], {}),
-    "llama": (FAMILIES["llama"], {"fsdp": 4}),
-    "moe": (FAMILIES["moe"], {"fsdp": 4}),
-    "lwm": (LWM, {"seq": 4}),
-    "florence": (FLORENCE, {}),
-    "llama_70b": (PRESETS["llama_70b"].model, vars(PRESETS["llama_70b"].mesh)),
-}
-
-
+@pytest.mark.parametrize("platform", ["tpu", "cuda"])
 @pytest.mark.parametrize(
-    ("name", "platform"),
-    [*((name, "tpu") for name in LOWERED), ("bart", "cuda"), ("llama_70b", "cuda")],
+    ("network", "layout"),
+    [
+        (FAMILIES["bart"], {}),
+        (FAMILIES["gpt"], {}),
+        (FAMILIES["llama"], {"fsdp": 4}),
+        (FAMILIES["moe"], {"fsdp": 4}),
+        (LWM, {"seq": 4}),
+        (FLORENCE, {}),
+        (PRESETS["llama_70b"].model, vars(PRESETS["llama_70b"].mesh)),
+    ],
+    ids=["bart", "gpt", "llama", "moe", "lwm", "florence", "llama_70b"],
 )
 def test_whole_steps_lower_to_an_accelerators_own_kernels(
-    name, platform, an_ampere_card, monkeypatch
+    network, layout, platform, an_ampere_card, monkeypatch
 ):
-    """As far as JAX goes without a compiler. test_plan.py compiles each family for an H100."""
-    network, layout = LOWERED[name]
+    """This goes as far as JAX does without the TPU compiler, which test_plan.py needs."""
     kind = {"tpu": "TPU v5 lite", "cuda": "NVIDIA A100"}[platform]
     device, real = (
         SimpleNamespace(platform=platform, device_kind=kind, compute_capability="8.0"),
@@ -139,10 +137,11 @@ def test_whole_steps_lower_to_an_accelerators_own_kernels(
             (train.make_eval_step(cfg, mesh), state.params),
         ]
     )
+    on_a_ring = utils.ring_size(mesh) > 1
     kernels = r'kernel_name = "splash_mha_(fwd|dkv)' if platform == "tpu" else r"__cudnn\$fmha\w+"
     counts = [len(set(re.findall(kernels, text))) for text in (training, evaluation)]
-    assert counts == [2, 1]
-    assert ("collective_permute" in training) == (utils.ring_size(mesh) > 1)
+    assert counts == ([0, 0] if platform == "cuda" and on_a_ring else [2, 1])
+    assert ("collective_permute" in training) == on_a_ring
 
 
 def test_cudnn_accepts_the_shapes_forwards_and_backwards(an_ampere_card):

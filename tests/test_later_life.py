@@ -224,7 +224,9 @@ def test_a_branch_needs_steps_and_counts_the_epochs_of_new_data_from_its_start(c
     )
     compare.main(["branch"])
     best = min(row["eval_loss"] for row in metrics_of("branch", "eval_loss") if row["step"] > 3)
-    assert f"| {best:.4f} " in capsys.readouterr().out
+    names, _, cells = (line.split("|") for line in capsys.readouterr().out.splitlines())
+    row = dict(zip(map(str.strip, names), map(str.strip, cells), strict=True))
+    assert row["best held-out loss"] == f"{best:.4f}"
 
 
 def test_a_name_stays_text_in_the_table():

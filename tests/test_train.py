@@ -19,7 +19,6 @@ from config import PRESETS, UserError, parse_args
 from helpers import (
     OPTIMISED,
     SMALL,
-    SMALL_GPT,
     assert_trees_close,
     loss_sums,
     metrics_of,
@@ -73,7 +72,7 @@ def test_a_run_cut_off_between_checkpoints_ends_as_an_unbroken_one(optimizer):
     assert untimed(metrics_of("cut")) == untimed(metrics_of("straight"))
 
 
-@pytest.mark.parametrize("optimizer", ["adafactor", "muon"])
+@pytest.mark.parametrize("optimizer", ["lion", "adafactor", "muon"])
 def test_a_run_resumes_on_another_mesh_and_with_other_accumulation(optimizer):
     flags = ("--optim.name", optimizer, "--batch-size", 16, "--model.width", 128)
     straight = run_gpt(*flags, "--steps", 4, "--save-every", 2, "--mesh.fsdp", 4, "--out", "run")
@@ -105,12 +104,11 @@ def test_an_fp16_run_skips_its_overflows_learns_and_resumes_with_its_scale(capsy
 
 
 def test_a_run_of_8_devices_goes_on_on_2_with_another_mesh_its_batch_size_and_its_data():
-    flags = [flag for flag in SMALL_GPT if flag not in ("--batch-size", "8")]
-    flags += ["--rows-on-cpu", "2"]
+    flags = [flag for flag in SMALL if flag not in ("--batch-size", "8")] + ["--rows-on-cpu", "2"]
     train.main([*flags, "--steps", "3", "--mesh.fsdp", "4", "--out", "moved"])
     done = run_script(*flags, "--steps", 6, "--mesh.fsdp", 2, "--out", "moved", devices=2)
     assert "2 x cpu" in done.stdout and "6 of 8 rows" in done.stdout, done.stderr
-    run_gpt("--steps", 6, "--out", "straight")
+    run_small("--steps", 6, "--out", "straight")
     for name in "loss", "tokens":
         values = ([row[name] for row in metrics_of(out, name)] for out in ("moved", "straight"))
         np.testing.assert_allclose(*values, rtol=0, atol=1e-5)
@@ -228,7 +226,7 @@ def test_evaluation_counts_each_held_out_token_once_whatever_the_batch_size():
 
 def test_the_first_command_learns_from_the_sample_and_says_what_it_does():
     flags = ("--preset", "bart_tiny", "--steps", 200, "--wandb", "offline")
-    done = run_script(*flags, devices=1, HF_HUB_OFFLINE="1", XLA_FLAGS=OPTIMISED)
+    done = run_script(*flags, devices=1, HF_HUB_OFFLINE="1", XLA_FLAGS="")
     assert done.returncode == 0 and "Traceback" not in done.stderr, done.stderr
     (out,) = Path("runs").iterdir()
     for part in ("1 x cpu, fp32", "parameters", "small sample", "--data", str(out)):
@@ -269,7 +267,7 @@ def test_init_brings_architecture_weights_and_tokenizer_and_the_preset_the_recip
 def test_bart_base_as_init_already_denoises(bart_base):
     text = "The river runs through the old town and reaches the sea a few miles to the north."
     write_jsonl(Path("valid.jsonl"), [text])
-    flags = "--preset bart_base --eval-data valid.jsonl --seq-len 24 --steps 0 --predictions 0"
+    flags = "--preset bart_base --data data.jsonl --eval-data valid.jsonl --seq-len 24 --steps 0"
     flags += " --batch-size 1 --init facebook/bart-base --out run"
     done = run_script(*flags.split(), devices=1, XLA_FLAGS=OPTIMISED)
     assert "139,420,416 parameters" in done.stdout, done.stderr
