@@ -52,8 +52,8 @@ def read(folder: Path) -> Adapter | None:
         for key in _VARIANTS:
             families.require(settings, key, None, False, {}, [])
         with safetensors.safe_open(folder / WEIGHTS, "numpy") as file:
-            stored = {name: file.get_tensor(name) for name in file.offset_keys()}
-        others = {name.removeprefix(_PREFIX): x.astype("f4") for name, x in stored.items()}
+            stored = {name: file.get_tensor(name).astype("f4") for name in file.offset_keys()}
+        others = {name.removeprefix(_PREFIX): x for name, x in stored.items()}
         pairs = {}
         for name in [name for name in others if re.search(r"\.lora_(embedding_)?A\b", name)]:
             key = re.sub(r"(\.lora_(embedding_)?)A\b", r"\1{}", name)

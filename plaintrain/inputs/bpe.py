@@ -52,7 +52,8 @@ class _Sample(NamedTuple):
     is_whole: bool
 
 
-def _key(content: str) -> int:
+def key_of(content: str) -> int:
+    """What a text is known by before it has tokens."""
     return xxh3_64_intdigest(content.encode(errors="surrogatepass"))
 
 
@@ -76,7 +77,11 @@ def _sample(cfg: Config, found: Found, characters: int) -> _Sample:
 
     keys, groups, sizes = np.zeros((3, len(records)), np.uint64)
     for number, (_, own, group) in enumerate(map(kind.contents, records)):
-        keys[number], groups[number], sizes[number] = _key(own), _key(group), len(own) // _EACH + 2
+        keys[number], groups[number], sizes[number] = (
+            key_of(own),
+            key_of(group),
+            len(own) // _EACH + 2,
+        )
     if kind.PAIRED:
         return _Sample(records, Pool(None, keys, groups=groups), is_whole)
     ends, by_end = sizes.cumsum().astype(int), None if kind is text else False
@@ -136,7 +141,7 @@ def _write(
     for found in given:
         parts = list(map(readers.Span, found.files))
         records = found.records or found.kind.records(cfg, found.kind.reading(cfg, _EOS), parts)
-        theirs |= {_key(found.kind.contents(record)[1]) for record in records}
+        theirs |= {key_of(found.kind.contents(record)[1]) for record in records}
     if not all(theirs.issuperset(sample.pool.keys.tolist()) for sample in samples):
         barred |= theirs  # Else there is nothing else to train on.
 

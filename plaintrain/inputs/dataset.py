@@ -428,7 +428,7 @@ def named_after(cfg: Config, rows: Rows | None, apart: Rows | None) -> Config:
     def name(rows: Rows) -> tuple[str]:
         sample = [data.eval_row(rows, n) for n in range(0, rows.count, -(-rows.count // _SAMPLED))]
         content = [np.asarray(array).tobytes().hex() for array in jax.tree.leaves(sample)]
-        return (digest(rows.count, content) + rows.digest,)
+        return (digest(rows.count, content, *filter(None, [rows.digest])),)
 
     if not rows or cfg.data or cfg.eval_data:
         raise UserError("give rows, with eval_rows or without, and then no data or eval_data.")

@@ -93,8 +93,8 @@ def joined(cfg: Config, files: list[Any]) -> list[Any]:
     for file in (file for file in files if readers.file_format(file) in (".txt", *SIDES)):
         before, name = str(file).lower().removesuffix(file.name.lower()), file.name.lower()
         others = (_SOURCE.sub(word, name) for word in ("target", "tgt", "trg"))
-        targets = [known[before + n] for n in others if n != name and before + n in known]
-        for target in targets[:1]:
+        targets = (known[before + n] for n in others if n != name and before + n in known)
+        if target := next(targets, None):
             hashes = [cache.file_hash(cfg, side) for side in (file, target)]
             entry = f"pairs-{cache.digest([*fields(cfg)], hashes, file.name)}"
             folder = cache.cached(cfg, entry, partial(_write_joined, cfg, [file, target]))

@@ -10,7 +10,6 @@ from itertools import takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
-from xxhash import xxh3_64_intdigest
 
 from data import UNSCORED
 from plaintrain.inputs import bpe, cache, chats, dataset, held_out, pairs, readers, templates
@@ -88,7 +87,7 @@ def _kind(record: Record) -> Any:
 
 
 def _prompt_key(record: Record) -> int:
-    return xxh3_64_intdigest(_kind(record).contents(record[0])[2].encode(errors="surrogatepass"))
+    return bpe.key_of(_kind(record).contents(record[0])[2])
 
 
 def _split(cfg: Config, trained: list[Record], apart: list[Record]) -> list[list[Record]]:

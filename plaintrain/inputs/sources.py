@@ -74,7 +74,7 @@ def _walk(root: Path, pattern: str) -> tuple[list[Path], list[Path]]:
 
 
 def _nothing_at(name: str, endings: Sequence[str]) -> UserError:
-    if re.fullmatch("[0-9a-f]{24,}", name):  # That is what a run records in place of such files.
+    if re.fullmatch("[0-9a-f]{24}", name):  # That is what a run records in place of such files.
         return UserError("this run had a program's own rows; repeat that program's whole command.")
     formats = (*endings, ".arrow", *_OFTEN_METADATA, ".bin") if endings == _FORMATS else endings
     return UserError(f"no {', '.join(formats)} file was found at {name}; check the path.")
