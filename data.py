@@ -4,16 +4,13 @@ A batch is a pure function of the seed and the step, noise included. So there is
 to save, and a run goes on with the same data on any number of devices.
 """
 
-from __future__ import annotations
-
 import os
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cached_property, lru_cache, partial
-from hashlib import blake2b
+from functools import cached_property, partial
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -23,6 +20,7 @@ from jax.sharding import Mesh
 from numpy.random import Generator, default_rng
 
 from model import Batch, Source
+from plaintrain.inputs import orders
 from plaintrain.inputs.tokenizer import Tokenizer
 from plaintrain.settings import Config, NoiseConfig
 from utils import row_sharding
@@ -32,7 +30,7 @@ from utils import row_sharding
 WORD, SENTENCE, DOCUMENT = 1, 2, 3
 CODE, UNSCORED = 4, 8  # Added to a mark: the token is a vision code; it is no target.
 
-_ORDER, _TRAIN_NOISE, _EVAL_NOISE = 1, 2, 3  # These keep the random streams apart.
+_TRAIN_NOISE, _EVAL_NOISE = 2, 3  # These keep the random streams apart.
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,8 +71,7 @@ class Rows:
     count: int
     build: Callable[[int, Generator], Batch]
     in_threads: bool = False  # worth it where `build` decodes a picture, outside Python's lock
-    mixed: tuple[tuple[int, Rows], ...] = ()  # Then training draws from these, each by its weight.
-    most_listed: int = 2**26  # So many are shuffled as an array, and more by arithmetic.
+    mixed: tuple[tuple[int, "Rows"], ...] = ()  # Then training draws from these, by their weights.
     digest: str = ""  # of what a program makes them of, so that its run notices any change
 
 
@@ -353,47 +350,13 @@ def _stack_built(rows: Rows, build: Callable[[int], Batch], numbers: Iterable[in
         return stack_rows(list(threads.map(build, numbers)))
 
 
-@lru_cache(maxsize=256)  # Each source of a mixture has one, which keeps its two latest epochs.
-def _orders(count: int, seed: int) -> Callable[[int], np.ndarray]:
-    return lru_cache(2)(lambda epoch: default_rng([_ORDER, seed, epoch]).permutation(count))
-
-
-def _scrambled(count: int, seed: int, epoch: int, place: int) -> int:
-    """One place of a permutation that is never written out: a Feistel network's."""
-    bits = ((count - 1).bit_length() + 1) // 2
-    while True:  # It permutes up to the next power of 4, so go on until it lands inside.
-        left, right = divmod(place, 2**bits)
-        for turn in range(6):
-            key = blake2b(f"{seed} {epoch} {turn} {right}".encode(), digest_size=8).hexdigest()
-            left, right = right, left ^ int(key, 16) % 2**bits
-        if (place := left * 2**bits + right) < count:
-            return place
-
-
-def _whose_turn(weights: list[int], number: int) -> tuple[int, int]:
-    """The source of a mixture's row `number`, and how many rows that has given before.
-
-    Each takes its share of what those before it leave, evenly spaced. So any `sum(weights)` rows
-    that follow each other have exactly `weights` of each.
-    """
-    for source, weight in enumerate(weights):
-        before, after = (-(-n * weight // sum(weights[source:])) for n in (number, number + 1))
-        if after > before:
-            break
-        number -= before
-    return source, before
-
-
 def _train_row(rows: Rows, seed: int, number: int) -> Batch:
     """A run's row `number`. Epochs run on into each other, and each source has its own."""
     if rows.mixed:
-        source, number = _whose_turn([weight for weight, _ in rows.mixed], number)
+        source, number = orders.whose_turn([weight for weight, _ in rows.mixed], number)
         rows, seed = rows.mixed[source][1], seed + source * 2**32
     epoch, place = divmod(number, rows.count)
-    if rows.count <= rows.most_listed:
-        index = int(_orders(rows.count, seed)(epoch)[place])
-    else:
-        index = _scrambled(rows.count, seed, epoch, place)
+    index = orders.shuffled(rows.count, seed, epoch, place)
     return rows.build(index, default_rng([_TRAIN_NOISE, seed, epoch, index]))
 
 

@@ -294,28 +294,13 @@ def attend(
     return dense_attention(cfg, q_BTHK, k_BSGK, v_BSGK, visible_BTS, heads_H, distance_TS)
 
 
-def frequencies(cfg: ModelConfig) -> np.ndarray:
-    """RoPE's, in radians a position. Linear scaling slows all, and the others only the low ones."""
-    pairs = np.arange(cfg.head_size // 2)
-    own, kept = cfg.rope_base ** -(pairs / len(pairs)), 0.0 * pairs
-    turns = own * cfg.rope_original_positions / (2 * np.pi)
-    bounds = np.array([cfg.rope_low_turns, cfg.rope_high_turns])
-    if cfg.rope_scaling == "llama3":
-        kept = np.interp(turns, bounds, [0, 1])
-    if cfg.rope_scaling == "yarn":  # Its ramp runs between the pairs that make so many turns.
-        last, first = np.log(turns[0] / bounds) / np.log(cfg.rope_base) * len(pairs)
-        first, last = max(np.floor(first), 0), min(np.ceil(last), cfg.head_size - 1)
-        kept = 1 - np.clip((pairs - first) / (last - first or 1e-3), 0, 1)
-    return own * (kept + (1 - kept) / cfg.rope_factor)
-
-
 def rotate(cfg: ModelConfig, x_BTHK: Array, positions_BT: Array) -> Array:
     """RoPE, in float32. Feature i pairs with i + K/2, as in transformers' weights."""
-    angles = jnp.float32(positions_BT[:, :, None, None]) * frequencies(cfg).astype(np.float32)
-    cos, sin = jnp.cos(angles), jnp.sin(angles)
-    if cfg.rope_scaling == "yarn":  # It also sharpens attention.
-        gain = cfg.rope_gain or 1 + 0.1 * math.log(cfg.rope_factor)
-        cos, sin = gain * cos, gain * sin
+    frequencies, gain = cfg.rope_base ** -(np.arange(0, cfg.head_size, 2) / cfg.head_size), 1.0
+    if cfg.rope_scaling != "none":
+        frequencies, gain = long_rows.scaled_rope(cfg, frequencies)
+    angles = jnp.float32(positions_BT[:, :, None, None]) * frequencies.astype(np.float32)
+    cos, sin = gain * jnp.cos(angles), gain * jnp.sin(angles)
     a, b = jnp.split(x_BTHK.astype(jnp.float32), 2, axis=-1)
     return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x_BTHK.dtype)
 
@@ -539,10 +524,11 @@ def loss_sums(
 
 
 def count_targets(cfg: ModelConfig, batch: Batch) -> dict[str, Array]:
-    """As "tokens" all targets of `batch`, and in a model with vision codes each modality's."""
+    """What the sums of `objective` are divided by: as "tokens", all targets of `batch`."""
+    if cfg.objective:
+        return cfg.objective.count_targets(batch)
     each = vision.count_targets(cfg, batch.targets, batch.weights) if cfg.vision_codes else {}
-    rows = {"rows": batch.weights.any(-1).sum()} if cfg.objective else {}
-    return {"tokens": batch.weights.sum()} | rows | each
+    return {"tokens": batch.weights.sum()} | each
 
 
 def extra_sums(aux: dict[str, AuxLoss], weights_BT: Array) -> tuple[Any, dict[str, Array]]:
@@ -587,15 +573,12 @@ def objective(
     return sums["objective"], sums | each
 
 
-def means(sums: dict[str, Any]) -> dict[str, Array]:
+def means(cfg: ModelConfig, sums: dict[str, Any]) -> dict[str, Array]:
     """Those of `objective`, over the `count_targets` that are among them."""
-    if "vision_tokens" in sums:
-        return vision.means(sums)
-    means = {}
-    for name in sorted(sums.keys() - {"rows"}):  # A program's own loss may count rows.
-        count = sums["rows" if name.endswith("/row") else "tokens"]
-        means[name.removesuffix("/row")] = sums[name] / jnp.maximum(count, 1)
-    return means | {"tokens": sums["tokens"]}
+    if cfg.objective or cfg.vision_codes:
+        return (cfg.objective or vision).means(sums)
+    count = jnp.maximum(sums["tokens"], 1)
+    return {name: total / count for name, total in sums.items()} | {"tokens": sums["tokens"]}
 
 
 def logits(

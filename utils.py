@@ -6,7 +6,6 @@ Each place along the first two takes rows of its own.
 """
 
 import atexit
-import math
 import os
 import threading
 from collections.abc import Callable
@@ -15,15 +14,14 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
 from jax import P
-from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh, NamedSharding
 
 import attention
 import model
 from plaintrain import trees
 from plaintrain.settings import Config, ModelConfig, UserError
+from plaintrain.system import hosts
 
 # The type of the activations, and how exact a product of float32 matrices is. Unless told
 # otherwise, accelerators round its inputs.
@@ -56,24 +54,8 @@ def make_mesh(
             left, taken = left // size, [*taken, f"{flag} {size}"]
     sizes = {"data": left if fsdp else 1, "fsdp": fsdp or left, "seq": seq}
     sizes |= {"tensor": tensor} if tensor > 1 else {}
-    arranged = _arranged(devices, tuple(sizes.values()))
+    arranged = hosts.arranged(devices, tuple(sizes.values()))
     return Mesh(arranged, tuple(sizes), (AxisType.Auto,) * len(sizes))
-
-
-def _arranged(devices: list[Any], shape: tuple[int, ...]) -> np.ndarray:
-    """The later an axis, the closer its devices. "data" is the first to cross slices or nodes."""
-    slices = len({getattr(device, "slice_index", 0) for device in devices})
-    if devices[0].platform != "tpu":
-        in_order = sorted(devices, key=lambda d: (getattr(d, "slice_index", 0), d.id))
-        return np.reshape(in_order, shape)
-    if slices == 1:
-        return mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
-    across = [math.gcd(math.prod(shape[: axis + 1]), slices) for axis in range(len(shape))]
-    across = [n // before for n, before in zip(across, [1, *across], strict=False)]
-    within = [size // n for size, n in zip(shape, across, strict=True)]
-    return mesh_utils.create_hybrid_device_mesh(
-        within, across, devices, allow_split_physical_axes=True
-    )
 
 
 def fsdp_size(mesh: Mesh) -> int:

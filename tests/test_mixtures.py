@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import data
+from plaintrain.inputs import orders
 from config import Config, UserError
 from helpers import metrics_of, prose, run_gpt, write_jsonl
 from plaintrain.inputs import mixtures
@@ -37,8 +38,9 @@ def test_every_block_has_the_shares_and_each_source_its_own_epochs(weights):
 
 
 @pytest.mark.parametrize("count", [1, 2, 17, 1000])
-def test_arithmetic_shuffles_every_row_once_an_epoch(count):
-    drawn = data.train_batch(replace(numbered(0, count), most_listed=0), 2 * count, 3, 0)[:, 1]
+def test_arithmetic_shuffles_every_row_once_an_epoch(count, monkeypatch):
+    monkeypatch.setattr(orders, "MOST_LISTED", 0)
+    drawn = data.train_batch(numbered(0, count), 2 * count, 3, 0)[:, 1]
     assert sorted(drawn[:count]) == sorted(drawn[count:]) == list(range(count))
     assert (
         count < 1000

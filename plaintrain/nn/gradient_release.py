@@ -196,7 +196,7 @@ def update(
         rows = jax.tree.map(lambda x: x.reshape(-1, parts, *x.shape[1:]).swapaxes(0, 1), rows)
         is_last = jnp.arange(parts) == parts - 1
         trained, (sums, norms) = lax.scan(micro_step, trained, (rows, is_last))
-        means = model.means({name: values.sum(0) for name, values in sums.items()} | counts)
+        means = model.means(cfg.model, {name: each.sum(0) for name, each in sums.items()} | counts)
         means["grad_norm"] = jax.vmap(optax.tree.norm)(norms).mean()
         return trained, means, jax.tree.map(lambda each: each.mean(0), norms)
 

@@ -118,6 +118,16 @@ class Objective:
         """Where no weights are loaded, the frozen ones are those that the run starts with."""
         return {"frozen": model.init_params(self.second, key)} if self.second else {}
 
+    def count_targets(self, batch: Batch) -> dict[str, Array]:
+        return {"tokens": batch.weights.sum(), "rows": batch.weights.any(-1).sum()}
+
+    def means(self, sums: dict[str, Any]) -> dict[str, Array]:
+        means = {}
+        for name in sorted(sums.keys() - {"rows"}):
+            count = sums["rows" if name.endswith("/row") else "tokens"]
+            means[name.removesuffix("/row")] = sums[name] / jnp.maximum(count, 1)
+        return means | {"tokens": sums["tokens"]}
+
     def sums(
         self,
         params: Params,

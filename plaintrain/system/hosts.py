@@ -9,6 +9,7 @@ import inspect
 import itertools
 import json
 import logging
+import math
 import os
 import re
 import resource
@@ -23,6 +24,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax._src import xla_bridge
+from jax.experimental import mesh_utils
 from jax.experimental.multihost_utils import process_allgather
 
 from plaintrain.settings import HostsConfig, UserError
@@ -96,6 +98,22 @@ def connect(cfg: HostsConfig) -> None:
         return
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # JAX's own handler would swallow it.
     exchange(None)  # Connections time out, so open them before the hosts drift apart.
+
+
+def arranged(devices: list[Any], shape: tuple[int, ...]) -> np.ndarray:
+    """For a mesh. The later an axis, the closer its devices: the first crosses slices or nodes."""
+    slices = len({getattr(device, "slice_index", 0) for device in devices})
+    if devices[0].platform != "tpu":
+        in_order = sorted(devices, key=lambda d: (getattr(d, "slice_index", 0), d.id))
+        return np.reshape(in_order, shape)
+    if slices == 1:
+        return mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
+    across = [math.gcd(math.prod(shape[: axis + 1]), slices) for axis in range(len(shape))]
+    across = [n // before for n, before in zip(across, [1, *across], strict=False)]
+    within = [size // n for size, n in zip(shape, across, strict=True)]
+    return mesh_utils.create_hybrid_device_mesh(
+        within, across, devices, allow_split_physical_axes=True
+    )
 
 
 def is_first() -> bool:
