@@ -25,7 +25,7 @@ from orbax.checkpoint import checkpoint_managers as policies
 
 from plaintrain.settings import UserError
 from plaintrain.system import hosts, storage
-from plaintrain.system.console import say
+from plaintrain.system.console import causes, say
 from plaintrain.trees import by_path
 
 FORMAT = 1
@@ -41,6 +41,7 @@ _STORAGE_FAULT = (
 # --- Checksums ---
 
 
+@jax.jit  # Arrays of one shape, such as a weight and its moments, are traced once.
 def _checksum(x: Array) -> Array:
     """It changes if any one number does. Integers add up exactly, so it is the same on any mesh."""
     x = jax.random.key_data(x) if jnp.issubdtype(x.dtype, jax.dtypes.prng_key) else x
@@ -74,12 +75,6 @@ class _Unreadable(UserError):
     """Its storage did not answer, which says nothing of the checkpoint."""
 
 
-def _chain(error: BaseException | None) -> Iterator[BaseException]:
-    while error:
-        yield error
-        error = error.__cause__ or error.__context__
-
-
 def _root(error: BaseException) -> BaseException:
     return _root(error.__cause__) if error.__cause__ else error
 
@@ -87,7 +82,7 @@ def _root(error: BaseException) -> BaseException:
 def _is_damage(error: BaseException, folder: Path) -> bool:
     """Only a missing part and what does not parse. tensorstore says which only in words."""
     kinds = ValueError, LookupError, TypeError, AttributeError, AssertionError, FileNotFoundError
-    for cause in _chain(error):
+    for cause in causes(error):
         is_io = isinstance(cause, OSError) and not isinstance(cause, kinds)
         if is_io or re.search(_STORAGE_FAULT, str(cause).replace(str(folder), "")):
             return False
@@ -176,13 +171,18 @@ def _as_saved(folder: Path, like: _State) -> _State:
 
 
 def restore(folder: Path, like: _State, mesh: Mesh) -> tuple[_State, dict[str, Any]]:
+    """What was saved, on `mesh` whichever mesh saved it.
+
+    It has the shapes of `like`, and its shardings where those are on `mesh`; else it is whole.
+    """
+
     def placed(x: Any) -> jax.ShapeDtypeStruct:
         sharding = getattr(x, "sharding", None)
         if getattr(sharding, "mesh", None) != mesh:
             sharding = NamedSharding(mesh, PartitionSpec())
         return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
 
-    folder = folder if storage.in_bucket(folder) else folder.resolve()
+    folder = storage.resolved(folder)
     like = _retried(partial(_as_saved, folder, like))
     args = ocp.args.StandardRestore(jax.tree.map(placed, _stored(like)))
     state, progress = _retried(partial(_read, folder, ocp.StandardCheckpointHandler, args))
@@ -199,7 +199,7 @@ def header(folder: Path) -> dict[str, Any]:
 
 def restore_field(folder: Path, name: str, like: Any) -> Any:
     """One field of a saved state, placed as `like` is."""
-    folder, item = folder if storage.in_bucket(folder) else folder.resolve(), {name: like}
+    folder, item = storage.resolved(folder), {name: like}
     places = ocp.checkpoint_utils.construct_restore_args(item)
     args = ocp.args.PyTreeRestore(item, restore_args=places, partial_restore=True)
     return _retried(partial(_read, folder, ocp.PyTreeCheckpointHandler, args))[0][name]
@@ -228,8 +228,7 @@ class Checkpoints:
         options = ocp.CheckpointManagerOptions(
             preservation_policy=self._policy, cleanup_tmp_directories=True
         )
-        folder = folder if storage.in_bucket(folder) else folder.resolve()
-        self._manager = ocp.CheckpointManager(folder, options=options)
+        self._manager = ocp.CheckpointManager(storage.resolved(folder), options=options)
         self._watcher = ThreadPoolExecutor(1)
         self._saving: tuple[int, Future] | None = None
 
@@ -256,7 +255,7 @@ class Checkpoints:
         except Exception as error:
             if hosts.is_gone(error):
                 raise
-            texts = " ".join(map(str, _chain(error)))
+            texts = " ".join(map(str, causes(error)))
             is_full = re.search("No space left|File too large|[Qq]uota exceeded", texts)
             raise UserError(
                 f"step {step:,} could not be saved in {self._manager.directory} ({_cause(error)}). "
@@ -303,19 +302,12 @@ class Checkpoints:
             if _is_damage(error, folder):  # A storage that does not answer proves nothing.
                 raise
 
-    def restore(self, step: int, like: _State, mesh: Mesh) -> tuple[_State, dict[str, Any]]:
-        """What `save` was given, on `mesh` whichever mesh saved it.
-
-        It has the shapes of `like`, and its shardings where those are on `mesh`; else it is whole.
-        """
-        return restore(self._manager.directory / str(step), like, mesh)
-
     def restore_latest(self, like: _State, mesh: Mesh) -> tuple[_State, dict[str, Any]]:
         """`restore` of the latest checkpoint that is sound. The later ones are put aside."""
         faults: dict[int, str] = {}
         for step in sorted(self._manager.all_steps(), reverse=True):
             try:
-                restored = self.restore(step, like, mesh)
+                restored = restore(self._manager.directory / str(step), like, mesh)
             except _Damaged as error:
                 faults[step] = str(error)
                 continue

@@ -497,7 +497,7 @@ def main(args: Sequence[str] | None = None) -> None:
         asked = prompt_files.read(flags.prompts) if flags.prompts is not None else []
         model = load(flags.model, tokenizer=flags.tokenizer, tensor=flags.tensor)
         if flags.out and not asked:
-            _draw_to_file(model, flags, Path(flags.out).expanduser())
+            _draw_to_file(model, flags, storage.locate(flags.out))
             return
         model = replace(model, decoding=_overruled(model.decoding, flags))
         if asked:

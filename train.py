@@ -167,7 +167,7 @@ def update(
         return optax.apply_updates(weights, updates), opt_state
 
     def skip(weights: Params, opt_state: Any) -> tuple[Params, Any]:
-        return weights, opt_state | {"rate": take(weights, opt_state)[1]["rate"]}
+        return weights, opt_state | {"rate": jax.tree.map(lambda n: n + 1, opt_state["rate"])}
 
     with jax.named_scope("optimizer"):
         weights = trees.trainable(table, state.params)

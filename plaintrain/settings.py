@@ -25,6 +25,14 @@ def flag_named(name: str) -> Any:
     return tyro.conf.arg(name=name, prefix_name=False)
 
 
+def require(theirs: dict[str, Any], key: str, *allowed: object) -> Any:
+    """`theirs[key]`, of another library's settings, if it is one of those `allowed`."""
+    if (value := theirs.get(key)) not in allowed:
+        choices = " or ".join(map(repr, allowed))
+        raise UserError(f"has {key} = {value!r:.200}, and plaintrain can only compute {choices}")
+    return value
+
+
 def check_range(section: object, prefix: str, low: float, high: float, *names: str) -> None:
     for name in names:
         value, flag = getattr(section, name), f"--{prefix}{name.replace('_', '-')}"
@@ -251,9 +259,9 @@ class ModelConfig(ModelFree, ModelRecipe, Architecture):
             raise UserError(
                 "--model.image-mean and --model.image-std must be finite, the std not 0."
             )
-        if not 1 <= self.image_grid <= self.image_positions:
+        if not 1 <= (side := self.image_sides[-1]) <= self.image_positions:
             raise UserError(
-                f"--model.image-size {self.image_size} ends as {self.image_grid} rows, and the "
+                f"--model.image-size {self.image_size} ends as {side} rows, and the "
                 f"model has positions for 1 to {self.image_positions}; change the size."
             )
         if self.image_tokens + 3 > self.max_positions:
@@ -273,18 +281,18 @@ class ModelConfig(ModelFree, ModelRecipe, Architecture):
         return math.ceil((self.vision_codes + 2) / 256) * 256 if self.vision_codes else 0
 
     @property
-    def image_grid(self) -> int:
-        """Rows, and columns, of the image encoder's last stage."""
+    def image_sides(self) -> list[int]:
+        """Rows, and columns, of each stage of the image encoder."""
         stages = self.image_kernels, self.image_strides, self.image_paddings
-        side = self.image_size
-        for kernel, stride, padding in zip(*stages, strict=True):
-            side = (side + 2 * padding - kernel) // stride + 1
-        return side
+        sides = [self.image_size]
+        for kernel, stride, padding in zip(*stages, strict=True) if self.image_size else ():
+            sides.append((sides[-1] + 2 * padding - kernel) // stride + 1)
+        return sides[1:]
 
     @property
     def image_tokens(self) -> int:
         """How many places of a source its picture takes."""
-        return self.image_grid**2 + 1 if self.image_size else 0
+        return self.image_sides[-1] ** 2 + 1 if self.image_size else 0
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,5 +1,6 @@
 """Settings that must be made before JAX and wandb are imported, and the shared fixtures."""
 
+import atexit
 import gc
 import os
 import re
@@ -15,6 +16,8 @@ os.environ["XLA_FLAGS"] = "--xla_cpu_parallel_codegen_split_count=1"
 if version("jaxlib").startswith("0.10."):
     os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 os.environ["XLA_FLAGS"] += " --xla_backend_optimization_level=0"
+# The workers have a core each, and a library's idle threads would spin on the other's.
+os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
 # Keep wandb from looking at the machine or reporting anywhere.
 for name in ("STATS", "META", "MACHINE_INFO"):
     os.environ[f"WANDB_X_DISABLE_{name}"] = "true"
@@ -46,7 +49,16 @@ def compile_once(tmp_path_factory, worker_id):
     # On simulated devices, Orbax would compile a slice of every array for each of them.
     whole = orbax.checkpoint.type_handlers.ArrayHandler(use_replica_parallel=False)
     orbax.checkpoint.type_handlers.register_type_handler(jax.Array, whole, override=True)
-    gc.freeze()  # Tracing makes many objects, and each collection would go through all of PyTorch.
+    atexit.unregister(jax._src.api.clean_up)  # It would free each cached trace by itself.
+
+
+@pytest.fixture(autouse=True)
+def collect_once():
+    """JAX's caches grow to millions of objects, so a collection sees only those of one test."""
+    gc.freeze()
+    gc.set_threshold(100_000)
+    yield
+    gc.collect()
 
 
 @pytest.fixture(scope="session", autouse=True)

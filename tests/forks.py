@@ -109,6 +109,7 @@ if __name__ == "__main__":
     # JAX lets only host 0 store a compiled step, though on a CPU each host has one of its own.
     compiler.distributed = SimpleNamespace(global_state=SimpleNamespace(process_id=0, client=None))
     gc.freeze()
+    gc.set_threshold(100_000)
     sys.argv, env, folder = serve(socket.socket(fileno=int(sys.argv[1])))
     os.environ.clear()
     os.environ.update(env)

@@ -103,7 +103,7 @@ def test_other_odd_paths_are_taken_and_open():
         checkpoints.save(1, state_of(1), {})
         checkpoints.check(wait=True)
         assert_trees_close(
-            checkpoints.restore(1, state_of(0), utils.make_mesh())[0], state_of(1), 0
+            checkpoints.restore_latest(state_of(0), utils.make_mesh())[0], state_of(1), 0
         )
 
 

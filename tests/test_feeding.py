@@ -163,4 +163,4 @@ def test_a_late_batch_costs_nothing_while_the_devices_are_still_at_work():
 
     assert report.wait_for([(1, {"loss": SimpleNamespace(is_ready=is_ready)})], batch) == "rows"
     report.start_clock()
-    assert len(looks) == 6 and report._speed(1)["data_wait"] == 0
+    assert len(looks) == 6 and report._speed(1, 1)["data_wait"] == 0

@@ -1,6 +1,7 @@
 """Two real processes on loopback, and run folders in a stand-in for a bucket."""
 
 import json
+import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -201,3 +202,21 @@ def test_a_damaged_checkpoint_in_a_bucket_is_set_aside_whole(bucket):
     assert done.returncode == 0 and "now in gs://bucket/a/damaged/2-0" in done.stdout, done
     assert below("a/damaged/2-0/") == damaged
     assert json.loads(bucket.files["a/checkpoints/2/header/metadata"])["format"] == 1
+
+
+OTHER_COMMANDS = """
+import generate, prepare
+prepare.main("pictures --out gs://bucket/clips --codebook lwm-run".split())
+generate.main("lwm-run --out gs://bucket/a.png".split())
+generate.main("lwm-run --prompts a.txt --out gs://bucket/a.jsonl --max-new-tokens 1".split())
+"""
+
+
+def test_the_other_commands_write_into_a_bucket_too(bucket):
+    shutil.copytree(ROOT / "tests/stored/format-1", ".", dirs_exist_ok=True)
+    Path("a.txt").write_text("blue")
+    Path("others.py").write_text(OTHER_COMMANDS)
+    succeeded([run_script(command=(sys.executable, "others.py"), devices=1, **bucket.env)])
+    assert bucket.files["clips/clips.jsonl"] == Path("clips/clips.jsonl").read_bytes()
+    assert bucket.files["a.png"].startswith(b"\x89PNG") and not list(Path().glob("gs*"))
+    assert json.loads(bucket.files["a.jsonl"]).keys() == {"prompt", "completion"}

@@ -2,17 +2,15 @@
 
 import json
 from collections import Counter
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import data
-from plaintrain.inputs import orders
 from config import Config, UserError
 from helpers import metrics_of, prose, run_gpt, write_jsonl
-from plaintrain.inputs import mixtures
+from plaintrain.inputs import mixtures, orders
 
 
 def numbered(source, count):

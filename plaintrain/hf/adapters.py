@@ -10,7 +10,7 @@ import safetensors.numpy
 
 from plaintrain.hf import families
 from plaintrain.inputs import parsers
-from plaintrain.settings import UserError
+from plaintrain.settings import UserError, require
 from plaintrain.system import storage
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -47,10 +47,10 @@ def read(folder: Path) -> Adapter | None:
     if not (settings := parsers.read_object(folder / CONFIG)):
         return None
     try:
-        families.require(settings, "peft_type", "LORA")
-        families.require(settings, "init_lora_weights", *_PLAIN_STARTS)
+        require(settings, "peft_type", "LORA")
+        require(settings, "init_lora_weights", *_PLAIN_STARTS)
         for key in _VARIANTS:
-            families.require(settings, key, None, False, {}, [])
+            require(settings, key, None, False, {}, [])
         with safetensors.safe_open(folder / WEIGHTS, "numpy") as file:
             stored = {name: file.get_tensor(name).astype("f4") for name in file.offset_keys()}
         others = {name.removeprefix(_PREFIX): x for name, x in stored.items()}

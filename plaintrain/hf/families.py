@@ -13,7 +13,7 @@ import numpy as np
 
 from plaintrain.hf import florence
 from plaintrain.inputs.tokenizer import Tokenizer
-from plaintrain.settings import Architecture, ModelConfig, UserError
+from plaintrain.settings import Architecture, ModelConfig, UserError, require
 
 # The settings that a model's folder decides.
 ARCHITECTURE = [field.name for field in fields(Architecture)]
@@ -42,14 +42,6 @@ class Family:
 
 
 # --- Reading keys ---
-
-
-def require(theirs: dict[str, Any], key: str, *allowed: object) -> Any:
-    """`theirs[key]`, if it is one of those `allowed`."""
-    if (value := theirs.get(key)) not in allowed:
-        choices = " or ".join(map(repr, allowed))
-        raise UserError(f"has {key} = {value!r}, and plaintrain can only compute {choices}")
-    return value
 
 
 def setting(theirs: dict[str, Any], key: str, ours: str) -> Any:

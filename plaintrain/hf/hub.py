@@ -24,7 +24,7 @@ from huggingface_hub.hf_api import RepoFile
 
 from plaintrain.settings import UserError
 from plaintrain.system import storage
-from plaintrain.system.console import say
+from plaintrain.system.console import causes, say
 
 _WAITS = (1, 4, 15, 60, 120, 120)  # seconds before each further try; it counts requests over 300
 _TRIES_UNREACHED = 3  # where it takes no connection at all
@@ -53,14 +53,11 @@ def _refusal(repo: str, error: Exception) -> UserError:
     )
 
 
-def _tries(error: BaseException | None) -> int:
+def _tries(error: BaseException) -> int:
     """How many are worth making. Its HTTP library depends on the client's version."""
     if status := _answer(error)[0]:
         return len(_WAITS) + 1 if status in (408, 429) or status >= 500 else 1
-    kinds = ""
-    while error:
-        kinds += " ".join(f"{kind.__name__} " for kind in type(error).__mro__)
-        error = error.__cause__ or error.__context__
+    kinds = " ".join(kind.__name__ for cause in causes(error) for kind in type(cause).__mro__)
     if "OfflineMode" in kinds or not re.search("TransportError|RequestException", kinds):
         return 1
     is_unreached = re.search("ConnectError|ConnectTimeout|NewConnection|ProxyError", kinds)
@@ -88,14 +85,14 @@ def download(repo: str, patterns: Sequence[str], *, dataset: bool = False) -> Pa
     return Path(patiently(repo, lambda: huggingface_hub.snapshot_download(name, **options)))
 
 
-def _assets(name: str) -> Path:
+def _assets() -> Path:
     """A folder of ours beside the hub's downloads."""
-    return Path(huggingface_hub.constants.HF_HUB_CACHE).parent / "plaintrain" / name
+    return Path(huggingface_hub.constants.HF_HUB_CACHE).parent / "plaintrain"
 
 
 def _mirror(objects: dict[str, tuple[int, str]]) -> Path:
     """The folder that has these `storage.objects` under their buckets' names, as they are now."""
-    root = _assets("buckets")
+    root = _assets() / "buckets"
     for url, (_, version) in objects.items():
         copy = root / url.removeprefix("gs://")
         stamp = copy.with_name(f".{copy.name}.version")
@@ -146,6 +143,7 @@ def converted(name: str) -> str | None:
 # --- Data, listed without a download and fetched a file at a time ---
 
 
+REMOTE = "hf://", "gs://"
 _HUB_PATH = re.compile(
     r"hf://datasets/([\w.-]+/[\w.-]+)(@(?:refs/(?:convert|pr)/[^/]+|[^/]+))?(?:/(.*?))?/*"
 )
@@ -213,11 +211,6 @@ def forget(files: Iterable[Any]) -> None:
             shutil.rmtree(file._kept, ignore_errors=True)
 
 
-def is_remote(name: str) -> bool:
-    """Whether an entry of --data lies on the hub or in a bucket."""
-    return name.startswith(("hf://", "gs://"))
-
-
 def _on_the_hub(name: str) -> tuple[str, str]:
     """NAME or NAME@REVISION, and the path in it."""
     if match := _HUB_PATH.fullmatch(name):
@@ -239,13 +232,14 @@ def matches(pattern: str, url: str, *, inside: bool = False) -> bool:
     return fit(pattern.rstrip("/").split("/"), url.split("/"))
 
 
-def _fixed(pattern: str) -> str:
+def fixed(pattern: str) -> str:
+    """The folder in which a glob starts to search."""
     return re.split(r"[^/]*[*?\[]", pattern)[0].rstrip("/")
 
 
 def _folder(name: str) -> Path:
     """For what is kept of `name`, beside the hub's own downloads."""
-    return _assets(hashlib.sha256(name.encode()).hexdigest()[:24])
+    return _assets() / hashlib.sha256(name.encode()).hexdigest()[:24]
 
 
 def _ask_the_hub(name: str) -> list[list[Any]]:
@@ -253,7 +247,7 @@ def _ask_the_hub(name: str) -> list[list[Any]]:
     repo, path = _on_the_hub(name)
     (id, _, revision), root = repo.partition("@"), name.rstrip("/").removesuffix(path).rstrip("/")
     about = huggingface_hub.dataset_info(id, revision=revision or None)
-    folder = (_fixed(path) if _fixed(path) != path else path.rpartition("/")[0]) or None
+    folder = (fixed(path) if fixed(path) != path else path.rpartition("/")[0]) or None
     where: Any = {"repo_type": "dataset", "revision": about.sha, "recursive": True}
     rows = [
         [f"{root}/{f.path}", f.size, str(about.sha), f.lfs.sha256 if f.lfs else None, f.blob_id]
@@ -269,7 +263,7 @@ def _ask_the_hub(name: str) -> list[list[Any]]:
 def listing(name: str, cache: Path) -> list[File]:
     """The files of `name`. Where the hub does not answer, those that it last gave."""
     if storage.in_bucket(name):
-        found = storage.objects(_fixed(name)).items()
+        found = storage.objects(fixed(name)).items()
         rows: Any = [[url, size, version, None, version] for url, (size, version) in found]
     else:
         (repo, _), last = _on_the_hub(name), _folder(name) / "listing.json"
@@ -280,7 +274,7 @@ def listing(name: str, cache: Path) -> list[File]:
                 raise
             rows = json.loads(last.read_bytes()) if last.exists() else []
     hidden, files = re.compile(r"/(\.|~\$)"), [File(*row[:5], cache) for row in rows]  # type: ignore[call-arg]
-    files = [file for file in files if not hidden.search(file.url, len(_fixed(name)))]
+    files = [file for file in files if not hidden.search(file.url, len(fixed(name)))]
     return [file for file in files if matches(name, file.url, inside=True)]
 
 
@@ -313,7 +307,7 @@ def download_data(name: str) -> tuple[Path, str]:
     """All of `name`, to keep: a folder, and the pattern that means `name` there."""
     if storage.in_bucket(name):
         wanted = name, name.removesuffix(".bin") + ".idx"
-        found = storage.objects(_fixed(wanted[0])) | storage.objects(_fixed(wanted[1]))
+        found = storage.objects(fixed(wanted[0])) | storage.objects(fixed(wanted[1]))
         found = {k: v for k, v in found.items() if any(matches(w, k, inside=True) for w in wanted)}
         return _mirror(found), name.removeprefix("gs://")
     repo, path = _on_the_hub(name)

@@ -4,12 +4,11 @@ The held-out documents of a run are drawn by their tokens, which do not exist ye
 is first made among the sample's texts, and the run then holds out only what was kept aside here.
 """
 
-import io
 import json
 import re
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import redirect_stdout, suppress
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,6 +23,7 @@ from plaintrain.inputs.pieces import Found
 from plaintrain.inputs.tokenizer import Tokenizer, load_tokenizer, save_tokenizer, train_bpe
 from plaintrain.settings import Config, UserError
 from plaintrain.system import storage, workers
+from plaintrain.system.console import silenced
 
 _SIZE, _LARGEST = 8192, 2**21
 _CHARACTERS = 100_000_000  # of the sample, which is held in memory
@@ -115,7 +115,7 @@ def _aside(cfg: Config, found: Found, sample: _Sample) -> _Aside:
 def _left_to_hold_out(cfg: Config, found: Found, aside: _Aside, tokenizer: Tokenizer) -> list[Any]:
     """The keys of its tokens, or how many those are."""
     few = Found(found.kind, [], "aside", records=aside.records)
-    with tempfile.TemporaryDirectory() as scratch, redirect_stdout(io.StringIO()):
+    with tempfile.TemporaryDirectory() as scratch, silenced():
         pool = found.kind.open(replace(cfg, cache_dir=scratch, seq_len=2**30), few, tokenizer)
         if aside.head is None:
             return [held_out.keys_of([held_out.Part(pool)]).tolist(), 0]

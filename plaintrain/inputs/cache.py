@@ -33,7 +33,7 @@ def cache_folder(cfg: Config) -> Path:
     """Where all that can be made again is kept on this machine."""
     home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "plaintrain"
     name = cache_name(cfg)
-    return Path(name if name and not name.startswith("gs://") else home).expanduser()
+    return storage.locate(name if name and not storage.in_bucket(name) else str(home))
 
 
 def digest(*parts: object) -> str:

@@ -207,7 +207,6 @@ def draw_sample(folder: Path) -> None:
 
 
 def contents(caption: Caption) -> tuple[list[str], str, str]:
-    """A record's texts, what its copies have too, and what its group has."""
     return [caption.prompt, caption.text], str(caption.key), str(caption.key)
 
 
@@ -219,7 +218,6 @@ def documents(
 
 
 def describe(examples: pairs.Examples, rows: int) -> str:
-    """For the summary."""
     return f"{len(examples):,} captioned pictures, {examples.lengths[:, 1].sum():,} target tokens"
 
 

@@ -175,13 +175,11 @@ def _read(
 
 
 def reading(cfg: Config, eos: str = "") -> Reading:
-    """What to take from a file."""
     others = [name for name in (*LISTS, *ALPACA, *_BESIDE) if name not in sides(cfg)]
     return Reading(fields=dict.fromkeys([*others, *sides(cfg)]))
 
 
 def records(cfg: Config, reading: Reading, parts: Sequence[readers.Span]) -> Iterator[Conversation]:
-    """Each conversation."""
     return readers.read_spans(_read, reading, parts)
 
 
@@ -192,7 +190,6 @@ def _texts(message: dict[str, Any]) -> list[str]:
 
 
 def contents(conversation: Conversation) -> tuple[list[str], str, str]:
-    """A record's texts, what its copies have too, and what its group has."""
     turns = [(message["role"], *_texts(message)) for message in conversation.messages]
     opening = list(takewhile(lambda turn: turn[0] != "assistant", turns))
     return [text for turn in turns for text in turn[1:]], repr(turns), repr(opening)
@@ -223,7 +220,6 @@ def documents(
 
 
 def describe(examples: pairs.Examples, rows: int) -> str:
-    """For the summary."""
     return f"{len(examples):,} conversations, {examples.lengths.sum():,} tokens"
 
 

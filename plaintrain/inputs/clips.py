@@ -124,7 +124,6 @@ def records(cfg: Config, reading: Reading, parts: Sequence[readers.Span]) -> Ite
 
 
 def contents(record: list[_Field]) -> tuple[list[str], str, str]:
-    """A record's texts, what its copies have too, and what its group has."""
     texts = [value for value, _, control in record if isinstance(value, str) and not control]
     arrays = [value for value, *_ in record if not isinstance(value, str)]
     codes = [array.astype("<u2").tobytes().decode("latin-1") for array in arrays]

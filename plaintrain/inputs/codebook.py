@@ -222,7 +222,7 @@ def find_clips(names: Sequence[str], *, without: Path | None = None) -> list[Cli
     clips = []
     for name in names:
         files = sources.find_files([name], endings=(*images.ENDINGS, ".gif", ".jsonl"))
-        files = [f for f in files if not without or f.parent.resolve() != without.resolve()]
+        files = [f for f in files if not without or f.parent.resolve() != storage.resolved(without)]
         if tables := [file for file in files if readers.file_format(file) in readers.TABLES]:
             clips += [Clip([one.picture], one.text) for one in captions.read(tables, "text", "")]
             continue
@@ -331,7 +331,7 @@ def _chosen(flags: Flags, clips: list[Clip]) -> Book:
     if flags.vqgan is not None:
         return _vqgan(flags.vqgan, flags.grid, flags.black)
     if flags.codebook:
-        path = Path(flags.codebook).expanduser()
+        path = storage.locate(flags.codebook)
         return find([path, path / "model"]) or load(path)
 
     def spread(items: list, most: int) -> list:
@@ -350,7 +350,7 @@ def _chosen(flags: Flags, clips: list[Clip]) -> Book:
 
 def write_data(flags: Flags) -> None:
     """Write the folder `flags.out`, and say what it holds."""
-    out = Path(flags.out).expanduser()
+    out = storage.locate(flags.out)
     if (out / _RECORDS).exists() or (out.exists() and not out.is_dir()):
         raise UserError(f"--out {out} is a file, or has a {_RECORDS} already; give another.")
     clips = find_clips(flags.sources, without=out)

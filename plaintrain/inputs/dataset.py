@@ -1,6 +1,16 @@
 """A run's data: found, recognised as one of the kinds, tokenised and split.
 
-Each kind is a module with the same few functions, of which `open` gives all of it, tokenised.
+A kind is a module with these. One that has no text, or no files to stream, lacks the first few.
+
+    reading     what to take from a file
+    records     each record of some parts of files
+    contents    a record's texts, what its copies have too, and what its group has
+    documents   records as ids, for a token store
+    open        all of a source, tokenised
+    rows        those of a part of that; with `whole`, as they are evaluated
+    describe    that part in a line of the summary
+    notes       what the user should hear of the parts to train and to evaluate on
+    PAIRED      whether it has examples with a source and a target, and not documents
 """
 
 from collections.abc import Callable, Sequence

@@ -83,7 +83,6 @@ def rows(cfg: Config, sources: Sequence[Source], tokenizer: Tokenizer, whole: bo
 
 
 def notes(cfg: Config, train: Sequence[Source], held_out: Sequence[Source]) -> list[str]:
-    """Those of each source."""
     return [
         f"{own.name}: {note}"
         for own in train
@@ -94,7 +93,6 @@ def notes(cfg: Config, train: Sequence[Source], held_out: Sequence[Source]) -> l
 
 
 def describe(sources: Sequence[Source], rows: int) -> str:
-    """For the summary."""
     return f"{len(sources)} sources, {rows:,} rows"
 
 

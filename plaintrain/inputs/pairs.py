@@ -120,13 +120,11 @@ def reading(cfg: Config, eos: str = "") -> Reading:
 
 
 def records(cfg: Config, reading: Reading, parts: Sequence[readers.Span]) -> Iterator[list[str]]:
-    """Each source with its target."""
     for _, (source, target, *more) in readers.read_spans(readers.texts, reading, parts):
         yield ["\n\n".join([source, *filter(str.strip, more)]), target]
 
 
 def contents(pair: list[str]) -> tuple[list[str], str, str]:
-    """A record's texts, what its copies have too, and what its group has."""
     return pair, "\0".join(pair), pair[0]
 
 
@@ -260,7 +258,6 @@ def rows(cfg: Config, examples: Examples, tokenizer: Tokenizer, whole: bool) -> 
 
 
 def describe(examples: Examples, rows: int) -> str:
-    """For the summary."""
     sources, targets = examples.lengths.sum(0)
     return f"{len(examples):,} pairs, {sources:,} source tokens, {targets:,} target tokens"
 
@@ -281,7 +278,6 @@ def notes(cfg: Config, train: Examples, held_out: Examples) -> list[str]:
 
 
 def open(cfg: Config, found: pieces.Found, tokenizer: Tokenizer) -> Pool:
-    """All of it, tokenised."""
     whole = pool(pieces.store(cfg, found, with_markup(tokenizer), reading(cfg)))
     return replace(whole, content=replace(whole.content, has_bos=tokenizer.bos_in_prompts))
 

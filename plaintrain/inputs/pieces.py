@@ -88,40 +88,27 @@ def _in_a_worker(folder: Path, job: Job, spans: Sequence[Span], *backend: Any) -
     _write(folder, replace(job, tokenizer=encoder.tokenizer), encoder, spans)
 
 
-class _Workers:
-    """Processes that write pieces, started when needed. With a `count` of 0, this one does."""
+def _writer(job: Job, count: int, stack: ExitStack) -> Callable[[Path, Sequence[Span]], None]:
+    """It writes a piece: in one of so many other processes, or with a `count` of 0 in this one."""
+    if not count:
+        encoder = lru_cache(partial(Encoder, job.tokenizer))  # The cache may have every piece.
+        return lambda folder, spans: _write(folder, job, encoder(), spans)
+    threads, backend = str(max(loky.cpu_count() // count, 1)), job.tokenizer.backend
+    pool = workers.pool(count, {"RAYON_NUM_THREADS": threads, "FASTOKENS_BPE_THREADS": threads})
+    stack.callback(pool.shutdown, kill_workers=True)
+    light = replace(job, tokenizer=replace(job.tokenizer, backend=None))  # type: ignore[arg-type]
+    layout = backend.to_str(), backend.encode_special_tokens
 
-    def __init__(self, job: Job, count: int, stack: ExitStack) -> None:
-        self._job, self._stack, self._lock = job, stack, threading.Lock()
-        self._writer: Any = None
-        self._are_others, self.count = count > 0, max(count, 1)
-        self.free = threading.Semaphore(self.count)
-
-    def _start(self) -> Callable[[Path, Sequence[Span]], None]:
-        job, backend = self._job, self._job.tokenizer.backend
-        if not self._are_others:
-            encoder = Encoder(job.tokenizer)
-            return lambda folder, spans: _write(folder, job, encoder, spans)
-        threads = str(max(loky.cpu_count() // self.count, 1))
-        env = dict.fromkeys(["RAYON_NUM_THREADS", "FASTOKENS_BPE_THREADS"], threads)
-        pool = workers.pool(self.count, env)
-        self._stack.callback(pool.shutdown, kill_workers=True)
-        light = replace(job, tokenizer=replace(job.tokenizer, backend=None))  # type: ignore[arg-type]
-        layout = backend.to_str(), backend.encode_special_tokens
-        return lambda to, spans: pool.submit(
-            _in_a_worker, to.absolute(), light, spans, *layout
-        ).result()
-
-    def write(self, spans: Sequence[Span], folder: Path) -> None:
-        with self._lock:
-            self._writer = self._writer or self._start()
+    def write(folder: Path, spans: Sequence[Span]) -> None:
         try:
-            self._writer(folder, spans)
+            pool.submit(_in_a_worker, folder.absolute(), light, spans, *layout).result()
         except loky.BrokenProcessPool as error:
             raise UserError(
                 f"a process died while tokenising {spans[0].file}, perhaps for want of memory. "
                 "The same command goes on; LOKY_MAX_CPU_COUNT=N lets it start only N."
             ) from error
+
+    return write
 
 
 # --- All of them ---
@@ -164,29 +151,29 @@ def _fetched(file: hub.File, content: str) -> Iterator[hub.File]:
 class _Corpus:
     """The pieces of the files that have these `hashes`."""
 
-    def __init__(self, job: Job, hashes: dict[Any, str], workers: _Workers, bar: Any) -> None:
-        self._job, self._workers, self._bar = job, workers, bar
+    def __init__(
+        self, job: Job, hashes: dict[Any, str], write: Callable, count: int, bar: Any
+    ) -> None:
+        self._job, self._write, self._count, self._bar = job, write, count, bar
+        self._free = threading.Semaphore(count)
         self._hashes = {str(file): content for file, content in hashes.items()}
 
-    def name(self, spans: Sequence[Span]) -> str:
+    def name(self, spans: Sequence[Span], what: str = "tokens") -> str:
         about = [(readers.file_format(f), self._hashes[str(f)], str(part)) for f, part, *_ in spans]
-        return f"tokens-{cache.digest(self._job.name, about)}"
+        return f"{what}-{cache.digest(self._job.name, about)}"
 
     def store(self, spans: Sequence[Span]) -> Path:
         def build(folder: Path) -> None:
             hashes = {span.file: self._hashes[str(span.file)] for span in spans}
             with cache.unchanged(self._job.cfg, hashes):
-                self._workers.write(spans, folder)
+                self._write(folder, spans)
             self._bar.update(int(sum(span.share * span.file.stat().st_size for span in spans)))
 
         return cache.cached(self._job.cfg, self.name(spans), build, share=True)
 
     def make(self, pieces: Sequence[Sequence[Span]]) -> None:
         makers = {self.name(spans): partial(self.store, spans) for spans in pieces}
-        _divide(self._job.cfg, makers, self._workers.free, self._workers.count)
-
-    def parts_name(self, file: hub.File) -> str:
-        return self.name([Span(file)]).replace("tokens", "parts")
+        _divide(self._job.cfg, makers, self._free, self._count)
 
     def spans(self, file: Any) -> list[Span]:
         """Of a remote file, one host makes all the pieces. The others then learn which they are."""
@@ -199,7 +186,7 @@ class _Corpus:
 
         if not isinstance(file, hub.File):
             return spans_of(self._job.reading, file)
-        parts = cache.noted(self._job.cfg, self.parts_name(file), fetch_and_make)
+        parts = cache.noted(self._job.cfg, self.name([Span(file)], "parts"), fetch_and_make)
         return [Span(file, part and range(*part), *rest) for part, *rest in parts]
 
 
@@ -215,9 +202,9 @@ def _tokenise(job: Job, hashes: dict[Any, str]) -> tuple[list[Path], list[list[S
     count = min(loky.cpu_count(), most) if sum(sizes) >= _LEAST_FOR_WORKERS else 0
     bar = progress_bar("tokenising", sum(sizes), unit="B", unit_scale=True, leave=False)
     with bar, ExitStack() as stack:
-        corpus = _Corpus(job, hashes, _Workers(job, count, stack), bar)
+        corpus = _Corpus(job, hashes, _writer(job, count, stack), max(count, 1), bar)
         far = [file for file in hashes if isinstance(file, hub.File)]
-        fetchers = {corpus.parts_name(file): partial(corpus.spans, file) for file in far}
+        fetchers = {corpus.name([Span(f)], "parts"): partial(corpus.spans, f) for f in far}
         at_once = min(max(_FETCHED_BYTES // max(*sizes, 1), 2), count + 2)
         _divide(job.cfg, fetchers, nullcontext(), at_once)
 

@@ -53,7 +53,7 @@ def _spelled_out(name: str) -> str:
 
 def _on_disk(name: str) -> tuple[Path, str]:
     """A folder, and the pattern that means `name` there."""
-    if hub.is_remote(name := _spelled_out(name)):
+    if (name := _spelled_out(name)).startswith(hub.REMOTE):
         return hub.download_data(name)
     return Path(), str(Path(name).expanduser())
 
@@ -177,7 +177,7 @@ def _splits(places: dict[Any, tuple[str, ...]], known: dict[str, str]) -> dict[A
 
 def _place(file: Any, name: str) -> tuple[str, ...]:
     """The names that lead to `file` from the folder where the entry `name` starts to search."""
-    fixed = Path(re.split(r"[^/]*[*?\[]", name)[0] if not Path(name).exists() else name)
+    fixed = Path(name if Path(name).exists() else hub.fixed(name))
     parts = Path(str(file)).parts
     return parts[len(fixed.expanduser().parts) :] or parts[-1:]
 
@@ -210,7 +210,7 @@ def _one_config(name: str, entry: dict[Any, tuple[str, ...]]) -> dict[Any, tuple
 def _entry(cfg: Config, name: str) -> dict[Any, tuple[str, ...]]:
     """The data files of one entry, each with its place."""
     found, named = list[Any](), list[Any]()
-    if hub.is_remote(name) and (found := hub.listing(name, cache_folder(cfg))):
+    if name.startswith(hub.REMOTE) and (found := hub.listing(name, cache_folder(cfg))):
         named = [file for file in found if hub.matches(name, str(file))]
         if any(file_format(file) == ".bin" for file in _data_among(found, named)):
             found = []  # Ids are read in place.

@@ -13,6 +13,7 @@ from plaintrain.inputs.tokenizer import Tokenizer
 from plaintrain.settings import Config
 
 PAIRED = False
+rows = data.text_rows
 SAMPLE = (
     "a small sample: Python's own language reference.\n"
     "For real data, pass --data FILE_OR_FOLDER or --data wikipedia"
@@ -20,46 +21,34 @@ SAMPLE = (
 
 
 def reading(cfg: Config, eos: str) -> Reading:
-    """What to take from a file."""
     return Reading(fields={cfg.text_field: "--text-field"}, txt_document=cfg.txt_document, eos=eos)
 
 
 def records(cfg: Config, reading: Reading, parts: Sequence[readers.Span]) -> Iterator[str]:
-    """Each document."""
     for _, (text,) in readers.read_spans(readers.texts, reading, parts):
         yield from parsers.cut(text)
 
 
 def contents(text: str) -> tuple[list[str], str, str]:
-    """A record's texts, what its copies have too, and what its group has."""
     return [text], text, text
 
 
 def documents(
     cfg: Config, texts: Iterable[str], encoder: Encoder, remarks: Counter[str]
 ) -> Iterator[Documents]:
-    """The records, for a store."""
     return encoder.documents(texts, remarks, marked=cfg.model.encoder_layers > 0)
 
 
-def rows(cfg: Config, corpus: Corpus, tokenizer: Tokenizer, whole: bool) -> data.Rows:
-    """With `whole`, only a document that is too long for a row is cut."""
-    return data.text_rows(cfg, corpus, tokenizer, whole)
-
-
 def describe(corpus: Corpus, rows: int) -> str:
-    """For the summary."""
     few = {None: "ids from .bin", 0: "the end of a document", 1: "1 document"}
     documents = few.get(corpus.documents) or f"{corpus.documents:,} documents"
     return f"{documents}, {len(corpus):,} tokens, {rows:,} rows"
 
 
 def notes(cfg: Config, train: Corpus, apart: Corpus) -> list[str]:
-    """What the user should hear of both parts."""
     return []
 
 
 def open(cfg: Config, found: pieces.Found, tokenizer: Tokenizer) -> Pool:
-    """All of it, tokenised."""
     eos = str(tokenizer.backend.id_to_token(tokenizer.eos))
     return held_out.of_store(pieces.store(cfg, found, tokenizer, reading(cfg, eos)))

@@ -5,7 +5,6 @@ table. The decoder grows the table's vectors back into pixels. The weights keep 
 """
 
 import hashlib
-import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -19,7 +18,8 @@ import safetensors
 from jax import Array, P, lax
 from jax.sharding import Mesh, NamedSharding
 
-from plaintrain.settings import UserError
+from plaintrain.inputs.parsers import read_object
+from plaintrain.settings import UserError, require
 
 # N frames, Y rows, X columns, C channels, G codes along a side, V codes in the table, E their width
 
@@ -196,27 +196,17 @@ def shape_of(settings: dict[str, Any]) -> Shape:
 
 def read_shape(folder: Path) -> Shape:
     """Of the VQModel in `folder`, if this file computes it."""
-    path = folder / CONFIG
-    try:
-        theirs = dict(json.loads(path.read_bytes()))
-    except (ValueError, TypeError, RecursionError) as error:
-        raise UserError(f"{path} is not a JSON object ({error}); mend or replace it.") from error
+    usual = {"act_fn": "silu", "norm_type": "group", "in_channels": 3, "out_channels": 3}
+    blocks = {"down_block_types": ["DownEncoderBlock2D"], "up_block_types": ["UpDecoderBlock2D"]}
+    theirs = usual | blocks | {"mid_block_add_attention": True} | read_object(folder / CONFIG)
     try:
         shape = shape_of(theirs)
-        blocks = {
-            "down_block_types": ["DownEncoderBlock2D"],
-            "up_block_types": ["UpDecoderBlock2D"],
-        }
-        usual = {"act_fn": "silu", "norm_type": "group", "in_channels": 3, "out_channels": 3}
-        theirs = usual | blocks | {"mid_block_add_attention": True} | theirs
         ours = {"_class_name": "VQModel", "mid_block_add_attention": False} | usual
         ours |= {key: kind * len(shape.block_out_channels) for key, kind in blocks.items()}
         for key, value in ours.items():
-            if theirs.get(key) != value:
-                found = f"has {key} = {theirs.get(key)!r:.200}"
-                raise UserError(f"{found}, and plaintrain can only compute {value!r}")
+            require(theirs, key, value)
     except UserError as error:
-        raise UserError(f"{path} {error}; choose another VQGAN.") from error
+        raise UserError(f"{folder / CONFIG} {error}; choose another VQGAN.") from error
     return shape
 
 

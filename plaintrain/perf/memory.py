@@ -74,10 +74,8 @@ _matrices = partial(trees.size, role="matrix")
 
 
 def _image_products(cfg: ModelConfig, table: Params) -> float:
-    products, side = 0.0, cfg.image_size
-    for stage, C in enumerate(cfg.image_widths):
-        side += 2 * cfg.image_paddings[stage] - cfg.image_kernels[stage]
-        side = side // cfg.image_strides[stage] + 1
+    products = 0.0
+    for stage, (C, side) in enumerate(zip(cfg.image_widths, cfg.image_sides, strict=True)):
         keys = cfg.image_window**2 + C // cfg.image_groups[stage]
         attention = cfg.image_depths[stage] * 2 * C * keys
         products += side**2 * (_matrices(table[f"image_stage_{stage}"]) + attention)
@@ -156,11 +154,8 @@ def _stacks(net: ModelConfig, batch: Batch, ring: int) -> dict[str, tuple[int, f
     if batch.source is not None:  # The decoder also has the source's keys and values.
         stacks["encoder"] = net.width, batch.source.tokens.shape[1]
         stacks["decoder"] = max(stacks.values())
-    side = net.image_size
-    for stage, width in enumerate(net.image_widths if side else ()):
-        side += 2 * net.image_paddings[stage] - net.image_kernels[stage]
-        side = side // net.image_strides[stage] + 1
-        stacks[f"image_stage_{stage}"] = width, side**2
+    for stage, side in enumerate(net.image_sides):
+        stacks[f"image_stage_{stage}"] = net.image_widths[stage], side**2
     return stacks
 
 

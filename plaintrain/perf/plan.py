@@ -24,6 +24,7 @@ from jax.sharding import Mesh
 import data
 import utils
 from model import Batch
+from plaintrain.inputs import pairs
 from plaintrain.perf import memory
 from plaintrain.runs import reporter, setup
 from plaintrain.settings import Config, UserError
@@ -274,7 +275,6 @@ def _stand_ins(target: str) -> AbstractContextManager[list[Any]]:
 
 def _tpu_slice(topology: str) -> list[Any]:
     from jax._src import cloud_tpu_init
-    from jax.experimental.topologies import get_topology_desc
 
     if importlib.util.find_spec("libtpu") is None:
         raise UserError('--plan needs the TPU compiler, on Linux: pip install "jax[tpu]".')
@@ -300,18 +300,11 @@ def _tpu_slice(topology: str) -> list[Any]:
 
 def batch_shapes(cfg: Config, mesh: Mesh, rows: int) -> Batch:
     """A batch as training would have it. Rows of pairs or captions can be shorter than these."""
-    model, target = cfg.model, data.pack([], cfg.seq_len, pad=0)
-    source = data.pack([], min(model.image_tokens + cfg.seq_len, model.max_positions), pad=0)
-    if side := model.image_size:
-        source = replace(source, pixels=np.zeros((side, side, 3), np.uint8))
-    row = Batch(
-        tokens=target.tokens,
-        targets=target.tokens,
-        weights=target.tokens.astype(np.float32),
-        positions=target.positions,
-        segments=target.segments,
-        source=source if model.encoder_layers else None,
-    )
+    net, row = cfg.model, pairs.decoder_row(np.zeros(2, int), np.ones(2), cfg.seq_len)
+    if net.encoder_layers:
+        source = data.pack([], min(net.image_tokens + cfg.seq_len, net.max_positions), pad=0)
+        pixels = np.zeros((net.image_size, net.image_size, 3), np.uint8) if net.image_size else None
+        row = replace(row, source=replace(source, pixels=pixels))
     sharding = utils.row_sharding(mesh)
     return jax.tree.map(
         lambda x: jax.ShapeDtypeStruct((rows, *x.shape), x.dtype, sharding=sharding), row

@@ -3,11 +3,10 @@
 That is drawn again as the run drew it, and carried over to today's reading, whose rows may differ.
 """
 
-import io
 import json
 import math
 import re
-from contextlib import redirect_stdout, suppress
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -39,6 +38,7 @@ from plaintrain.inputs.tokenizer import Tokenizer, has_tokenizer, load_tokenizer
 from plaintrain.runs import folders
 from plaintrain.runs.folders import Record
 from plaintrain.settings import Config, UserError
+from plaintrain.system.console import silenced
 
 _CHECKED_ROWS = 20_000
 _WORDS = dict.fromkeys(["validation", "valid", "val", "dev", "eval"], "validation")
@@ -70,7 +70,7 @@ def files(cfg: Config, folder: Path, record: Record) -> tuple[dataset.Files, dat
         today = dataset.find(cfg)
         if as_hashed(cfg, record, today).fingerprints.items() <= record.fingerprints.items():
             return today, today
-    with redirect_stdout(io.StringIO()):
+    with silenced():
         before = dataset.find(cfg, _by_endings if _is_first(folder) else lister)
     is_alike = today and [f.kind for f in today.sources] == [f.kind for f in before.sources]
     return today if today and is_alike else before, before
@@ -140,7 +140,7 @@ def _examples(pool: Pool, fraction: float, groups: np.ndarray) -> tuple[Part, Pa
 
 def _apart(cfg: Config, found: Found, tokenizer: Tokenizer) -> Pool:
     """Pairs whose sides are tokenised each alone, as they are for an encoder."""
-    with redirect_stdout(io.StringIO()):
+    with silenced():
         model = replace(cfg.model, encoder_layers=1, vision_codes=0)
         return pairs.open(replace(cfg, model=model), found, tokenizer)
 
@@ -211,7 +211,7 @@ def drawn_again(
     is_same = was.backend.to_str() == words.backend.to_str()
     is_same &= was.chat_template == words.chat_template
     if TEMPLATED in remarks or cfg.control_tokens == "ids" or not is_same:
-        with redirect_stdout(io.StringIO()):
+        with silenced():
             before = dataset.tokenise(cfg, then, was)
     pools = list(zip(_pools(before), _pools(now), strict=True))
     is_mended = pairs.PARTED in remarks or any(old.digest != new.digest for old, new in pools)

@@ -78,11 +78,9 @@ def differences(cfg: Config, recorded: Config) -> list[str]:
 
 def find(cfg: Config) -> Path:
     """--out, or else a folder that is named after the settings."""
-    if cfg.out is not None:
-        if not cfg.out or ("://" in cfg.out and not storage.in_bucket(cfg.out)):
-            raise UserError(
-                f"--out {cfg.out!r} is not a folder on this machine or a gs:// one; give either."
-            )
+    if cfg.out == "":
+        raise UserError("--out is empty; give a folder on this machine or a gs:// one.")
+    if cfg.out:
         return storage.locate(cfg.out)
     # Only what differs from the defaults counts, so a new setting renames no run.
     defaults = settings(Config())
@@ -104,7 +102,7 @@ def find(cfg: Config) -> Path:
 
 def refuse_an_unfit_path(out: Path) -> None:
     """Orbax takes a checkpoint's path for a pattern, and would save nothing that opens."""
-    path = str(out if storage.in_bucket(out) else out.resolve())
+    path = str(storage.resolved(out))
     if found := re.search(r"\[[^/][^/]*?\]|\\", path):
         raise UserError(
             f"checkpoints cannot be saved in {path}, because of its {found[0]}. "
@@ -130,6 +128,9 @@ class Record:
     result: dict[str, Any] = field(default_factory=dict)
 
 
+_RECORD, _CONFIG = TypeAdapter(Record), TypeAdapter(Config)
+
+
 def _damaged(path: Path, error: Exception) -> UserError:
     cause = " ".join(str(error).split())
     return UserError(f"{path} is damaged ({cause:.200}); restore a copy, or give another --out.")
@@ -146,7 +147,7 @@ def read_record(out: Path) -> Record | None:
         return None
     try:
         if (version := (values := json.loads(path.read_bytes()))["format"]) in (1, FORMAT):
-            record = TypeAdapter(Record).validate_python(values)
+            record = _RECORD.validate_python(values)
             if not (record.config.batch_size and "data" in record.fingerprints):
                 raise ValueError("it has no batch size, or no hash of the data")
             return record
@@ -311,7 +312,7 @@ def latest_settings(out: Path) -> Config:
     cfg, folder = record.config, os.getcwd()
     try:
         if starts := [start for start in map(json.loads, _lines(out)) if start["steps"]]:
-            cfg = TypeAdapter(Config).validate_python(starts[-1]["config"])
+            cfg = _CONFIG.validate_python(starts[-1]["config"])
             folder = str(starts[-1]["folder"])
     except _DAMAGE as error:
         raise _damaged(out / "starts.jsonl", error) from error

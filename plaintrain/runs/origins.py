@@ -35,8 +35,7 @@ class Origin:
 def of_init(cfg: Config, record: Record | None = None, *, weights: bool = True) -> Origin:
     """The model of --init, as the run that has this `record` took it."""
     found = models.as_taken(cfg, models.find(str(cfg.init), weights=weights), record)
-    words, name = found.tokenizer(), folders.run_and_step(str(cfg.init))[0]
-    words = words if storage.in_bucket(words) else words.resolve()
+    words, name = storage.resolved(found.tokenizer()), folders.run_and_step(str(cfg.init))[0]
     return Origin(
         flag="--init",
         folder=found.folder,

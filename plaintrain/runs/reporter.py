@@ -5,7 +5,7 @@ import math
 import statistics
 import sys
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
 from contextlib import ExitStack, nullcontext, suppress
@@ -164,8 +164,9 @@ class Reporter:
         self._rows: list[dict[str, Any]] = []
         self._recent: deque[float] = deque(maxlen=20)
         self._journals: dict[str, storage.Journal] = {}
-        self._since_row = {"steps": 0, "tokens": 0, "seconds": 0.0, "waited": 0.0}
-        self._waited, self._of_start = 0.0, {"steps": 0, "seconds": 0.0, "waited": 0.0}
+        self._waited = 0.0
+        self._since_row: Any = Counter()  # steps, tokens, seconds and those waited for data
+        self._since_warm: Any = Counter()
 
     def __enter__(self) -> Self:
         if hosts.is_first():
@@ -232,11 +233,11 @@ class Reporter:
         if row.pop("overflowed", False):
             scale = row["loss_scale"]
             say(f"step {step:,}: skipped, fp16 overflowed at a loss scale of {scale:g}")
-        speed = self._speed(round(row.pop("tokens")))
+        speed = self._speed(step, round(row.pop("tokens")))
         every = self._run.cfg.log_every
         if is_due := step in (1, self._run.steps) or (every > 0 and step % every == 0):
             self._log(row | {"tokens": tokens_so_far} | speed)
-            self._since_row = dict.fromkeys(self._since_row, 0)
+            self._since_row.clear()
         mfu = f", MFU {speed['mfu']:.0%}" if "mfu" in speed else ""
         self._show(step, f"loss {row['loss']:.3f}, {speed['tokens_per_s']:,.0f} tokens/s{mfu}")
         self._mind_a_spike(step, row["loss"])
@@ -250,29 +251,23 @@ class Reporter:
                 say(f"step {step:,}: loss {loss:.3f} after {usual:.3f}; see --show-batch {step}")
         self._recent.append(loss)
 
-    def _speed(self, tokens: int) -> dict[str, float]:
+    def _speed(self, step: int, tokens: int) -> dict[str, float]:
         """The mean speed since the last training row."""
         since, before = self._since_row, self._clock
         self.start_clock()
-        since["steps"] += 1
-        since["tokens"] += tokens
-        since["seconds"] += self._clock - before
-        since["waited"] += self._waited
-        self._mind_the_waiting(self._clock - before)
+        own = {"steps": 1, "tokens": tokens, "seconds": self._clock - before}
+        own["waited"], self._waited = self._waited, 0.0
+        since.update(own)
+        if step > self._start + 2:  # The first two compile.
+            self._mind_the_waiting(own)
         speed, most = since["tokens"] / since["seconds"], self._most_tokens_per_s
-        mfu = {"mfu": speed / most} if most else {}
         times = {"step_time": since["seconds"] / since["steps"]}
         times["data_wait"] = round(since["waited"] / since["seconds"], 2)
-        return {"tokens_per_s": speed} | times | mfu
+        return {"tokens_per_s": speed} | times | ({"mfu": speed / most} if most else {})
 
-    def _mind_the_waiting(self, seconds: float) -> None:
-        """Say once if this start's updates wait much. The first two compile, and are left out."""
-        total, waited, self._waited = self._of_start, self._waited, 0.0
-        total["steps"] += 1
-        if total["steps"] > 2:
-            total["seconds"] += seconds
-            total["waited"] += waited
-        if total["steps"] >= 10 and total["waited"] > max(0.05 * total["seconds"], 0.5):
+    def _mind_the_waiting(self, own: dict[str, float]) -> None:
+        (total := self._since_warm).update(own)
+        if total["steps"] >= 8 and total["waited"] > max(0.05 * total["seconds"], 0.5):
             say(
                 f"Warning: the devices wait for data {total['waited'] / total['seconds']:.0%} of "
                 "the time. More --data-workers help, if the host has cores to spare."

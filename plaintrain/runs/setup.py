@@ -3,13 +3,12 @@
 Each stage gives something new: a `Place`, a config that suits it, the data, and the `Run`.
 """
 
-import io
 import math
 import tempfile
 import uuid
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import ExitStack, redirect_stdout
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
@@ -39,6 +38,7 @@ from plaintrain.runs.folders import Record
 from plaintrain.runs.origins import Origin
 from plaintrain.settings import Config, UserError
 from plaintrain.system import hosts, storage, workers
+from plaintrain.system.console import silenced
 
 _NEAR = 0.05  # of a usual row's length. SmolLM2's <|im_end|> is at 0.015, and once tuned at 0.15.
 _MOST_WORKERS = 32  # Each has a copy of JAX and of the epoch's order in its memory.
@@ -210,7 +210,7 @@ def with_codebook(cfg: Config, origin: Origin | None, in_files: bool = True) -> 
     """`cfg` with the codes of the codebook that lies beside its data or its origin, if one does."""
     if not cfg.model.vision_codes:
         return cfg, None
-    with redirect_stdout(io.StringIO()):  # What is left out is said when the data is read.
+    with silenced():  # What is left out is said when the data is read.
         files = [*chain(*dataset.find_data(cfg))] if in_files else []
     places = [origin.folder] if origin else []
     if (book := codebook.find(places + [file.parent for file in files])) is None:
@@ -480,7 +480,7 @@ def _claim(run: Run) -> None:
     folders.claim(run.out, record)
     if not has_tokenizer(run.out / "tokenizer"):
         save_tokenizer(run.text.tokenizer, run.out / "tokenizer")
-    splits.save(run.text, run.split, run.out, run.local)
+    splits.save(run.text, run.split, run.out)
     if run.codebook and not (run.out / codebook.FILE).exists():
         codebook.save(run.codebook, run.out)
 

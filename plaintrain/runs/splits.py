@@ -93,14 +93,11 @@ def _local_keys(cfg: Config, folder: Path, record: Record) -> Path:
     return cache.cached(cfg, name, lambda to: storage.copy(folder / _TRAINED, to / "keys")) / "keys"
 
 
-def save(text: dataset.Prepared, facts: Facts, out: Path, scratch: Path) -> None:
-    """Unless the run has its split already. In a bucket, the keys go by way of `scratch`."""
+def save(text: dataset.Prepared, facts: Facts, out: Path) -> None:
+    """Unless the run has its split already."""
     record = folders.read_record(out)
     if (split := text.split) and record and record.format > 1 and not (out / _SPLIT).exists():
-        _write_keys(scratch / _TRAINED, split, facts.inherited)
-        if scratch != out:
-            storage.copy(scratch / _TRAINED, out / _TRAINED)
-            (scratch / _TRAINED).unlink()
+        _write_keys(out / _TRAINED, split, facts.inherited)
         saved = {"format": FORMAT, "hash": facts.name, "split": _described(split)}
         storage.write(out / _SPLIT, json.dumps(saved))
 

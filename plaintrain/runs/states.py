@@ -223,7 +223,7 @@ def _export_adapter(run: Run, params: Any) -> None:
     """It names a base that peft can load, and has the model's tokenizer and settings beside it."""
     name, folder, earlier = run.cfg.init or "", run.out / "adapter", None
     if ((kept := run.out / models.BASE) / "config.json").exists():
-        name = str(kept if storage.in_bucket(kept) else kept.resolve())
+        name = str(storage.resolved(kept))
     elif run.origin and isinstance(base := run.origin.weights, models.Exported):
         if Path(name).expanduser().is_dir() or "://" in name:
             name = str(base.folder.resolve())

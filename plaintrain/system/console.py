@@ -1,10 +1,11 @@
 """What reaches the terminal or a log: users' text as plain text, and one message for a mistake."""
 
+import io
 import os
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from typing import Any
 
 from tqdm import tqdm
@@ -44,6 +45,16 @@ class _Lines:
 
     def flush(self) -> None:
         pass
+
+
+def silenced() -> redirect_stdout:
+    """Inside, nothing is said: it has been, or will be."""
+    return redirect_stdout(io.StringIO())
+
+
+def causes(error: BaseException | None) -> list[BaseException]:
+    """`error`, and each that led to it."""
+    return [error, *causes(error.__cause__ or error.__context__)] if error else []
 
 
 class Abandoned(KeyboardInterrupt):

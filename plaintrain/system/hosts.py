@@ -28,10 +28,10 @@ from jax.experimental import mesh_utils
 from jax.experimental.multihost_utils import process_allgather
 
 from plaintrain.settings import HostsConfig, UserError
-from plaintrain.system.console import say
+from plaintrain.system.console import causes, say
 
 # A host that fails alone waits this long for the others, and they as long for a silent one.
-_PATIENCE = {"shutdown_timeout_seconds": 20, "heartbeat_timeout_seconds": 20}
+_PATIENCE: Any = {"shutdown_timeout_seconds": 20, "heartbeat_timeout_seconds": 20}
 _WAITS = itertools.count()
 _GONE = r"(?i)Gloo|NCCL|UNAVAILABLE|barrier (timed out|failed)|coordination.?service|heartbeat"
 
@@ -74,8 +74,7 @@ def connect(cfg: HostsConfig) -> None:
         _leave_the_pod()
     if cfg.count == 1 or jax.distributed.is_initialized():
         return
-    patience: dict[str, Any] = _PATIENCE
-    initialize = partial(jax.distributed.initialize, **patience)
+    initialize = partial(jax.distributed.initialize, **_PATIENCE)
     if cfg.coordinator:
         local = cfg.coordinator.startswith(("127.", "localhost:", "[::1]"))
         initialize(
@@ -142,7 +141,7 @@ def exchange(value: Any) -> list[Any]:
 
 
 @contextmanager
-def failing_together(kind: type[UserError] = UserError, *, slow: bool = False) -> Iterator[None]:
+def failing_together(*, slow: bool = False) -> Iterator[None]:
     """A mistake on one host is raised on all, so that none waits for ever. No collective inside.
 
     If it is `slow`, hosts may finish days apart, which a collective would not wait for.
@@ -160,16 +159,15 @@ def failing_together(kind: type[UserError] = UserError, *, slow: bool = False) -
         get_barrier_sync_fn()(key=f"plaintrain-{next(_WAITS)}", timeout_ms=2**31 - 1)
     for index, failure in enumerate(exchange(message)):
         if failure is not None:
-            raise kind(f"on host {index}, {failure}")
+            raise UserError(f"on host {index}, {failure}")
 
 
-def is_gone(error: BaseException | None) -> bool:
+def is_gone(error: BaseException) -> bool:
     """Whether `error`, or one that led to it, is of a wait for another host."""
-    while error and jax.process_count() > 1:
-        of_jax = isinstance(error, jax.errors.JaxRuntimeError) or "Gloo" in str(error)
-        if isinstance(error, TimeoutError) or (of_jax and re.search(_GONE, str(error))):
+    for cause in causes(error) if jax.process_count() > 1 else ():
+        of_jax = isinstance(cause, jax.errors.JaxRuntimeError) or "Gloo" in str(cause)
+        if isinstance(cause, TimeoutError) or (of_jax and re.search(_GONE, str(cause))):
             return True
-        error = error.__cause__ or error.__context__
     return False
 
 

@@ -2,7 +2,9 @@
 
 import json
 import os
+import re
 import shutil
+import tempfile
 import threading
 import time
 import zlib
@@ -29,6 +31,8 @@ def in_bucket(path: Path | str) -> bool:
 def locate(name: str) -> Path:
     """`name` as a path. One in a bucket has pathlib's methods, but cannot be appended to."""
     if not in_bucket(name):
+        if re.match(r"\w+://", name):  # As a Path, it would be a folder called "s3:".
+            raise UserError(f"{name} is no path on this machine or gs:// one; give either.")
         return Path(name).expanduser()
     bucket = "/".join(name.split("/")[:3])
     os.environ["EPATH_USE_TF"] = "0"  # etils would prefer TensorFlow's files, which are no streams.
@@ -47,6 +51,11 @@ def locate(name: str) -> Path:
     return cast(Path, epath.Path(name))
 
 
+def resolved(path: Path) -> Path:
+    """From the root of its disk or its bucket."""
+    return path if in_bucket(path) else path.resolve()
+
+
 def sync(file: IO) -> None:
     """Get `file` onto the disk, so that it is whole even if the machine then loses its power."""
     file.flush()
@@ -63,7 +72,13 @@ def naming(path: Path) -> Iterator[None]:
 
 @contextmanager
 def writing(path: Path) -> Iterator[IO[bytes]]:
-    """A file on this machine that replaces `path` only once it is whole."""
+    """A file that replaces `path` only once it is whole."""
+    if in_bucket(path):
+        with tempfile.TemporaryDirectory() as scratch:
+            with writing(draft := Path(scratch, path.name)) as file:
+                yield file
+            copy(draft, path)
+        return
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.unfinished")
     try:
