@@ -29,7 +29,6 @@ from plaintrain.hf.families import bare
 from plaintrain.inputs import cache, codebook, parsers
 from plaintrain.inputs.tokenizer import (
     Tokenizer,
-    has_tokenizer,
     is_byte_level,
     save_tokenizer,
     with_image_token,
@@ -140,11 +139,6 @@ def base_of(folder: Path, *, weights: bool = False) -> Path:
         return find_model(base_name(folder), weights=weights)
     except UserError as error:
         raise UserError(f"the adapter in {folder} needs its base: {error}") from error
-
-
-def tokenizer_folder(folder: Path) -> Path:
-    """An adapter may bring its own."""
-    return folder if has_tokenizer(folder) else base_of(folder)
 
 
 def load_config(folder: Path, recipe: ModelConfig | None = None) -> ModelConfig:

@@ -102,10 +102,11 @@ if __name__ == "__main__":
     import jax
     from jax._src import compiler
 
-    import train  # noqa: F401
+    import train
     from plaintrain.runs.reporter import plot
 
     plot({"": []}, "")  # It imports matplotlib and loads the fonts.
+    train.parse_args(["--preset", "gpt_tiny"])  # And this the rest of tyro.
     # JAX lets only host 0 store a compiled step, though on a CPU each host has one of its own.
     compiler.distributed = SimpleNamespace(global_state=SimpleNamespace(process_id=0, client=None))
     gc.freeze()

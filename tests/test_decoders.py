@@ -214,7 +214,7 @@ def test_init_gpt2_with_no_steps_gives_the_loss_of_transformers():
     texts += ["It rained!", "Water boils at 100 degrees.", "Yes.", "One, two, three, four, five."]
     write_jsonl(Path("valid.jsonl"), texts)
     flags = "--preset gpt2_small --init openai-community/gpt2 --steps 0 --eval-data valid.jsonl"
-    flags += " --data valid.jsonl --seq-len 24 --out run"
+    flags += " --data valid.jsonl --seq-len 24 --predictions 0 --out run"
     done = run_script(*flags.split(), devices=1, XLA_FLAGS=OPTIMISED)
     assert "124,439,808 parameters" in done.stdout, done.stderr
     expected = loss_of_transformers(

@@ -17,6 +17,7 @@ import model
 from plaintrain import trees
 from plaintrain.hf import families
 from plaintrain.inputs import cache
+from plaintrain.inputs.tokenizer import has_tokenizer
 from plaintrain.nn import lora
 from plaintrain.runs import folders
 from plaintrain.runs.folders import Record
@@ -40,7 +41,8 @@ class Exported(NamedTuple):
         return convert.load_generation(self.folder)
 
     def tokenizer(self) -> Path:
-        return convert.tokenizer_folder(self.folder)
+        """An adapter may bring its own."""
+        return self.folder if has_tokenizer(self.folder) else convert.base_of(self.folder)
 
     def digest(self, cfg: Config) -> str:
         return convert.weights_digest(cfg, self.folder, adapted=self.adapted)
