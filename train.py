@@ -211,9 +211,12 @@ def swept(cfg: Config, steps: int) -> dict[str, Any]:
     return {"seed": np.int32(cfg.seed), "schedule": optim.schedule(cfg.optim, steps)}
 
 
-def make_train_step(cfg: Config, mesh: Mesh, steps: int) -> Any:
-    """`train_step(state, batch)`, compiled. It reuses the memory of the state that it is given."""
-    step = partial(train_step, cfg, mesh, **swept(cfg, steps))
+def make_train_step(cfg: Config, mesh: Mesh, steps: int | None = None) -> Any:
+    """`train_step(state, batch)`, compiled. It reuses the memory of the state that it is given.
+
+    Without the run's `steps`, it takes what is `swept` as arguments too.
+    """
+    step = partial(train_step, cfg, mesh, **({} if steps is None else swept(cfg, steps)))
     return jax.jit(step, donate_argnums=0, compiler_options=utils.compiler_options(mesh))
 
 
@@ -255,8 +258,7 @@ def evaluate(run: Run, eval_step: Callable, weights: Params, progress: Progress)
 
 def loop(run: Run, state: State, progress: Progress) -> State:
     """Update `state` until the run's length or its patience is used up, or a signal comes."""
-    train_step = make_train_step(run.cfg, run.mesh, run.steps)
-    eval_step = make_eval_step(run.cfg, run.mesh)
+    train_step, eval_step = make_train_step(run.cfg, run.mesh), make_eval_step(run.cfg, run.mesh)
     numbers = jax.device_put(swept(run.cfg, run.steps), jax.NamedSharding(run.mesh, P()))
     if progress.step == 0 < run.steps:  # A loss at once, since all held-out rows can take minutes.
         progress.log_first(eval_step(final_weights(state), next(run.batches(0, 1))))

@@ -5,7 +5,7 @@ import gc
 import os
 import re
 import sys
-from functools import wraps
+from functools import partial, wraps
 from importlib.metadata import version
 
 os.environ["JAX_PLATFORMS"] = "cpu"
@@ -29,7 +29,9 @@ from helpers import prose, published, write_jsonl  # noqa: E402
 
 TRACED = r"train|model|optim|utils|attention|plaintrain\.nn\..*"
 UNREAD = r"preset|data|eval_data|data_weights|eval_fraction|tokenizer|init|branch|out|steps|epochs"
-UNREAD += r"|tokens|\w+_every|keep_best|patience|predictions|benchmarks|noise\..*"
+UNREAD += r"|tokens|\w+_every|keep_best|patience|predictions|benchmarks|noise\..*|\w+_field|pack"
+SCHEDULE = r"optim\.(lr|warmup_steps|final_lr_ratio|decay_fraction)"
+SWEPT = f"{SCHEDULE}|seed"  # The loop gives these to its step as arguments.
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -64,6 +66,8 @@ def collect_once():
 @pytest.fixture(scope="session", autouse=True)
 def trace_once():
     """Runs share a step if they have the same code, and the same settings but for `UNREAD`."""
+    import jax
+
     import train
     from plaintrain.runs import folders
 
@@ -72,23 +76,32 @@ def trace_once():
     def shared(make, unread):
         made = {}
 
-        def get(cfg, mesh, *rest, **named):
+        def get(cfg, mesh, *rest):
             code = tuple(value for m in modules for value in vars(m).values() if callable(value))
             settings = folders.settings(cfg, without=folders.PER_HOST).items()
-            key = (
-                repr(
-                    [[item for item in settings if not re.fullmatch(unread, item[0])], rest, named]
-                ),
-                cfg.model.objective,
-                mesh,
-                code,
-            )
-            return made.get(key) or made.setdefault(key, make(cfg, mesh, *rest, **named))
+            read = repr([item for item in settings if not re.fullmatch(unread, item[0])])
+            own = cfg.model.objective
+            loss = own and (repr(own.loss), own.frozen, own.second)  # `made` keeps it alive.
+            key = read, loss, mesh, rest, code
+            return made.get(key) or made.setdefault(key, make(cfg, mesh, *rest))
 
-        return wraps(make)(get)
+        return get
 
-    train.make_train_step = shared(train.make_train_step, UNREAD)
-    train.make_eval_step = shared(train.make_eval_step, rf"{UNREAD}|optim\.(?!accum).*|seed")
+    real_step, real_init = train.make_train_step, train.init_state
+    fixed, open_ended = shared(real_step, UNREAD), shared(real_step, f"{UNREAD}|{SWEPT}")
+    fresh = shared(lambda *given: jax.jit(partial(real_init, *given)), f"{UNREAD}|{SCHEDULE}")
+
+    @wraps(real_step)
+    def make_train_step(cfg, mesh, steps=None):
+        return open_ended(cfg, mesh) if steps is None else fixed(cfg, mesh, steps)
+
+    @wraps(real_init)
+    def init_state(cfg, mesh, params=None):
+        return real_init(cfg, mesh, params) if params else fresh(cfg, mesh)()
+
+    eval_step = shared(train.make_eval_step, rf"{UNREAD}|optim\.(?!accum).*|seed")
+    train.make_eval_step = wraps(train.make_eval_step)(eval_step)
+    train.make_train_step, train.init_state = make_train_step, init_state
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -196,9 +196,7 @@ def test_a_second_run_on_the_folder_is_refused_and_the_first_goes_on():
     assert steps == [1, *range(100, saved_steps()[0] + 1, 100)]
 
 
-LEASE = f"""
-import sys, time
-sys.path.insert(0, {str(ROOT)!r})
+LEASE = """
 from plaintrain.runs import folders
 from plaintrain.system import storage
 folders._RENEWAL_SECONDS = 0.5
@@ -212,8 +210,9 @@ with folders.held(folder):
 
 
 def test_in_a_bucket_a_dead_runs_lock_is_taken_over_and_a_live_ones_is_not():
+    Path("lease.py").write_text(LEASE)
     with serve_bucket() as bucket:
-        done = run_script(command=(sys.executable, "-c", LEASE), **bucket.env)
+        done = run_script(command=(sys.executable, "lease.py"), **bucket.env)
     assert "taken over" in done.stdout and "twice" not in done.stdout, done.stderr
     assert "another run is using gs://bucket/run" in done.stderr and not bucket.files
 

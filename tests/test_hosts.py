@@ -127,8 +127,7 @@ def test_a_mistake_on_one_host_stops_both_with_its_message(second, message):
 
 
 def test_hosts_that_do_not_share_the_folder_are_refused():
-    apart = 'mkdir -p "$$" && cd "$$" && exec "$@"'
-    command = ("sh", "-c", apart, "sh", sys.executable, ROOT / "train.py")
+    command = patched("os.mkdir(own := str(os.getpid())), os.chdir(own)")
     for host in on_two_hosts("--data", Path("data.jsonl").resolve(), command=command):
         assert host.returncode == 1 and "shared disk or in a gs:// bucket" in host.stderr
 

@@ -157,9 +157,8 @@ def describe(frames):
 
 
 def test_lwm_tiny_learns_to_caption_and_to_draw(capsys):
-    done = run_script(
-        "--preset", "lwm_tiny", "--steps", 600, "--out", "run", devices=1, XLA_FLAGS=OPTIMISED
-    )
+    flags = "--preset", "lwm_tiny", "--steps", 600, "--eval-every", 0, "--out", "run"
+    done = run_script(*flags, devices=1, XLA_FLAGS=OPTIMISED)
     assert done.returncode == 0, done.stderr
     lwm = generate.load("run")
     names = [(colour, shape) for colour in codebook.COLOURS for shape in codebook.SHAPES]

@@ -27,6 +27,7 @@ from helpers import (
     SMALL_GPT,
     count_params,
     metrics_of,
+    patched,
     run_gpt,
     run_script,
     uneven_batch,
@@ -41,6 +42,7 @@ needs_the_compiler = pytest.mark.skipif(
 needs_nvidias = pytest.mark.skipif(
     importlib.util.find_spec("jax_plugins") is None, reason="JAX's CUDA plugin is not installed"
 )
+LIMIT = "import resource; resource.setrlimit(resource.RLIMIT_{}, [{}] * 2)"
 ONE_LAYER = "--model.decoder-layers 1 --tokenizer bytes --batch-size 4"
 ONE_STAGE = "widths 32", "depths 1", "heads 2", "groups 2", "kernels 7", "strides 8", "paddings 3"
 
@@ -216,14 +218,7 @@ def test_a_loops_collectives_count_once_for_each_trip():
 
 def test_a_real_run_that_is_out_of_memory_gets_the_same_advice(corpus_file):
     flags = "--batch-size 4096 --model.vocab-size 500000 --model.loss-chunk 1000000 --steps 1"
-    limited = (
-        "sh",
-        "-c",
-        'ulimit -v 100000000 && exec "$@"',
-        "sh",
-        sys.executable,
-        ROOT / "train.py",
-    )
+    limited = patched(LIMIT.format("AS", 100 * 10**9))
     done = run_script(*SMALL_GPT, *flags.split(), devices=1, command=limited)
     assert done.returncode == 1 and "Traceback" not in done.stderr, done.stderr
     assert "does not fit" in done.stderr and "--accum 2: 2048 rows at a time" in done.stderr
@@ -299,9 +294,9 @@ def test_a_devices_peak_goes_by_its_whole_name(kind, teraflops):
     "bound", ["", "memory.refuse_the_hopeless = lambda *_, **__: None"], ids=["foreseen", "not"]
 )
 def test_a_model_too_large_for_the_memory_ends_with_advice(bound):
-    script = f"import train\nfrom plaintrain.perf import memory\n{bound}\ntrain.main()"
-    limited = ("sh", "-c", 'ulimit -d 3145728 && exec "$@"', "sh", sys.executable, "-c", script)
+    limit = LIMIT.format("DATA", 3 * 2**30)
+    limited = patched(f"from plaintrain.perf import memory\n{bound}\n{limit}")
     flags = "--preset llama_7b --tokenizer bytes --out run"
-    done = run_script(*flags.split(), devices=1, command=limited, PYTHONPATH=str(ROOT))
+    done = run_script(*flags.split(), devices=1, command=limited)
     assert done.returncode == 1 and "Traceback" not in done.stderr, done.stderr
     assert "does not fit" in done.stderr and "--optim.name adafactor" in done.stderr
