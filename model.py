@@ -575,8 +575,10 @@ def objective(
 
 def means(cfg: ModelConfig, sums: dict[str, Any]) -> dict[str, Array]:
     """Those of `objective`, over the `count_targets` that are among them."""
-    if cfg.objective or cfg.vision_codes:
-        return (cfg.objective or vision).means(sums)
+    if cfg.objective:
+        return cfg.objective.means(sums)
+    if cfg.vision_codes:
+        return vision.means(sums)
     count = jnp.maximum(sums["tokens"], 1)
     return {name: total / count for name, total in sums.items()} | {"tokens": sums["tokens"]}
 
