@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -30,7 +30,7 @@ from utils import row_sharding
 WORD, SENTENCE, DOCUMENT = 1, 2, 3
 CODE, UNSCORED = 4, 8  # Added to a mark: the token is a vision code; it is no target.
 
-_TRAIN_NOISE, _EVAL_NOISE = 2, 3  # These keep the random streams apart.
+_ORDER, _TRAIN_NOISE, _EVAL_NOISE = 1, 2, 3  # These keep the random streams apart.
 
 
 @dataclass(frozen=True, eq=False)
@@ -350,13 +350,21 @@ def _stack_built(rows: Rows, build: Callable[[int], Batch], numbers: Iterable[in
         return stack_rows(list(threads.map(build, numbers)))
 
 
+@lru_cache(maxsize=256)  # Each source of a mixture has one, which keeps its two latest epochs.
+def _shuffled(count: int, seed: int) -> Callable[[int], np.ndarray]:
+    return lru_cache(2)(lambda epoch: default_rng([_ORDER, seed, epoch]).permutation(count))
+
+
 def _train_row(rows: Rows, seed: int, number: int) -> Batch:
     """A run's row `number`. Epochs run on into each other, and each source has its own."""
     if rows.mixed:
         source, number = orders.whose_turn([weight for weight, _ in rows.mixed], number)
         rows, seed = rows.mixed[source][1], seed + source * 2**32
     epoch, place = divmod(number, rows.count)
-    index = orders.shuffled(rows.count, seed, epoch, place)
+    if rows.count <= orders.MOST_LISTED:
+        index = int(_shuffled(rows.count, seed)(epoch)[place])
+    else:
+        index = orders.scrambled(rows.count, seed, epoch, place)
     return rows.build(index, default_rng([_TRAIN_NOISE, seed, epoch, index]))
 
 

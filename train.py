@@ -5,7 +5,6 @@ python train.py --preset bart_tiny
 
 import math
 import sys
-from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
@@ -249,9 +248,15 @@ def evaluate(run: Run, eval_step: Callable, weights: Params, progress: Progress)
     """Log the means over all targets of each held-out set, unless a signal cuts that short."""
     means = []
     for rows in run.eval_sets:
-        sums = Counter[str]()
-        for batch in progress.eval_batches(rows, sums):
-            sums.update(jax.tree.map(np.float64, eval_step(weights, batch)))
+        sums, count = dict[str, Any](), math.ceil(rows.count / run.batch_size)
+        with console.progress_bar("evaluating", count, unit="batch", leave=False) as bar:
+            for batch in run.eval_batches(rows):
+                if progress.is_interrupted():
+                    return
+                for name, value in eval_step(weights, batch).items():
+                    sums[name] = sums.get(name, 0) + np.array(value, float)
+                bar.set_postfix_str(f"loss {sums['loss'] / max(sums['tokens'], 1):.3f}", False)
+                bar.update()
         means.append(model.means(run.cfg.model, sums))
     progress.log_eval(weights, means)
 

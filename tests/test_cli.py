@@ -60,6 +60,7 @@ def test_every_setting_is_a_flag_with_help(capsys):
         ("--out data.jsonl", "is a file"),
         ("--out data.jsonl/run", "Not a directory"),
         ("--out ftp://host/run", "ftp://host/run is no path on this machine"),
+        ("--out git+ssh://host/run", "is no path on this machine"),
         ("--cache-dir s3://bucket/cache", "s3://bucket/cache is no path on this machine"),
         ("--tokens 1e6 --steps 3", "give only one"),
         ("--accum 2", r"8 devices x 2 micro-batches.*--batch-size 16"),

@@ -70,10 +70,9 @@ def test_a_plain_batch_and_step_enter_few_files(corpus_file, flags, kernel, othe
     finally:
         sys.setprofile(None)
     ours = {path.stem for path in SOURCES if str(path) in entered} - {"__init__", "attention"}
-    # Files, the shuffle, trees, layouts, and splits that do nothing on this mesh.
+    # Files, trees, layouts, and splits that do nothing on this mesh.
     ours -= {
         "token_store",
-        "orders",
         "trees",
         "memory",
         "tuning",

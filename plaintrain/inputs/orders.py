@@ -1,22 +1,11 @@
-"""Which row comes when: an epoch's order, and the turns of a mixture's sources."""
+"""Which row comes when, in a corpus too large to shuffle as an array, and in a mixture."""
 
-from collections.abc import Callable
-from functools import lru_cache
 from hashlib import blake2b
 
-import numpy as np
-from numpy.random import default_rng
-
 MOST_LISTED = 2**26  # So many rows are shuffled as an array, and more by arithmetic.
-_ORDER = 1  # It keeps this random stream apart from data.py's.
 
 
-@lru_cache(maxsize=256)  # Each source of a mixture has one, which keeps its two latest epochs.
-def _listed(count: int, seed: int) -> Callable[[int], np.ndarray]:
-    return lru_cache(2)(lambda epoch: default_rng([_ORDER, seed, epoch]).permutation(count))
-
-
-def _scrambled(count: int, seed: int, epoch: int, place: int) -> int:
+def scrambled(count: int, seed: int, epoch: int, place: int) -> int:
     """One place of a permutation that is never written out: a Feistel network's."""
     bits = ((count - 1).bit_length() + 1) // 2
     while True:  # It permutes up to the next power of 4, so go on until it lands inside.
@@ -26,13 +15,6 @@ def _scrambled(count: int, seed: int, epoch: int, place: int) -> int:
             left, right = right, left ^ int(key, 16) % 2**bits
         if (place := left * 2**bits + right) < count:
             return place
-
-
-def shuffled(count: int, seed: int, epoch: int, place: int) -> int:
-    """Which of `count` rows has this `place` in the epoch."""
-    if count <= MOST_LISTED:
-        return int(_listed(count, seed)(epoch)[place])
-    return _scrambled(count, seed, epoch, place)
 
 
 def whose_turn(weights: list[int], number: int) -> tuple[int, int]:

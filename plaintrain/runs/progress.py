@@ -1,6 +1,5 @@
 """The loop's progress: what it has done, what is due, and when it stops."""
 
-import math
 import os
 import shlex
 import signal
@@ -20,7 +19,6 @@ from jax import P
 from jax.sharding import Mesh, NamedSharding
 
 from checkpoint import Checkpoints
-from data import Rows
 from model import Batch
 from plaintrain.inputs import mixtures
 from plaintrain.inputs.tokenizer import Tokenizer
@@ -31,7 +29,7 @@ from plaintrain.runs.setup import Run
 from plaintrain.runs.states import Counters
 from plaintrain.settings import Config
 from plaintrain.system import hosts
-from plaintrain.system.console import progress_bar, say
+from plaintrain.system.console import say
 from plaintrain.trees import Params
 
 
@@ -183,17 +181,6 @@ class Progress:
         self._report.start_clock()
         return reporter.profiled(self._run, batches, end - self.start)
 
-    def eval_batches(self, rows: Rows, sums: dict[str, Any]) -> Iterator[Batch]:
-        """Until a signal comes. A bar shows the loss that the caller has in `sums` so far."""
-        count = math.ceil(rows.count / self._run.batch_size)
-        with progress_bar("evaluating", count, unit="batch", leave=False) as bar:
-            for batch in self._run.eval_batches(rows):
-                if self.is_interrupted():
-                    return
-                yield batch
-                bar.set_postfix_str(f"loss {sums['loss'] / max(sums['tokens'], 1):.3f}", False)
-                bar.update()
-
     def should_evaluate(self) -> bool:
         """Before the first update too, unless that is done."""
         return self._evaluates
@@ -247,8 +234,6 @@ class Progress:
 
     def log_eval(self, weights: Params, means: list[dict[str, Any]]) -> None:
         """File the `means` of each held-out set. Then score the benchmarks, and generate."""
-        if self._interrupts.agreed:  # Those are of only some rows.
-            return
         run, cfg, step = self._run, self._run.cfg, self.step
         scorer = scores.Scorer(cfg, run.mesh, run.text.tokenizer, weights)
         if (accuracies := scorer.accuracies(run.benchmarks, self.is_interrupted)) is None:

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import shutil
 import tempfile
 import threading
@@ -31,7 +30,7 @@ def in_bucket(path: Path | str) -> bool:
 def locate(name: str) -> Path:
     """`name` as a path. One in a bucket has pathlib's methods, but cannot be appended to."""
     if not in_bucket(name):
-        if re.match(r"\w+://", name):  # As a Path, it would be a folder called "s3:".
+        if "://" in name:  # As a Path, it would be a folder called "s3:".
             raise UserError(f"{name} is no path on this machine or gs:// one; give either.")
         return Path(name).expanduser()
     bucket = "/".join(name.split("/")[:3])
