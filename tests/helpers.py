@@ -5,6 +5,7 @@ import os
 import socket
 import subprocess
 import sys
+import tarfile
 import tempfile
 from collections import Counter
 from dataclasses import replace
@@ -31,6 +32,7 @@ from plaintrain.inputs.tokenizer import load_tokenizer
 from plaintrain.nn import tuning
 
 ROOT = Path(__file__).parent.parent
+STORED = ROOT / "tests/stored"
 SOURCES = [*ROOT.glob("*.py"), *ROOT.glob("plaintrain/**/*.py")]
 OPTIMISED = os.environ["XLA_FLAGS"].replace("level=0", "level=1")
 BYTES = load_tokenizer("bytes")
@@ -96,6 +98,20 @@ def write_jsonl(path, documents, field="text"):
     lines = (json.dumps({field: text}, ensure_ascii=False) + "\n" for text in documents)
     path.write_text("".join(lines), encoding="utf-8")
     return path
+
+
+def unpack(sample, folder="."):
+    """Unpack an archive of files that a release wrote, and return the folder."""
+    with tarfile.open(STORED / f"{sample}.tar.xz") as archive:
+        archive.extractall(folder, filter="data")
+    return Path(folder)
+
+
+def stored_model():
+    """Return the files of a small exported BART, by name."""
+    with tarfile.open(STORED / "format-1.tar.xz") as archive:
+        files = [member for member in archive if member.name.startswith("run/model/")]
+        return {Path(member.name).name: archive.extractfile(member).read() for member in files}
 
 
 def store_of(documents, tokenizer=BYTES):

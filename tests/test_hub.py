@@ -18,7 +18,7 @@ from huggingface_hub import constants
 import convert
 import train
 from config import UserError, parse_args
-from helpers import ROOT, SMALL, free_address, metrics_of, prose
+from helpers import SMALL, free_address, metrics_of, prose, stored_model
 from plaintrain.hf import hub as client
 from plaintrain.inputs import sources
 from plaintrain.runs.setup import open_run
@@ -26,9 +26,7 @@ from prepare import prepare
 from test_readers import parquet
 
 WAITS = client._WAITS
-MODEL = {
-    path.name: path.read_bytes() for path in (ROOT / "tests/stored/format-1/run/model").iterdir()
-}
+MODEL = stored_model()
 WIKIPEDIA = {
     "20231101.en/train-00000-of-00002.parquet": parquet(text=prose(30, seed=1)),
     "20231101.en/train-00001-of-00002.parquet": parquet(text=prose(30, seed=2)),

@@ -19,7 +19,17 @@ import forks
 import prepare as command
 from bucket import serve_bucket
 from config import Config, UserError
-from helpers import BYTES, ROOT, SMALL, prose, published, run_script, texts_of, write_jsonl
+from helpers import (
+    BYTES,
+    ROOT,
+    SMALL,
+    prose,
+    published,
+    run_script,
+    stored_model,
+    texts_of,
+    write_jsonl,
+)
 from plaintrain.inputs import cache, encoder, pieces, readers, token_store
 from plaintrain.inputs.encoder import Encoder
 from plaintrain.inputs.tokenizer import _wrap, load_tokenizer, train_bpe, with_control_ids
@@ -217,11 +227,9 @@ def test_training_finds_what_was_prepared_ahead(corpus_file, monkeypatch, capsys
 
 def test_data_a_model_and_the_cache_may_lie_in_a_bucket(corpus_file):
     with serve_bucket() as bucket:
-        stored = {
-            f"run/model/{f.name}": f for f in (ROOT / "tests/stored/format-1/run/model").iterdir()
-        }
-        stored |= {"d/train.jsonl": corpus_file, "d/test.jsonl": corpus_file}
-        bucket.files |= {name: path.read_bytes() for name, path in stored.items()}
+        stored = {f"run/model/{name}": content for name, content in stored_model().items()}
+        stored |= dict.fromkeys(["d/train.jsonl", "d/test.jsonl"], corpus_file.read_bytes())
+        bucket.files |= stored
         bucket.generations |= dict.fromkeys(stored, 1)
         flags = "--preset bart_tiny --seq-len 16 --steps 0 --predictions 0 --no-jax-smi --init gs://bucket/run"
         flags += " --data gs://bucket/d --cache-dir gs://bucket/cache"

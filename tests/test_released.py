@@ -10,11 +10,11 @@ import pytest
 
 import train
 from config import PRESETS, parse_args
-from helpers import SMALL, SMALL_GPT, metrics_of
+from helpers import SMALL, SMALL_GPT, STORED, metrics_of, unpack
 from plaintrain.inputs import token_store
 from plaintrain.runs import folders
 
-RELEASED = json.loads((Path(__file__).parent / "stored/94b7b8e.json").read_text())
+RELEASED = json.loads((STORED / "94b7b8e.json").read_text())
 CHOSEN = [f"model.{name}" for name in ("remat", "unroll_if_fused", "loss_chunk")]  # by the memory
 ONE_STAGE = "widths 8", "depths 1", "heads 2", "groups 2", "kernels 7", "strides 4", "paddings 3"
 IMAGES = " --model.image-".join(["--data pictures --eval-data pictures", "size 16", *ONE_STAGE])
@@ -56,8 +56,9 @@ def test_a_preset_keeps_its_numbers_and_its_default_folder(name):
 
 
 def losses_of(family):
+    stored = unpack("format-1", "stored")
     for name in "pictures", "clips":
-        Path(name).symlink_to(Path(__file__).parent / "stored/format-1" / name)
+        (stored / name).rename(name)
     flags = [*RUNS[family], "--steps", "3", "--optim.warmup-steps", "0", "--out", "run"]
     train.train(parse_args(flags))
     rows = metrics_of("run")

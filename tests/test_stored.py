@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 from pathlib import Path
 
 import jax
@@ -15,20 +14,22 @@ import generate
 import train
 import utils
 from config import PRESETS, UserError, parse_args
+from examples import dpo
 from helpers import (
+    STORED,
     assert_trees_close,
     metrics_of,
     open_store,
     snapshot,
     store_of,
     texts_of,
+    unpack,
     write_jsonl,
 )
 from plaintrain.inputs import codebook, images, token_store
 from plaintrain.runs import folders
 from plaintrain.runs.setup import open_run
 
-STORED = Path(__file__).parent / "stored"
 # The command that made format-1/run and format-1/checked-run, with --steps 2.
 FLAGS = """--preset bart_tiny --data data.jsonl --tokenizer bytes --seq-len 16 --batch-size 8
 --model.width 4 --model.heads 2 --model.mlp-width 4 --model.encoder-layers 1
@@ -48,25 +49,62 @@ LWM_FLAGS = """--preset lwm_tiny --data clips --tokenizer bytes --batch-size 8 -
 --model.width 4 --model.heads 2 --model.mlp-width 4 --model.decoder-layers 1 --predictions 0
 --no-jax-smi --out lwm-run"""
 
-# For each run in the folder of this name, its command, and the losses with which that commit took
+# For each run in the archive of this name, its command, and the losses with which that commit took
 # it on to step 5. Also every preset's default folder.
 SECOND = json.loads((STORED / "931027e.json").read_text())
 # The same for the runs in reread.tar.xz, with what they held out.
 REREAD = json.loads((STORED / "reread.json").read_text())
+# The same for commit 3798c21. Every record of its data has a number, spelled N12x, and "validation"
+# lists the numbers in the run's validation set. examples/dpo.py made dpo-run.
+THIRD = json.loads((STORED / "3798c21.json").read_text())
 
 
 @pytest.fixture(autouse=True)
 def format_1(tmp_path):
-    shutil.copytree(STORED / "format-1", tmp_path, dirs_exist_ok=True)
+    unpack("format-1", tmp_path)
 
 
 def go_on(steps, flags=FLAGS):
     return train.train(parse_args([*flags.split(), "--steps", str(steps)]))
 
 
+def validation_numbers(run):
+    rows = [data.eval_row(each, n) for each in run.eval_sets for n in range(each.count)]
+    ids = [id for row in rows for id in (row.source or row).tokens]
+    ids += [id for row in rows for id in row.targets]
+    text = run.text.tokenizer.backend.decode(ids).replace(" ", "")
+    return set(map(int, re.findall(r"N(\d+)x", text)))
+
+
+@pytest.mark.parametrize("name", THIRD)
+def test_a_run_of_the_third_release_opens_whole_and_continues_with_the_same_losses(
+    name, monkeypatch, capsys
+):
+    unpack("3798c21", "third")
+    monkeypatch.chdir("third")
+    runs = []
+    monkeypatch.setattr(
+        train, "open_run", lambda *a, **k: runs.append(open_run(*a, **k)) or runs[-1]
+    )
+    program = dpo.run if name == "dpo-run" else train.train
+    flags = [*THIRD[name]["flags"].split(), "--out", name]
+    folder = Path(name, "model")
+    weights = convert.load_params(folder, convert.load_config(folder))
+
+    program(parse_args([*flags, "--steps", "2"]))  # It is finished, so this only exports again.
+    assert_trees_close(convert.load_params(folder, convert.load_config(folder)), weights, 1e-7)
+    assert validation_numbers(runs[0]) == set(THIRD[name]["validation"])
+
+    assert program(parse_args([*flags, "--steps", "5"])).step == 5
+    keys = "objective", "eval_objective"
+    losses = [row[key] for row in metrics_of(name) for key in keys if key in row]
+    assert losses == pytest.approx(THIRD[name]["losses"], rel=1e-5)
+    assert "not as they were" not in capsys.readouterr().out
+
+
 @pytest.fixture
 def second_release():
-    shutil.copytree(STORED / "931027e", ".", dirs_exist_ok=True)
+    unpack("931027e")
 
 
 @pytest.mark.parametrize("name", SECOND["runs"])
@@ -93,7 +131,7 @@ def test_a_run_of_the_second_release_opens_whole_and_goes_on_as_it_would_have(
 )
 def test_a_run_that_leaked_goes_on_mended_and_says_so_once(name, trained, held_out, capsys):
     """runs.json has the commit that made each, and the documents that it had on either side."""
-    shutil.copytree(STORED / "mended", ".", dirs_exist_ok=True)
+    unpack("mended")
     before, model = json.loads(Path("runs.json").read_text())[name], snapshot(f"{name}/model")
     text = open_run(parse_args(["--out", name]), utils.make_mesh()).text
     assert texts_of(text.train) == [f"Note {number} of many." for number in trained]
@@ -121,13 +159,10 @@ def test_a_run_that_leaked_goes_on_mended_and_says_so_once(name, trained, held_o
 @pytest.mark.parametrize("name", REREAD)
 def test_a_run_whose_data_is_now_read_otherwise_keeps_what_it_held_out(name, capsys):
     """Those that had the same rows as today have the loss that their release gave at step 2."""
-    shutil.unpack_archive(STORED / "reread.tar.xz", filter="data")
+    unpack("reread")
     stored = REREAD[name]
     run = open_run(parse_args(stored["flags"].split()), utils.make_mesh())
-    rows = [data.eval_row(run.eval_rows, n) for n in range(run.eval_rows.count)]
-    ids = [id for row in rows for id in [*(row.source or row).tokens, *row.targets]]
-    found = re.findall(r"N(\d+)x", run.text.tokenizer.backend.decode(ids).replace(" ", ""))
-    assert sorted(set(found)) == stored["held_out"]
+    assert validation_numbers(run) == set(map(int, stored["held_out"]))
     assert go_on(2, stored["flags"]).step == 2
     assert ("best loss starts afresh" in capsys.readouterr().out) == (stored["loss"] is None)
     if stored["loss"]:
@@ -136,8 +171,8 @@ def test_a_run_whose_data_is_now_read_otherwise_keeps_what_it_held_out(name, cap
 
 def test_a_run_of_format_2_goes_on_with_its_split_and_its_branch_knows_what_it_trained_on(capsys):
     """Made by the command in its starts.jsonl."""
-    shutil.copytree(STORED / "mended", ".", dirs_exist_ok=True)
-    shutil.copytree(STORED / "format-2/run", "second")
+    unpack("mended")
+    (unpack("format-2", "format-2") / "run").rename("second")
     text = open_run(parse_args(["--out", "second"]), utils.make_mesh()).text
     held_out = texts_of(text.held_out, text.tokenizer)
     assert go_on(3, "--out second").step == 3 and "afresh" not in capsys.readouterr().out
@@ -241,7 +276,8 @@ def test_a_run_and_a_codebook_with_vision_codes_of_format_1_open_whole():
 
 def test_a_vqgans_codebook_of_format_2_opens_whole():
     """Made by: prepare.py pictures --out . --grid 2 --vqgan FOLDER, from random weights."""
-    book, stored = codebook.find([STORED / "format-2"]), STORED / "format-2"
+    stored = unpack("format-2", "format-2")
+    book = codebook.find([stored])
     record = json.loads((stored / "clips.jsonl").read_text().splitlines()[0])
     blue = images.load_image(Path("pictures/blue.png"), 4)
     assert codebook.encode(book, blue[None]).tolist() == [record["vision"]]
