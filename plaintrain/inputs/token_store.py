@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import filelock
 import numpy as np
+import pyarrow
 from xxhash import xxh3_64_intdigest
 
 from data import CODE, Corpus
@@ -36,9 +37,21 @@ class Flat(NamedTuple):
     shift: int = 0  # added to each number
 
 
-@lru_cache(maxsize=256)  # Each map holds a file open, and a data set may have thousands.
+# Batches read from all shards at random, so all must stay mapped. A shard has two maps, and Linux
+# allows a process 65,530.
+_MOST_MAPS = 2**15
+
+
+@lru_cache(maxsize=_MOST_MAPS)
 def _map(path: Path, offset: int, _owner: object) -> np.ndarray:
-    return np.asarray(np.memmap(path, np.uint8, "r", offset))
+    """Map a file's bytes into memory. Unlike np.memmap, this does not keep the file open."""
+    with pyarrow.memory_map(str(path)) as file:
+        return np.frombuffer(file.read_buffer(), np.uint8, offset=offset)
+
+
+@lru_cache(maxsize=_MOST_MAPS)
+def _checksums(path: Path, _owner: object) -> np.ndarray:
+    return np.fromfile(path, "<u4")
 
 
 def is_among(numbers: np.ndarray, file: Flat) -> np.ndarray:
@@ -79,7 +92,7 @@ class Joined:
     def _read(self, file: Flat, index: np.ndarray | slice) -> np.ndarray:
         content, each = _map(file.path, file.offset, self), BLOCK // np.dtype(file.dtype).itemsize
         if file.sums:
-            sums = _map(file.sums, 0, self).view("<u4")
+            sums = _checksums(file.sums, self)
             places = np.arange(index.start, index.stop, each) if isinstance(index, slice) else index
             for block in set((places // each).tolist()):
                 if zlib.crc32(content[block * BLOCK : (block + 1) * BLOCK].data) != sums[block]:
