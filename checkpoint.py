@@ -22,6 +22,7 @@ import orbax.checkpoint as ocp
 from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from orbax.checkpoint import checkpoint_managers as policies
+from orbax.checkpoint._src.metadata import array_metadata_store
 
 from plaintrain.settings import UserError
 from plaintrain.system import hosts, storage
@@ -55,8 +56,18 @@ _checksum_each = jax.jit(partial(jax.tree.map, _checksum))
 
 
 def _checksums(tree: Any) -> dict[str, int]:
-    """For each array's path. The devices compute them, so no host has to see a whole array."""
-    return {path: int(n) for path, n in by_path(jax.device_get(_checksum_each(tree))).items()}
+    """Return each array's checksum by its path. All hosts call this together.
+
+    The devices compute the checksums, so no host has to see a whole array. Replicas can drift apart
+    by a bit, so we take the results of replica 0, which is the one that Orbax saves.
+    """
+    own = {
+        path: int(shard.data)
+        for path, checksum in by_path(_checksum_each(tree)).items()
+        for shard in checksum.addressable_shards
+        if shard.replica_id == 0
+    }
+    return {path: n for found in hosts.exchange(own) for path, n in found.items()}
 
 
 def _crc(header: dict[str, Any]) -> int:
@@ -223,6 +234,12 @@ class Checkpoints:
     """
 
     def __init__(self, folder: Path, kept_every: Sequence[int] = ()) -> None:
+        # By default, Orbax assembles a replicated array from slices of all its replicas. If those
+        # differed, the result would match no replica's checksum.
+        from_one_replica = ocp.type_handlers.ArrayHandler(
+            use_replica_parallel=False, array_metadata_store=array_metadata_store.Store()
+        )
+        ocp.type_handlers.register_type_handler(jax.Array, from_one_replica, override=True)
         self._kept_every = kept_every
         self._policy = policies.AnyPreservationPolicy([policies.LatestN(2)])
         options = ocp.CheckpointManagerOptions(

@@ -254,7 +254,8 @@ Train a transformer. The same command again resumes the run.
   --eval-every N       updates between evaluations; likewise --save-every
   --keep-every N       keep the checkpoint of every Nth update
   --show-batch STEP    print that update's rows, and train nothing
-  --plan h100:8        the memory and the work on devices that are not there
+  --check              verify this machine's devices, and train nothing
+  --plan v4-32         the memory and the hours on a TPU, or on h100:N
   --help-all           every flag, with the values of --preset"""
 _LENGTHS = {"--steps", "--epochs", "--tokens"}
 

@@ -504,10 +504,14 @@ def token_loss(cfg: ModelConfig, logits_V: Array, target: Array) -> Array:
 
 
 def is_right(logits_V: Array, target: Array) -> Array:
-    """Whether the target is the best guess. Equal logits, as 16 bits give, share the point."""
-    target_logit = jnp.where(jnp.arange(len(logits_V)) == target, logits_V, 0).sum()
-    best = logits_V.max(initial=-jnp.inf)  # Both are spelled as above, and so computed once.
-    return (target_logit == best) / (logits_V == best).sum(dtype=jnp.float32)
+    """Return 1 if the target has the highest logit, or 1/n if n tokens tie for it, and else 0."""
+    is_target_V = jnp.arange(len(logits_V)) == target
+    target_logit = jnp.where(is_target_V, logits_V, 0).sum()
+    # XLA may round bf16 logits differently each time it computes them, so a logit need not equal
+    # itself. We therefore compare the target only with the other tokens.
+    others_V = jnp.where(is_target_V, -jnp.inf, logits_V)
+    ties = (others_V == target_logit).sum(dtype=jnp.float32)
+    return (target_logit >= others_V.max(initial=-jnp.inf)) / (1 + ties)
 
 
 def loss_sums(

@@ -29,7 +29,7 @@ from plaintrain.inputs.tokenizer import Tokenizer
 from plaintrain.nn import gradient_release, tuning
 from plaintrain.nn.objectives import Loss, Objective
 from plaintrain.nn.objectives import Predictions as Predictions
-from plaintrain.perf import memory, plan
+from plaintrain.perf import check, memory, plan
 from plaintrain.runs import batches, states
 from plaintrain.runs.progress import Outcome, Progress
 from plaintrain.runs.setup import Run, open_run
@@ -266,9 +266,11 @@ def loop(run: Run, state: State, progress: Progress) -> State:
     train_step, eval_step = make_train_step(run.cfg, run.mesh), make_eval_step(run.cfg, run.mesh)
     numbers = jax.device_put(swept(run.cfg, run.steps), jax.NamedSharding(run.mesh, P()))
     if progress.step == 0 < run.steps:  # A loss at once, since all held-out rows can take minutes.
-        progress.log_first(eval_step(final_weights(state), next(run.batches(0, 1))))
+        progress.log_first(eval_step, final_weights(state))
     if progress.should_evaluate():
         evaluate(run, eval_step, final_weights(state), progress)
+    if progress.should_predict():
+        progress.predict(final_weights(state))
 
     for batch in progress.batches():
         state, metrics = train_step(state, batch, **numbers)
@@ -277,8 +279,12 @@ def loop(run: Run, state: State, progress: Progress) -> State:
             evaluate(run, eval_step, final_weights(state), progress)
         if progress.should_save():
             progress.save(state, final_weights(state))
+        if progress.should_predict():  # After the save, so that a crash here loses no steps.
+            progress.predict(final_weights(state))
         if progress.should_stop():
             break
+    if progress.has_unsaved_steps():
+        progress.save(state, final_weights(state))
     return state
 
 
@@ -295,7 +301,7 @@ def train(
     """Run or resume what `cfg` describes, export its best weights, and give the last state.
 
     docs/library.md has the other arguments, by which a program brings its own rows and loss. Ctrl-C
-    and SIGTERM save the step at hand, then raise KeyboardInterrupt and SystemExit.
+    saves the current step and raises KeyboardInterrupt; SIGTERM and SIGHUP raise SystemExit.
     """
     if loss:
         cfg = replace(cfg, model=replace(cfg.model, objective=Objective(loss, frozen)))
@@ -325,6 +331,8 @@ def main(
             return plan.show(cfg, init_state, make_train_step)
         hosts.connect(cfg.hosts)
         with hosts.leaving_if_one_dies(), hosts.only_first_prints():
+            if cfg.check and not program:
+                return check.run(cfg, init_state, gradients, make_train_step)
             (program or partial(train, command=args and [sys.argv[0], *args]))(cfg)
 
 

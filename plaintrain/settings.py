@@ -502,9 +502,12 @@ class Free:
     # Files of questions to score at each evaluation: {"context", "choices", "answer"} or
     # {"context", "target"} in each record.
     benchmarks: tuple[str, ...] = ()
-    # Do not train: compile the step for a TPU slice such as v5e:4x4, or for N cards as h100:N, and
-    # say what it takes. No device is needed, only pip install "jax[tpu]" or "jax[cuda13]".
+    # Do not train: compile the step for a TPU such as v4-32 or v5e:4x4, or for N GPUs as h100:N,
+    # and print its memory and duration. This needs no accelerator, only the extra [tpu] or [cuda].
     plan: str | None = None
+    # Do not train: verify gradients, generation, checkpoints and exports on these devices, with
+    # this model's shapes and very few layers. It takes a few minutes and reads no data.
+    check: bool = False
     # Do not train: print the rows of this update, each document with its file and record.
     show_batch: int | None = None
 
@@ -532,7 +535,8 @@ class PerHost:
     jax_smi: bool = True
     # Trace this many updates, after the first two of this start, into OUT/profile.
     profile: int = 0
-    # Keep compiled steps in the cache, so that a restart does not compile again.
+    # Keep compiled steps, so that a restart does not compile again. They go into the cache, or into
+    # OUT/compiled if the run is in a bucket or has several hosts.
     compilation_cache: bool = True
 
     hosts: HostsConfig = HostsConfig()
@@ -554,6 +558,8 @@ class Config(PerHost, Free, Recipe):
         check_range(self, "", 0, 0.5, "eval_fraction")
         if [self.steps, self.epochs, self.tokens].count(None) < 2:
             raise UserError("--steps, --epochs and --tokens each set the length; give only one.")
+        if [self.plan is not None, self.check, self.show_batch is not None].count(True) > 1:
+            raise UserError("give only one of --plan, --check and --show-batch.")
         if weights := self.data_weights:
             if len(weights) != len(self.data):
                 counts = f"{len(weights)} numbers, and --data {len(self.data)} entries"

@@ -5,7 +5,7 @@ import gc
 import os
 import re
 import sys
-from functools import partial, wraps
+from functools import cache, partial, wraps
 from importlib.metadata import version
 
 os.environ["JAX_PLATFORMS"] = "cpu"
@@ -38,7 +38,6 @@ SWEPT = f"{SCHEDULE}|seed"  # The loop gives these to its step as arguments.
 def compile_once(tmp_path_factory, worker_id):
     """Many tests compile the same step: here, in the other workers and in child processes."""
     import jax
-    import orbax.checkpoint
 
     own = tmp_path_factory.getbasetemp()
     settings = {
@@ -48,9 +47,6 @@ def compile_once(tmp_path_factory, worker_id):
     for name, value in settings.items():
         jax.config.update(name, value)
         os.environ[name.upper()] = str(value)
-    # On simulated devices, Orbax would compile a slice of every array for each of them.
-    whole = orbax.checkpoint.type_handlers.ArrayHandler(use_replica_parallel=False)
-    orbax.checkpoint.type_handlers.register_type_handler(jax.Array, whole, override=True)
     atexit.unregister(jax._src.api.clean_up)  # It would free each cached trace by itself.
 
 
@@ -63,8 +59,23 @@ def collect_once():
     gc.collect()
 
 
-@pytest.fixture(scope="session", autouse=True)
-def trace_once():
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Let the slow tests share traced steps, in their fixtures too.
+
+    The memo cannot see every edit of a fork, so the quick tests always trace the code as it is.
+    """
+    import train
+
+    with pytest.MonkeyPatch.context() as patch:
+        if item.get_closest_marker("slow"):
+            for name, function in memoized_steps().items():
+                patch.setattr(train, name, function)
+        return (yield)
+
+
+@cache
+def memoized_steps():
     """Runs share a step if they have the same code, and the same settings but for `UNREAD`."""
     import jax
 
@@ -100,8 +111,11 @@ def trace_once():
         return real_init(cfg, mesh, params) if params else fresh(cfg, mesh)()
 
     eval_step = shared(train.make_eval_step, rf"{UNREAD}|optim\.(?!accum).*|seed")
-    train.make_eval_step = wraps(train.make_eval_step)(eval_step)
-    train.make_train_step, train.init_state = make_train_step, init_state
+    return {
+        "make_train_step": make_train_step,
+        "make_eval_step": wraps(train.make_eval_step)(eval_step),
+        "init_state": init_state,
+    }
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -16,7 +16,15 @@ import generate
 import utils
 from checkpoint import Checkpoints
 from config import UserError
-from helpers import ROOT, SOURCES, assert_trees_close, metrics_of, run_gpt, snapshot, untimed
+from helpers import (
+    SOURCES,
+    assert_trees_close,
+    metrics_of,
+    run_gpt,
+    snapshot,
+    unpack,
+    untimed,
+)
 from plaintrain.runs import folders
 
 
@@ -53,6 +61,21 @@ def test_harm_to_any_file_gives_either_the_saved_state_or_the_one_before(harm, r
             assert progress == {"tokens": 1234567 * step} and checkpoints.latest == step
         assert ("falling back to step 1" in capsys.readouterr().out) == (step == 1), path
     assert 1 in outcomes
+
+
+@pytest.mark.parametrize("partition", [jax.P(), jax.P("fsdp")], ids=["copied", "sharded"])
+def test_a_checkpoint_opens_when_its_replicas_differ_by_one_bit(partition):
+    mesh, w = utils.make_mesh(fsdp=2), np.arange(1, 65, dtype=np.float32)
+    sharding = jax.NamedSharding(mesh, partition)
+    shards = [
+        jax.device_put((w if device.id < 2 else np.nextafter(w, 99))[index], device)
+        for device, index in sharding.devices_indices_map(w.shape).items()
+    ]
+    state = {"w": jax.make_array_from_single_device_arrays(w.shape, sharding, shards)}
+    with Checkpoints(Path("checkpoints")) as checkpoints:
+        checkpoints.save(1, state, {})
+    restored, _ = checkpoint.restore(Path("checkpoints/1"), state, mesh)
+    assert_trees_close(restored, {"w": w}, 0)
 
 
 def test_any_changed_bit_and_any_swap_change_a_checksum_and_the_mesh_does_not():
@@ -133,7 +156,7 @@ class Trap:
 
 
 def test_no_code_and_no_pickle_in_a_models_folder_is_run():
-    folder = shutil.copytree(ROOT / "tests/stored/format-1/run/model", Path("model"))
+    folder = unpack("format-1") / "run/model"
     (folder / "custom.py").write_text("open('sprung', 'w')")
     (folder / "pytorch_model.bin").write_bytes(pickle.dumps(Trap()))
     for name in "config.json", "tokenizer_config.json":

@@ -86,6 +86,7 @@ def test_every_setting_is_a_flag_with_help(capsys):
         (f"--tokenizer bpe:{10**12}", "at most 2,097,152"),
         ("--tokens 1e30", "lower --tokens"),
         ("--branch nowhere", "nowhere holds no run"),
+        ("--check --plan h100:1", "give only one of --plan, --check"),
         ("--patience -1", "--patience is -1"),
         ("--model.freeze-image-encoder", "needs a model that has one"),
         ("--model.image-size 32 --model.image-depths 1", "for each of the 4 stages"),

@@ -36,9 +36,9 @@ ENDLESS = ["--steps", 10**6, "--eval-every", 0, "--save-every", 0]
 
 
 @contextmanager
-def started(*flags, **env):
+def started(*flags, command=(sys.executable, ROOT / "train.py"), **env):
     """A run in the folder "run", whose output is in `.log`."""
-    command = list(map(str, [sys.executable, ROOT / "train.py", *FLAGS, "--out", "run", *flags]))
+    command = list(map(str, [*command, *FLAGS, "--out", "run", *flags]))
     log, env = Path(f"log-{time.monotonic_ns()}"), os.environ | {"JAX_NUM_CPU_DEVICES": "1"} | env
     with log.open("w") as file:
         run = forks.start(command, env=env, stdout=file, stderr=file)
@@ -51,10 +51,13 @@ def started(*flags, **env):
 
 
 @contextmanager
-def two_hosts(*flags):
+def two_hosts(*flags, **options):
     flags += ("--hosts.coordinator", free_address(), "--hosts.count", 2, "--mesh.fsdp", 2)
     with ExitStack() as stack:
-        yield [stack.enter_context(started(*flags, "--hosts.index", index)) for index in (0, 1)]
+        yield [
+            stack.enter_context(started(*flags, "--hosts.index", index, **options))
+            for index in (0, 1)
+        ]
 
 
 def wait_for(condition, process):
@@ -99,8 +102,8 @@ def test_after_five_kills_a_run_ends_with_the_bits_of_one_that_had_none(monkeypa
     assert hits.total() == 5 and hits["tokenising"] == 1
 
 
-def test_sigterm_and_ctrl_c_save_the_step_at_hand_and_the_run_goes_on_as_an_unbroken_one():
-    for number, status in (signal.SIGTERM, 143), (signal.SIGINT, 130):
+def test_each_stop_signal_saves_the_current_step_and_the_run_resumes_as_an_unbroken_one():
+    for number, status in (signal.SIGTERM, 143), (signal.SIGHUP, 129), (signal.SIGINT, 130):
         rows = rows_so_far() + 5
         with started(*ENDLESS) as run:
             wait_for(lambda: rows_so_far() > rows, run)  # noqa: B023
@@ -112,6 +115,40 @@ def test_sigterm_and_ctrl_c_save_the_step_at_hand_and_the_run_goes_on_as_an_unbr
     for out in "run", "reference":
         finished(*ENDLESS, "--steps", step + 3, "--out", out)
     assert_as_the_reference()
+
+
+IN_A_TERMINAL = """
+import pty
+terminal, ours = pty.openpty()
+os.setsid()  # A new session adopts the first terminal that it opens.
+for descriptor in 1, 2:
+    os.dup2(os.open(os.ttyname(ours), os.O_RDWR), descriptor)
+log = train.Progress.log
+
+def hang_up_at_step_3(progress, metrics):
+    if progress.step == 2:
+        os.close(terminal)
+    log(progress, metrics)
+
+train.Progress.log = hang_up_at_step_3"""
+
+
+@pytest.mark.parametrize(("nohup", "status", "step"), [(False, 129, 3), (True, 0, 6)])
+def test_a_closed_terminal_saves_the_run_and_under_nohup_does_not_stop_it(nohup, status, step):
+    code = IN_A_TERMINAL + ("\nimport signal; signal.signal(1, signal.SIG_IGN)" if nohup else "")
+    with started(*ENDLESS, "--steps", 6, "--data-workers", 1, command=patched(code)) as run:
+        ended(run, status)
+    assert saved_steps() == [step]
+
+
+def test_a_crash_in_the_first_predictions_loses_no_step():
+    crash = patched(
+        "from plaintrain.runs import scores\nscores.Scorer.predict = lambda *_: os._exit(9)"
+    )
+    flags = *ENDLESS, "--eval-every", 3, "--predictions", 1, "--out", "run"
+    for steps in [3], [3, 6]:
+        assert run_script(*FLAGS, *flags, devices=1, command=crash).returncode == 9
+        assert saved_steps() == steps
 
 
 def test_an_evaluation_that_a_signal_cuts_short_is_made_up():
@@ -143,8 +180,9 @@ def test_a_signal_to_either_of_two_hosts_makes_both_save_the_same_step():
 
 
 @pytest.mark.parametrize(("index", "save_every"), [(0, 20), (1, 1)])
-def test_when_one_host_dies_the_other_exits_within_30_seconds(index, save_every):
-    with two_hosts(*ENDLESS, "--save-every", save_every) as hosts:
+def test_when_one_host_dies_the_other_exits_soon_after_the_heartbeat_timeout(index, save_every):
+    command = patched('train.hosts._PATIENCE["heartbeat_timeout_seconds"] = 20')
+    with two_hosts(*ENDLESS, "--save-every", save_every, command=command) as hosts:
         wait_for(lambda: rows_so_far() > 2.5 * save_every + 3, hosts[0])
         hosts[index].kill()
         assert hosts[1 - index].wait(30) != 0

@@ -1,6 +1,7 @@
 """Batches that processes build, and the time that the devices wait for them."""
 
 import os
+import shutil
 import signal
 import time
 from concurrent.futures import Future
@@ -17,7 +18,17 @@ import pytest
 import data
 import utils
 from config import UserError, parse_args
-from helpers import ROOT, SMALL, SMALL_GPT, assert_trees_close, metrics_of, prose, write_jsonl
+from helpers import (
+    SMALL,
+    SMALL_GPT,
+    assert_trees_close,
+    metrics_of,
+    prose,
+    store_of,
+    unpack,
+    write_jsonl,
+)
+from plaintrain.inputs import token_store
 from plaintrain.runs.reporter import Reporter
 from plaintrain.runs.setup import open_run
 from plaintrain.system import workers
@@ -27,34 +38,20 @@ from test_faults import (
     ended,
     finished,
     rows_so_far,
+    saved_steps,
     started,
+    two_hosts,
     wait_for,
 )
 from test_library import counting, own
 
 pytestmark = pytest.mark.usefixtures("corpus_file")
-STORED = ROOT / "tests/stored"
 KINDS = {
     "denoising": SMALL,
-    "a mixture": [
-        *SMALL_GPT,
-        "--data",
-        "data.jsonl",
-        STORED / "931027e/other.jsonl",
-        "--data-weights",
-        2,
-        1,
-    ],
-    "chats": [*SMALL_GPT, "--data", STORED / "931027e/chats.jsonl", "--pack"],
-    "clips": [*SMALL_GPT, "--preset", "lwm_tiny", "--data", STORED / "format-1/clips"],
-    "pictures": [
-        "--preset",
-        "florence_tiny",
-        "--tokenizer",
-        "bytes",
-        "--data",
-        STORED / "format-1/pictures",
-    ],
+    "a mixture": [*SMALL_GPT, "--data", "data.jsonl", "old/other.jsonl", "--data-weights", 2, 1],
+    "chats": [*SMALL_GPT, "--data", "old/chats.jsonl", "--pack"],
+    "clips": [*SMALL_GPT, "--preset", "lwm_tiny", "--data", "old/clips"],
+    "pictures": ["--preset", "florence_tiny", "--tokenizer", "bytes", "--data", "old/pictures"],
 }
 
 
@@ -63,6 +60,8 @@ def opened(*flags):
 
 
 def test_processes_build_the_batches_of_every_kind_bit_for_bit():
+    for sample in "format-1", "931027e":
+        unpack(sample, "old")
     rows = [opened(*flags).train_rows for flags in KINDS.values()]
 
     def load(step):
@@ -108,12 +107,12 @@ def builders(run):
     ]
 
 
-def test_a_signal_to_all_its_processes_saves_a_run_and_a_dead_worker_gets_one_message():
+def test_a_signal_to_all_its_processes_saves_a_run_and_so_does_a_dead_worker():
     flags = *ENDLESS, "--data-workers", 1
     with started(*flags) as run:
         wait_for(lambda: rows_so_far() > 5, run)
         (worker,), rows = builders(run), rows_so_far()
-        for number in signal.SIGINT, signal.SIGTERM:
+        for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
             worker.send_signal(number)
         wait_for(lambda: rows_so_far() > rows + 20, run)
         run.send_signal(signal.SIGINT)
@@ -122,10 +121,43 @@ def test_a_signal_to_all_its_processes_saves_a_run_and_a_dead_worker_gets_one_me
     with started(*flags) as run:
         wait_for(lambda: rows_so_far() > rows + 2, run)
         builders(run)[0].kill()
-        assert "a process that builds batches has died" in ended(run, 1)
+        assert "a data worker has died" in ended(run, 1)
+    assert saved_steps()[-1] == metrics_of("run", "loss")[-1]["step"] > rows
+    rows = rows_so_far()
     for out in "run", "reference":
         finished(*ENDLESS, "--steps", rows + 3, "--out", out)
     assert_as_the_reference()
+
+
+def test_a_dead_worker_on_one_host_makes_both_save_the_same_step():
+    with two_hosts(*ENDLESS, "--data-workers", 1) as hosts:
+        wait_for(lambda: rows_so_far() > 5, hosts[0])
+        builders(hosts[1])[0].kill()
+        assert all("a data worker has died" in ended(host, 1) for host in hosts)
+    assert saved_steps() == [metrics_of("run", "loss")[-1]["step"]]
+
+
+def test_a_signal_while_the_workers_start_is_an_ordinary_stop():
+    with started(*ENDLESS, "--data-workers", 1) as run:
+        wait_for(lambda: "Compiling the training" in run.log.read_text() and builders(run), run)
+        for process in [*psutil.Process(run.pid).children(), run]:
+            process.send_signal(signal.SIGINT)
+        output = ended(run, 130)
+    assert "memory" not in output and "Stopped at step" in output
+
+
+def test_many_shards_stay_mapped_without_open_files():
+    store = store_of(prose(3))
+    folders = [shutil.copytree(store, Path.cwd() / f"shard-{number}") for number in range(300)]
+    corpus = token_store.whole(token_store.join(folders))
+    files_before = psutil.Process().num_fds()
+    tokens, _ = corpus.read(0, len(corpus))
+    assert psutil.Process().num_fds() <= files_before
+    for (
+        folder
+    ) in folders:  # A map outlives its file, but one that was evicted could not be made again.
+        shutil.rmtree(folder)
+    assert corpus.read(0, len(corpus))[0].tolist() == tokens.tolist()
 
 
 def test_a_fault_in_a_worker_reaches_the_user_as_itself():

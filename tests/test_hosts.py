@@ -11,7 +11,6 @@ import pytest
 import convert
 from bucket import serve_bucket
 from helpers import (
-    ROOT,
     SMALL_GPT,
     assert_trees_close,
     free_address,
@@ -20,6 +19,7 @@ from helpers import (
     prose,
     run_gpt,
     run_script,
+    unpack,
     untimed,
     write_jsonl,
 )
@@ -40,7 +40,6 @@ def on_two_hosts(*flags, second=(), slurm=False, **options):
             env = {"SLURM_JOB_ID": "1", "SLURM_STEP_NODELIST": "127.0.0.1", "SLURM_NTASKS": "2"}
             env |= {"SLURM_PROCID": str(index), "SLURM_LOCALID": str(index)}
             env |= {"JAX_COORDINATOR_PORT": address.split(":")[1]}
-            env |= {"JAX_COORDINATOR_BIND_ADDRESS": address}
             env |= {"PYTHONHASHSEED": str(index)}  # Hosts must not depend on the order of a set.
         else:
             own += ["--hosts.coordinator", address, "--hosts.count", 2, "--hosts.index", index]
@@ -80,7 +79,9 @@ def test_two_hosts_train_evaluate_save_and_resume_as_one_process_does(capsys):
 
 
 def test_a_ring_across_two_hosts_trains_as_one_process_does():
-    first, _ = succeeded(on_two_hosts("--steps", 3, "--mesh.seq", 4, "--out", "two"))
+    flags = "--steps", 3, "--mesh.seq", 4, "--out", "two"
+    first, _ = succeeded(on_two_hosts(*flags, JAX_COMPILATION_CACHE_DIR=""))
+    assert list(Path("two/compiled").glob("jit_train_step-*"))
     assert "on 2 hosts, each row on a ring of 4" in first.stdout
     assert_same_run("two", run_gpt(*FLAGS, "--steps", 3, "--out", "one"), "one")
 
@@ -130,6 +131,34 @@ def test_hosts_that_do_not_share_the_folder_are_refused():
     command = patched("os.mkdir(own := str(os.getpid())), os.chdir(own)")
     for host in on_two_hosts("--data", Path("data.jsonl").resolve(), command=command):
         assert host.returncode == 1 and "shared disk or in a gs:// bucket" in host.stderr
+    assert not list(Path().glob("[0-9]*/*"))  # Nothing was tokenized, and no file is left.
+
+
+DRIFT = """
+import jax, numpy as np, checkpoint, utils
+from pathlib import Path
+from plaintrain.system import hosts
+
+hosts.connect(train.parse_args().hosts)
+mesh = jax.sharding.Mesh(np.array(jax.devices()[::-1]), "data")  # Replica 0 is on host 1.
+own = [jax.device_put(np.full(8, d.id, "f4"), d) for d in mesh.local_devices]
+state = {"w": jax.make_array_from_single_device_arrays((8,), jax.NamedSharding(mesh, jax.P()), own)}
+with checkpoint.Checkpoints(Path("saved")) as checkpoints:
+    checkpoints.save(1, state, {})
+restored, _ = checkpoint.restore(Path("saved/1"), state, mesh)
+sys.exit(int((np.asarray(restored["w"]) != jax.devices()[-1].id).any()))
+"""
+
+
+def test_a_checkpoint_opens_when_the_replicas_on_two_hosts_differ():
+    succeeded(on_two_hosts(command=patched(DRIFT)))
+
+
+def test_two_hosts_pass_the_check_in_a_bucket_and_leave_nothing_there(bucket):
+    flags = "--check", "--mesh.fsdp", 2, "--out", "gs://bucket/run"
+    first, _ = succeeded(on_two_hosts(*flags, **bucket.env))
+    assert "on 2 hosts" in first.stdout and first.stdout.count("\npassed ") == 5
+    assert not [name for name in bucket.files if not name.endswith("/")]
 
 
 # --- A bucket ---
@@ -180,12 +209,35 @@ def test_a_run_in_a_bucket_saves_resumes_logs_and_exports_there(bucket, tmp_path
 
 @pytest.mark.parametrize(
     ("out", "message"),
-    [("gs://other/run", "the bucket gs://other does not open"), ("gs://bucket/run", "run.lock")],
+    [
+        ("gs://other/run", "the bucket gs://other does not open"),
+        ("gs://bucket/run", "not writable"),
+    ],
 )
 def test_a_missing_or_read_only_bucket_gets_one_message(bucket, out, message):
     bucket.read_only = True
     done = run_script(*FLAGS, "--out", out, **bucket.env)
     assert done.returncode == 1 and message in done.stderr and "Traceback" not in done.stderr
+    assert not Path("cache").exists()  # Nothing was tokenized.
+
+
+def test_a_new_vm_replaces_a_run_without_a_checkpoint_and_reuses_its_compiled_step(bucket):
+    flags = *SMALL_GPT, "--steps", 1, "--out", "gs://bucket/a"
+    env = bucket.env | {"JAX_COMPILATION_CACHE_DIR": "", "JAX_LOG_COMPILES": "1"}
+    succeeded(
+        [run_script(*flags, "--tokenizer", "bpe:300", "--model.vocab-size", 300, devices=1, **env)]
+    )
+    assert any(name.startswith("a/compiled/jit_train_step-") for name in bucket.files)
+    for name in [name for name in bucket.files if name.startswith(("a/checkpoints", "a/model"))]:
+        del bucket.files[name], bucket.generations[name]
+    shutil.rmtree("cache")
+
+    (done,) = succeeded([run_script(*flags, "--model.vocab-size", 300, devices=1, **env)])
+    assert "cache hit for 'jit_train_step'" in done.stderr
+    assert "Compiling the training step" in done.stdout
+    for folder, has_merges in ("a", False), ("a/replaced/0", True):
+        tokenizer = json.loads(bucket.files[f"{folder}/tokenizer/tokenizer.json"])
+        assert bool(tokenizer["model"]["merges"]) == has_merges
 
 
 def test_a_damaged_checkpoint_in_a_bucket_is_set_aside_whole(bucket):
@@ -212,7 +264,7 @@ generate.main("lwm-run --prompts a.txt --out gs://bucket/a.jsonl --max-new-token
 
 
 def test_the_other_commands_write_into_a_bucket_too(bucket):
-    shutil.copytree(ROOT / "tests/stored/format-1", ".", dirs_exist_ok=True)
+    unpack("format-1")
     Path("a.txt").write_text("blue")
     Path("others.py").write_text(OTHER_COMMANDS)
     succeeded([run_script(command=(sys.executable, "others.py"), devices=1, **bucket.env)])

@@ -1,6 +1,7 @@
 from dataclasses import replace
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.scipy.special import logsumexp
@@ -126,6 +127,28 @@ def test_the_chunked_loss_equals_the_loss_of_whole_logits(change):
 
     expected = jax.jit(jax.value_and_grad(whole))(PARAMS)
     assert_trees_close(loss_and_grads(replace(MODEL, **change), batch), expected, 1e-5)
+
+
+@pytest.mark.parametrize(("target", "expected"), [(0, 0), (1, 0.5), (2, 0.5), (3, 0)])
+def test_tied_logits_share_the_point(target, expected):
+    assert model.is_right(jnp.array([1.0, 3, 3, -jnp.inf]), target) == expected
+
+
+def test_accuracy_survives_logits_that_are_rounded_differently_at_each_use():
+    """A TPU may skip a rounding to bf16 in one fusion and not in the next."""
+    logits_V = jnp.array([1.0, 3, 2])
+
+    def accuracy(target):
+        closed = jax.make_jaxpr(lambda x: model.is_right(x, target))(logits_V)
+        values = dict(zip(closed.jaxpr.constvars, closed.consts, strict=True))
+        for number, op in enumerate(closed.jaxpr.eqns):
+            values[closed.jaxpr.invars[0]] = logits_V + 1e-3 * number
+            inputs = [x.val if hasattr(x, "val") else values[x] for x in op.invars]
+            results = jax.tree.leaves(op.primitive.bind(*inputs, **op.params))
+            values.update(zip(op.outvars, results, strict=True))
+        return values[closed.jaxpr.outvars[0]]
+
+    assert [accuracy(target) for target in range(3)] == [0, 1, 0]
 
 
 def test_accuracy_counts_right_guesses_outside_the_padding():

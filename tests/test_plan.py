@@ -31,6 +31,7 @@ from helpers import (
     run_gpt,
     run_script,
     uneven_batch,
+    unpack,
 )
 from plaintrain.hf import families
 from plaintrain.perf import memory, plan
@@ -80,6 +81,7 @@ def test_a_small_model_of_each_family_compiles_for_h100s_without_data(flags, exp
     done, text = on_h100s(flags)
     assert (done.returncode, done.stderr) == (0, ""), done
     assert re.search(expected, done.stdout, re.DOTALL) and "peak memory: " in done.stdout
+    assert re.search(r"run length: (\S+ steps, or \S+ hours|unknown)", done.stdout)
     names = "floor", "products", "attention", "the rest"
     floor, *parts = (float(re.search(f"{name}: (\\S+) ms", done.stdout)[1]) for name in names)
     assert floor > 0 and floor == pytest.approx(sum(parts), abs=0.2)
@@ -111,7 +113,7 @@ def test_a_plan_that_does_not_fit_a_card_fails_with_one_message_and_its_advice_w
 
 @needs_nvidias
 def test_with_nvidias_compiler_and_no_card_generating_prints_no_fault():
-    model = ROOT / "tests/stored/format-1/decoder-run"
+    model = unpack("format-1") / "decoder-run"
     done = run_script(model, "--max-new-tokens", 1, command=(sys.executable, ROOT / "generate.py"))
     assert (done.returncode, done.stderr) == (0, "")
 
@@ -123,10 +125,51 @@ def test_without_nvidias_compiler_a_plan_says_what_to_install(monkeypatch):
         pass
 
 
-@pytest.mark.parametrize("target", ["h100", "h100:0", "a100:8", "h100:100000"])
+@pytest.mark.parametrize(
+    "target", ["h100", "h100:0", "a100:8", "h100:100000", "v4-33", "v9-8", "v5e-6"]
+)
 def test_a_plan_for_no_known_devices_is_refused(target):
     with pytest.raises(SystemExit, match=r"not a TPU slice or a number of H100s.*h100:8"):
         train.main(["--preset", "gpt_tiny", "--plan", target])
+
+
+@pytest.mark.parametrize(
+    ("name", "topology"),
+    [
+        ("v3-8", "v3:2x2"),
+        ("v3-32", "v3:4x4"),
+        ("v4-8", "v4:2x2x1"),
+        ("V4-32", "v4:2x2x4"),
+        ("v4-64", "v4:2x4x4"),
+        ("v4-512", "v4:4x8x8"),
+        ("v5litepod-8", "v5e:2x4"),
+        ("v5e-32", "v5e:4x8"),
+        ("v5p-640", "v5p:4x4x20"),
+        ("v5p-12288", "v5p:16x16x24"),
+        ("v6e-1", "v6e:1x1"),
+        ("v6e-256", "v6e:16x16"),
+        ("tpu7x-16", "tpu7x:2x2x2"),
+        ("v5e:4x4", "v5e:4x4"),
+    ],
+)
+def test_a_plan_takes_the_names_that_google_sells(name, topology, monkeypatch):
+    monkeypatch.setattr(jax.config, "update", lambda *_: None)
+    monkeypatch.setattr(plan, "_tpu_slice", sys.exit)
+    with pytest.raises(SystemExit, match=f"^{topology}$"):
+        train.main(["--preset", "gpt_tiny", "--plan", name])
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("--steps 7200", "7,200 steps, or 2.5 hours at an assumed MFU of 40%"),
+        ("--tokens 143001", "144 steps, or 0.05 hours at an assumed MFU of 40%"),
+        ("--epochs 2", "unknown, since --epochs depends on the data"),
+    ],
+)
+def test_a_plans_duration_is_what_a_pencil_gives(flags, expected):
+    cfg = parse_args(["--preset", "gpt_tiny", *flags.split()])
+    assert plan.duration(cfg, tokens_per_step=1000, seconds_at_peak=0.5).startswith(expected)
 
 
 LOOP = """%sum (a: f32[1000,1000]) -> f32[1000] {
@@ -164,7 +207,7 @@ def test_the_floor_of_a_small_program_is_what_a_pencil_gives():
         ("bart_tiny --model.encoder-layers 1 --plan v5e:2x2", "4 x TPU v5 lite.*splash attention"),
         ("gpt_tiny --plan v3:2x2 --batch-size 8", "8 x TPU v3, bf16, xla attention"),
         ("llama_tiny --plan v6e:2x2 --mesh.fsdp 4", "TPU v6 lite.*splash.*all-gather: "),
-        ("moe_tiny --plan v4:2x2x1", "4 x TPU v4.*splash.*all-reduce: "),
+        ("moe_tiny --plan v4-8", "4 x TPU v4.*splash.*all-reduce: "),
         ("lwm_tiny --plan v5e:2x2 --mesh.seq 4", "ring of 4, splash.*collective-permute: "),
         (" --model.image-".join(["florence_tiny --plan v5e:2x2", *ONE_STAGE]), "pictures of 32"),
     ],

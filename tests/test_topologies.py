@@ -8,6 +8,7 @@ from itertools import product
 import jax
 import numpy as np
 import pytest
+from jax._src.clusters import cloud_tpu_cluster, cluster
 
 import utils
 from plaintrain.settings import HostsConfig
@@ -84,7 +85,7 @@ def test_nodes_need_not_have_as_many_cards():
 
 @pytest.fixture
 def on_a_tpu_vm(monkeypatch):
-    """The calls that would have joined other hosts."""
+    """Return the calls that would have joined other hosts. The metadata server is a dict."""
     calls = []
     monkeypatch.setattr(os, "environ", {})
     monkeypatch.setattr(hosts, "tpu_chips", lambda: 4)
@@ -92,24 +93,62 @@ def on_a_tpu_vm(monkeypatch):
     monkeypatch.setattr(hosts.signal, "signal", lambda *_: None)
     monkeypatch.setattr(importlib.util, "find_spec", lambda _: True)
     monkeypatch.setattr(jax.distributed, "initialize", lambda **options: calls.append(options))
+    for module in cloud_tpu_cluster, cluster:
+        monkeypatch.setattr(module, "running_in_cloud_tpu_vm", True)
+    monkeypatch.setattr(cloud_tpu_cluster.BaseTpuCluster, "wait_for_coordinator", lambda *_: None)
+
+    def get_metadata(key):
+        endpoints = os.environ.get("ENDPOINTS")
+        values = {"tpu-env": "", "agent-worker-number": "0", "worker-network-endpoints": endpoints}
+        return values[key], 200 if endpoints else 404
+
+    monkeypatch.setattr(cloud_tpu_cluster, "get_metadata", get_metadata)
     return calls
 
 
+SLURM = {"SLURM_JOB_ID": "1", "SLURM_STEP_NODELIST": "node[3-4]", "SLURM_NTASKS": "2"}
+SLURM |= {"SLURM_PROCID": "0", "SLURM_LOCALID": "0"}
+
+
 @pytest.mark.parametrize(
-    ("env", "joins"),
+    ("env", "coordinator"),
     [
-        ({"TPU_PROCESS_ADDRESSES": "local", "TPU_SKIP_MDS_QUERY": "1"}, False),
-        ({"TPU_WORKER_HOSTNAMES": "localhost"}, False),
-        ({"TPU_WORKER_HOSTNAMES": "a,b"}, True),
-        ({"TPU_WORKER_HOSTNAMES": "a", "MEGASCALE_NUM_SLICES": "2"}, True),
-        ({}, True),
+        ({"TPU_PROCESS_ADDRESSES": "local", "TPU_SKIP_MDS_QUERY": "1"}, None),
+        ({"TPU_WORKER_HOSTNAMES": "localhost"}, None),
+        ({"ENDPOINTS": "x:y:a"}, None),
+        ({"TPU_SKIP_MDS_QUERY": "1"}, None),
+        ({"TPU_WORKER_HOSTNAMES": "a,b"}, "a:7000"),
+        ({"TPU_WORKER_HOSTNAMES": "a", "MEGASCALE_NUM_SLICES": "2"}, "a:7000"),
+        ({"ENDPOINTS": "x:y:a,x:y:b"}, "a:7000"),
+        (SLURM, "node3:7000"),
     ],
-    ids=["kaggle", "one host", "pod", "slices", "by metadata"],
+    ids=["kaggle", "gke", "one vm", "unknown", "gke pod", "slices", "pod", "slurm"],
 )
-def test_a_host_looks_for_peers_only_where_it_may_have_some(on_a_tpu_vm, env, joins):
-    os.environ.update(env)
+def test_one_host_opens_no_port_and_several_bind_only_the_coordinators_address(
+    on_a_tpu_vm, env, coordinator
+):
+    os.environ.update(env, TPU_WORKER_ID="0", JAX_COORDINATOR_PORT="7000")
     hosts.connect(HostsConfig())
-    assert len(on_a_tpu_vm) == joins and "TPU_HOST_BOUNDS" not in os.environ
+    assert len(on_a_tpu_vm) == bool(coordinator) and "TPU_HOST_BOUNDS" not in os.environ
+    for call in on_a_tpu_vm:
+        assert call["coordinator_address"] == call["coordinator_bind_address"] == coordinator
+        assert (call["num_processes"], call["process_id"]) == (2, 0)
+        assert "heartbeat_timeout_seconds" not in call
+
+
+def test_a_named_coordinator_binds_its_own_address_unless_the_user_sets_another(on_a_tpu_vm):
+    cfg = HostsConfig(coordinator="a:7000", count=2, index=0)
+    hosts.connect(cfg)
+    os.environ["JAX_COORDINATOR_BIND_ADDRESS"] = "b:7000"
+    hosts.connect(cfg)
+    assert [call["coordinator_bind_address"] for call in on_a_tpu_vm] == ["a:7000", "b:7000"]
+
+
+def test_a_coordinator_whose_name_means_loopback_warns(on_a_tpu_vm, monkeypatch, capsys):
+    monkeypatch.setattr(hosts.socket, "gethostname", lambda: "node3.cluster")
+    monkeypatch.setattr(hosts.socket, "gethostbyname", lambda _: "127.0.1.1")
+    hosts.connect(HostsConfig(coordinator="node3:7000", count=2, index=0))
+    assert "JAX_COORDINATOR_BIND_ADDRESS=0.0.0.0:7000" in capsys.readouterr().err
 
 
 def test_a_count_of_one_tells_the_tpu_library_too_that_the_host_is_alone(on_a_tpu_vm):

@@ -198,6 +198,15 @@ def needed(cfg: Config, mesh: Mesh, batch: Batch) -> float:
     return state_bytes(cfg, mesh) + gradients + copies + _activations(cfg, mesh, batch) + logits
 
 
+def compiled_peak(compiled: Any, mesh: Mesh) -> int:
+    """Return the bytes that the compiler has planned for a step on each device."""
+    sizes = compiled.memory_analysis()
+    if mesh.devices.flat[0].platform == "tpu":
+        return sizes.peak_memory_in_bytes
+    # Elsewhere, the temporaries are one block, gaps and all.
+    return sizes.argument_size_in_bytes + sizes.temp_size_in_bytes
+
+
 # --- The choice ---
 
 

@@ -25,7 +25,7 @@ import data
 import utils
 from model import Batch
 from plaintrain.inputs import pairs
-from plaintrain.perf import memory
+from plaintrain.perf import memory, tpu_names
 from plaintrain.runs import reporter, setup
 from plaintrain.settings import Config, UserError
 from plaintrain.system.console import say
@@ -260,17 +260,19 @@ def h100_floor(text: str) -> dict[str, float]:
 
 
 _GIB = 2**30
-_EXAMPLES = "give one such as v5e:2x4, v6e:4x4, v4:2x2x1, v5p:4x4x4 or h100:8"
+_EXAMPLES = "give one such as v4-32, v5litepod-8, v6e-16, v5p:4x4x8 or h100:8"
+_ASSUMED_MFU = 0.4
 
 
 def _stand_ins(target: str) -> AbstractContextManager[list[Any]]:
     """Devices that compile, and cannot run. A real one is left to the run that has it."""
     cards = re.fullmatch(r"h100:([1-9]\d{0,3})", target)
-    if not cards and not re.fullmatch(r"\w+:[1-9]\d{0,2}(x[1-9]\d{0,2}){1,2}", target):
+    topology = tpu_names.topology(target)
+    if not (cards or topology):
         raise UserError(f"--plan {target!r} is not a TPU slice or a number of H100s; {_EXAMPLES}.")
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_enable_compilation_cache", False)  # Stand-ins cannot load from it.
-    return _h100s(int(cards[1])) if cards else nullcontext(_tpu_slice(target))
+    return _h100s(int(cards[1])) if cards else nullcontext(_tpu_slice(str(topology)))
 
 
 def _tpu_slice(topology: str) -> list[Any]:
@@ -320,6 +322,16 @@ def _print_memory(peak: float, state_shapes: Any, mesh: Mesh) -> None:
     say(f"  temporaries: {(peak - state) / _GIB:.2f} GiB (activations, gradients, gathers)")
 
 
+def duration(cfg: Config, tokens_per_step: int, seconds_at_peak: float) -> str:
+    """Describe how long the run would take, if a step takes `seconds_at_peak` at 100% MFU."""
+    if cfg.steps is None and cfg.tokens is None:
+        return "unknown, since --epochs depends on the data; give --steps or --tokens to see it"
+    steps = cfg.steps or math.ceil((cfg.tokens or 0) / tokens_per_step)
+    hours = steps * seconds_at_peak / _ASSUMED_MFU / 3600
+    shown = f"{hours:,.1f}" if hours >= 1 else f"{hours:.2g}"
+    return f"{steps:,} steps, or {shown} hours at an assumed MFU of {_ASSUMED_MFU:.0%}"
+
+
 def _print_work(cfg: Config, mesh: Mesh, batch: Batch, text: str) -> None:
     (rows, length), device = batch.tokens.shape, mesh.devices.flat[0]
     work = rows * memory.per_row(cfg.model, batch)
@@ -327,6 +339,7 @@ def _print_work(cfg: Config, mesh: Mesh, batch: Batch, text: str) -> None:
     if chip := memory.chip(device):
         seconds = work / (chip.flops * mesh.size)
         say(f"least step time: {seconds:.3g} s, or {rows * length / seconds:,.0f} tokens/s")
+        say(f"run length: {duration(cfg, rows * length, seconds)}")
     if device.platform == "gpu":
         floor = sum((parts := h100_floor(text)).values())
         speed = f"at most {rows * length / floor:,.0f} tokens/s"
@@ -351,10 +364,7 @@ def _compiled(cfg: Config, mesh: Mesh, rows: int, state: Any, lowered: Any) -> A
         if needed := memory.bytes_needed(error.__cause__):
             _print_memory(needed, state, mesh)
         raise
-    sizes = compiled.memory_analysis()
-    peak = sizes.peak_memory_in_bytes
-    if mesh.devices.flat[0].platform == "gpu":  # Its temporaries are one block, gaps and all.
-        peak = sizes.argument_size_in_bytes + sizes.temp_size_in_bytes
+    peak = memory.compiled_peak(compiled, mesh)
     _print_memory(peak, state, mesh)
     if mesh.devices.flat[0].platform == "gpu" and peak > (memory.capacity(mesh) or peak):
         raise memory.too_large(cfg, mesh, rows, state, peak)  # Only a TPU's compiler says so.

@@ -11,16 +11,19 @@ import shlex
 import subprocess
 import sys
 import time
+import uuid
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass, field, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 import filelock
+import jax
 from pydantic import TypeAdapter
 
+import checkpoint
 from plaintrain.settings import Config, Free, HostsConfig, ModelFree, PerHost, UserError
 from plaintrain.system import hosts, storage
 from plaintrain.system.console import say
@@ -29,7 +32,11 @@ FORMAT = 2
 
 _DAMAGE = UserError, ValueError, LookupError, TypeError, AttributeError, RecursionError
 _OUTPUTS = "checkpoints metrics.jsonl predictions.jsonl model tokenizer adapter init-checkpoint"
-_PACKAGES = "plaintrain jax jaxlib libtpu optax orbax-checkpoint numpy tokenizers"
+# What a launch writes before its first checkpoint, besides run.json.
+_EARLY_FILES = "starts.jsonl metrics.jsonl predictions.jsonl loss.png split.json trained.keys"
+_EARLY_FILES += " tokenizer codebook.safetensors init-checkpoint"
+_PACKAGES = "plaintrain jax jaxlib libtpu jax-cuda12-plugin jax-cuda13-plugin"
+_PACKAGES += " optax orbax-checkpoint numpy tokenizers"
 _TOP_LEVEL = "attention checkpoint config convert data generate model optim prepare train utils"
 _RENEWAL_SECONDS = 10
 _OWN = {"loss": "it has another loss", "frozen": "its frozen model has other weights"}
@@ -100,7 +107,7 @@ def find(cfg: Config) -> Path:
     return named(changed | {"repeated": stretched} if is_other else changed)
 
 
-def refuse_an_unfit_path(out: Path) -> None:
+def _refuse_an_unfit_path(out: Path) -> None:
     """Orbax takes a checkpoint's path for a pattern, and would save nothing that opens."""
     path = str(storage.resolved(out))
     if found := re.search(r"\[[^/][^/]*?\]|\\", path):
@@ -108,6 +115,34 @@ def refuse_an_unfit_path(out: Path) -> None:
             f"checkpoints cannot be saved in {path}, because of its {found[0]}. "
             "Give an --out whose whole path has no square brackets and no backslash."
         )
+
+
+def check_usable(out: Path) -> None:
+    """Raise unless all hosts can write checkpoints to the same folder `out`. It leaves no file."""
+    token = hosts.exchange(uuid.uuid4().hex)[0]
+    with ExitStack() as stack:
+        with hosts.failing_together():
+            _refuse_an_unfit_path(out)
+            if out.exists() and not out.is_dir():
+                raise UserError(f"--out {out} is a file; give a folder.")
+            folder = out
+            if not storage.in_bucket(out):
+                folder = next(path for path in (out, *out.absolute().parents) if path.exists())
+            probe = folder / f".plaintrain-{token}-{jax.process_index()}"
+            try:
+                probe.write_bytes(b"probe")
+            except Exception as error:  # A bucket's client has errors of its own.
+                raise UserError(
+                    f"{out} is not writable ({error}); fix its permissions or give another --out."
+                ) from error
+            stack.callback(probe.unlink)
+        with hosts.failing_together():
+            # A listing makes a network file system look again, where exists() might not.
+            if f".plaintrain-{token}-0" not in (path.name for path in folder.iterdir()):
+                raise UserError(
+                    f"{out} is not the folder that host 0 sees. All hosts write checkpoints, "
+                    "so give an --out on a shared disk or in a gs:// bucket."
+                )
 
 
 # --- run.json ---
@@ -125,6 +160,7 @@ class Record:
     rows: int = 0
     data_start: int = 0
     date: str = ""
+    has_default_batch_size: bool = False
     result: dict[str, Any] = field(default_factory=dict)
 
 
@@ -156,12 +192,44 @@ def read_record(out: Path) -> Record | None:
     raise UserError(f"{path} has format {version}; upgrade plaintrain for it.")
 
 
-def claim(out: Path, record: Record) -> None:
-    """Give the folder its `record`, unless it has it."""
-    if not (present := read_record(out)):
-        storage.write(out / "run.json", _as_json(asdict(record), indent=2))
-    elif present.id != record.id:
+def has_weights(out: Path) -> bool:
+    """Return whether `out` has a checkpoint or an export. Only those bind it to its settings."""
+    is_exported = (out / "model").exists() or (out / "adapter").exists()
+    return is_exported or bool(checkpoint.saved_steps(out / "checkpoints"))
+
+
+def _is_same_run(ours: Record, theirs: Record) -> bool:
+    """Return whether two launches have the same settings and data."""
+    names = "format", "fingerprints", "rows", "data_start", "date"
+    is_same = all(getattr(ours, name) == getattr(theirs, name) for name in names)
+    return is_same and not differences(ours.config, theirs.config)
+
+
+def _set_aside(out: Path) -> None:
+    """Move the files of a launch that saved no weights out of the way.
+
+    run.json stays until it is overwritten, so after a kill the next launch finishes the job.
+    """
+    aside = out / "replaced" / str(len(list(out.glob("replaced/*"))))
+    storage.write(aside / "run.json", (out / "run.json").read_bytes())
+    for name in _EARLY_FILES.split():
+        if (out / name).exists():
+            storage.move(out / name, aside / name)
+    say(f"{out} held a different run that had no checkpoint. Its files are now in {aside}.")
+
+
+def claim(out: Path, record: Record, *, is_locked: bool) -> str:
+    """Write `record` into `out`, unless the same run is there already. Return the run's id."""
+    present = read_record(out)
+    if present and has_weights(out) and present.id != record.id:
         raise UserError(f"another run has started in {out} meanwhile; repeat the command.")
+    if present and (present.id == record.id or _is_same_run(record, present)):
+        return present.id
+    with held(out) if present and not is_locked else nullcontext():
+        if present:
+            _set_aside(out)
+        storage.write(out / "run.json", _as_json(asdict(record), indent=2))
+    return record.id
 
 
 def note(out: Path, result: dict[str, Any]) -> None:
@@ -224,14 +292,23 @@ def _git(*arguments: str) -> str:
     return ""
 
 
-def _commit() -> str | None:
+def commit() -> str | None:
     """Of the clone, marked if it has edits, or of the git URL that was installed."""
     with suppress(ImportError, LookupError):
-        if commit := _git("describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"):
-            return commit.strip()
+        if found := _git("describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"):
+            return found.strip()
         source = importlib.metadata.distribution("plaintrain").read_text("direct_url.json")
         return json.loads(source or "{}")["vcs_info"]["commit_id"]
     return None
+
+
+def versions() -> dict[str, str]:
+    """Return the versions of Python and of the main packages that are installed."""
+    found = {"python": platform.python_version()}
+    for name in _PACKAGES.split():
+        with suppress(ImportError):
+            found[name] = importlib.metadata.version(name)
+    return found
 
 
 def _code() -> tuple[str, str]:
@@ -257,17 +334,14 @@ def add_start(out: Path, cfg: Config, command: Sequence[str] | None, **facts: in
     """Record a start, with its `facts`: "from_step", "steps", and whether its best is "afresh"."""
     if not hosts.is_first():
         return
-    versions, (code, diff) = {"python": platform.python_version()}, _code()
-    for name in _PACKAGES.split():
-        with suppress(ImportError):
-            versions[name] = importlib.metadata.version(name)
+    code, diff = _code()
     start = {
         "time": datetime.now(UTC).isoformat(timespec="seconds"),
         "command": shlex.join(command or sys.argv),
         "folder": os.getcwd(),
-        "commit": _commit(),
+        "commit": commit(),
         "code": code,
-        "versions": versions,
+        "versions": versions(),
         **facts,
         "config": asdict(cfg),
     }
@@ -338,8 +412,11 @@ def latest_settings(out: Path) -> Config:
 
 def defaults(out: str | None, branch: str | None) -> Config | None:
     """What stands in for a preset: the settings of the run in `out`, else of the one to branch."""
-    if out and read_record(folder := find(Config(out=out))):
-        return latest_settings(folder)
+    if out and (record := read_record(folder := find(Config(out=out)))):
+        cfg = latest_settings(folder)
+        if record.has_default_batch_size and not has_weights(folder):
+            return replace(cfg, batch_size=None)  # This launch may have other devices.
+        return cfg
     return None if branch is None else latest_settings(parent(branch)[0])
 
 

@@ -18,12 +18,14 @@ from typing import Any, NamedTuple
 import jax
 import loky
 import numpy as np
+from jax.experimental.compilation_cache import compilation_cache
 from jax.sharding import Mesh
 
 import checkpoint
 import convert
 import data
 import utils
+from config import PRESETS
 from data import Rows
 from model import Batch
 from plaintrain.hf import adapters, families
@@ -42,6 +44,10 @@ from plaintrain.system.console import silenced
 
 _NEAR = 0.05  # of a usual row's length. SmolLM2's <|im_end|> is at 0.015, and once tuned at 0.15.
 _MOST_WORKERS = 32  # Each has a copy of JAX and of the epoch's order in its memory.
+
+
+class WorkerDied(UserError):
+    """A process that builds batches was killed."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,6 +71,7 @@ class Run:
     teacher: Origin | None  # the model that is frozen beside a program's loss, if it is loaded
     benchmarks: dict[str, list[questions.Question]]
     only_evaluates: bool  # the model of --init, so there is nothing to export
+    has_default_batch_size: bool  # which depends on the devices
 
     @property
     def batch_size(self) -> int:
@@ -124,9 +131,9 @@ class Run:
             built = workers.in_order(load, steps, count) if count else map(load, steps)
             yield from data.prefetch(built, self.mesh, wait)
         except loky.BrokenProcessPool as error:
-            raise UserError(
-                "a process that builds batches has died, perhaps for want of memory. The same "
-                f"command goes on from its checkpoint; give fewer --data-workers than {count}."
+            raise WorkerDied(
+                "a data worker has died. Run the same command to resume. If the host ran out of "
+                f"memory, set --data-workers below {count}."
             ) from error
 
     def eval_batches(self, rows: Rows) -> Iterator[Batch]:
@@ -149,6 +156,8 @@ class Place(NamedTuple):
 
 def _place(cfg: Config, notes: list[str]) -> Place:
     record = folders.read_record(out := folders.find(cfg))
+    if cfg.show_batch is None and not folders.has_weights(out):
+        record = None  # There is nothing to resume, so an earlier launch's settings do not bind.
     done = max(checkpoint.saved_steps(out / "checkpoints"), default=0)
     origin = origins.find(cfg, out, record if done else None, notes)
     if cfg.model.lora_rank and not (origin or record):
@@ -387,8 +396,6 @@ def _with_length(run: Run, place: Place) -> Run:
 
 def _settle(asked: Config, mesh: Mesh, own: tuple[Any, Any, Any], to_train: bool) -> Run:
     """The run that is `asked` for, with nothing written yet. The quick checks come first."""
-    if to_train:
-        folders.refuse_an_unfit_path(folders.find(asked))
     notes = list[str]()
     out, record, done, origin = place = _place(asked, notes)
     taught, teacher = origins.with_teacher(asked, origin)
@@ -445,6 +452,7 @@ def _settle(asked: Config, mesh: Mesh, own: tuple[Any, Any, Any], to_train: bool
             k: questions.read_questions(cfg, v, text.tokenizer) for k, v in benchmarks.items()
         },
         only_evaluates=cfg.only_evaluates(done > 0),
+        has_default_batch_size=asked.batch_size is None,
     )
     if record and cfg.show_batch is None:  # The plain loss has no fingerprint.
         theirs = replace(record, fingerprints={"loss": ""} | record.fingerprints)
@@ -466,8 +474,10 @@ def _check_hosts_agree(run: Run) -> None:
             )
 
 
-def _claim(run: Run) -> None:
-    """Give the folder all that the run starts with."""
+def _claim(run: Run, holding: ExitStack | None) -> str:
+    """Lock the folder if `holding`, write what the run starts with, and return the run's id."""
+    if holding:
+        holding.enter_context(folders.held(run.out))
     record = Record(
         id=run.id,
         config=run.cfg,
@@ -476,25 +486,60 @@ def _claim(run: Run) -> None:
         rows=run.train_rows.count,
         data_start=run.data_start,
         date=run.text.tokenizer.date,
+        has_default_batch_size=run.has_default_batch_size,
     )
-    folders.claim(run.out, record)
+    id = folders.claim(run.out, record, is_locked=holding is not None)
     if not has_tokenizer(run.out / "tokenizer"):
         save_tokenizer(run.text.tokenizer, run.out / "tokenizer")
     splits.save(run.text, run.split, run.out)
     if run.codebook and not (run.out / codebook.FILE).exists():
         codebook.save(run.codebook, run.out)
+    return id
 
 
-def _check_folder_is_shared(run: Run) -> None:
-    if not storage.in_bucket(run.out):
-        # Making and listing the folder gets a network file system to look again.
-        run.out.mkdir(parents=True, exist_ok=True)
-        record = folders.read_record(run.out) if any(run.out.iterdir()) else None
-        if not record or record.id != run.id:
-            raise UserError(
-                f"{run.out} is not the folder that host 0 sees. All hosts write checkpoints, "
-                "so give an --out on a shared disk or in a gs:// bucket."
-            )
+def refuse_cpu_fallback(cfg: Config, mesh: Mesh) -> None:
+    """Raise if a full-size preset is about to use the CPU of a machine that has an accelerator.
+
+    When the accelerator's plugin is missing or fails, JAX only prints a warning.
+    """
+    is_full_size = cfg.preset in PRESETS and not cfg.preset.endswith("_tiny")
+    is_on_cpu = mesh.devices.flat[0].platform == "cpu"
+    if not (is_full_size and is_on_cpu) or jax.config.values["jax_platforms"] == "cpu":
+        return
+    if hosts.tpu_chips():
+        accelerator, extra = "a TPU", "tpu"
+    elif hosts.has_nvidia_gpu():
+        accelerator, extra = "an NVIDIA GPU", "cuda"
+    else:
+        return
+    raise UserError(
+        f"this machine has {accelerator}, but JAX found only the CPU. Install the plugin with "
+        f'pip install -e ".[{extra}]". If it is installed, see the warnings above, and check that '
+        f"no other process is using the device. To run {cfg.preset} on the CPU anyway, set "
+        "JAX_PLATFORMS=cpu."
+    )
+
+
+def _use_compilation_cache(run: Run, holding: ExitStack | None) -> None:
+    """Keep the compiled steps where the next launch, and every host, will find them."""
+    if not run.cfg.compilation_cache or jax.config.values["jax_compilation_cache_dir"]:
+        return
+    folder = cache.cache_folder(run.cfg)
+    # A preempted VM loses its disk, and of several hosts only the first writes to the cache.
+    if storage.in_bucket(run.out) or jax.process_count() > 1:
+        folder = run.out
+    settings = {"jax_compilation_cache_dir": str(folder / "compiled")}
+    if storage.in_bucket(folder):  # XLA would write the GPU's autotuning results as local files.
+        settings["jax_persistent_cache_enable_xla_caches"] = "none"
+
+    def apply(settings: dict[str, Any]) -> None:
+        for name, value in settings.items():
+            jax.config.update(name, value)
+        compilation_cache.reset_cache()  # JAX reads these settings only once.
+
+    if holding:  # A later run in this process has a folder of its own.
+        holding.callback(apply, {name: jax.config.values[name] for name in settings})
+    apply(settings)
 
 
 def open_run(
@@ -511,31 +556,28 @@ def open_run(
     With `holding`, the run's folder is locked until that stack closes. `rows` and `eval_rows` stand
     in for --data and --eval-data.
     """
-    if cfg.plan is not None:
-        raise UserError("--plan knows no program's own rows or loss; give it to train.py.")
+    if cfg.plan is not None or cfg.check:
+        flag = "--check" if cfg.check else "--plan"
+        raise UserError(f"{flag} knows no program's own rows or loss; give it to train.py.")
     if tokenizer and not rows:
         raise UserError("a loaded tokenizer goes with rows of your own; for --data, name one.")
     if cfg.steps is None and cfg.epochs is None and cfg.tokens is None:
         raise UserError("the run has no length; give --steps, --epochs or --tokens.")
     hosts.connect(cfg.hosts)
-    # Of several hosts only the first would write there, so they need the user's shared folder.
-    is_unset = not jax.config.values["jax_compilation_cache_dir"]
-    if cfg.compilation_cache and is_unset and jax.process_count() == 1:
-        jax.config.update("jax_compilation_cache_dir", str(cache.cache_folder(cfg) / "compiled"))
     mesh = mesh or utils.make_mesh(**vars(cfg.mesh))
     with hosts.failing_together(slow=True):
         asked = dataset.named_after(cfg, rows, eval_rows) if rows or eval_rows else cfg
-        own = _settle(asked, mesh, (rows, eval_rows, tokenizer), to_train=holding is not None)
+        out = folders.find(asked)
+    if cfg.show_batch is None:  # These come before hours of tokenizing.
+        refuse_cpu_fallback(cfg, mesh)
+        folders.check_usable(out)
+    with hosts.failing_together(slow=True):
+        run = _settle(asked, mesh, (rows, eval_rows, tokenizer), to_train=holding is not None)
     if cfg.show_batch is not None:
-        return own
+        return run
     if jax.process_count() > 1:
-        _check_hosts_agree(own)
-    run = replace(own, id=hosts.exchange(own.id)[0])
+        _check_hosts_agree(run)
     with hosts.failing_together():
-        if hosts.is_first():
-            if holding:
-                holding.enter_context(folders.held(run.out))
-            _claim(run)
-    with hosts.failing_together():
-        _check_folder_is_shared(run)
-    return run
+        id = _claim(run, holding) if hosts.is_first() else None
+    _use_compilation_cache(run, holding)
+    return replace(run, id=hosts.exchange(id)[0])

@@ -1,5 +1,6 @@
 """What reaches the terminal or a log: users' text as plain text, and one message for a mistake."""
 
+import errno
 import io
 import os
 import re
@@ -30,10 +31,28 @@ def singular(text: str) -> str:
     return re.sub(rf"(?<![\w,.+-])(1 (?:[a-z-]+ )?(?:{_NOUNS}))s\b", r"\1", text)
 
 
+@contextmanager
+def unless_disconnected(descriptor: int) -> Iterator[None]:
+    """Discard the output to a terminal or a pipe that has closed, instead of failing.
+
+    A dropped SSH connection closes the terminal, and Ctrl-C also ends the `tee` of a pipeline. In
+    both cases the run still has a checkpoint to save.
+    """
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.EIO, errno.EPIPE):
+            raise
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), descriptor)
+
+
 def say(text: str, *, aside: bool = False) -> None:
     """Print `text` at once and above any bar; `aside`, to standard error."""
-    tqdm.write(printable(text), file=(stream := sys.stderr if aside else sys.stdout))
-    stream.flush()
+    stream = sys.stderr if aside else sys.stdout
+    with unless_disconnected(2 if aside else 1):
+        tqdm.write(printable(text), file=stream)
+        stream.flush()
 
 
 class _Lines:
@@ -41,7 +60,8 @@ class _Lines:
 
     def write(self, text: str) -> None:
         if line := text.replace("\x1b[A", "").strip():
-            print(line, file=sys.stderr, flush=True)
+            with unless_disconnected(2):
+                print(line, file=sys.stderr, flush=True)
 
     def flush(self) -> None:
         pass
@@ -55,6 +75,11 @@ def silenced() -> redirect_stdout:
 def causes(error: BaseException | None) -> list[BaseException]:
     """`error`, and each that led to it."""
     return [error, *causes(error.__cause__ or error.__context__)] if error else []
+
+
+def one_line(error: BaseException) -> str:
+    """Return the type of `error` and the start of its message."""
+    return f"{type(error).__name__}: {' '.join(str(error).split()):.300}"
 
 
 class Abandoned(KeyboardInterrupt):

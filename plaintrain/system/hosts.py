@@ -14,24 +14,25 @@ import os
 import re
 import resource
 import signal
+import socket
 import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
-from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
-from jax._src import xla_bridge
+from jax._src import clusters, xla_bridge
 from jax.experimental import mesh_utils
 from jax.experimental.multihost_utils import process_allgather
 
 from plaintrain.settings import HostsConfig, UserError
 from plaintrain.system.console import causes, say
 
-# A host that fails alone waits this long for the others, and they as long for a silent one.
-_PATIENCE: Any = {"shutdown_timeout_seconds": 20, "heartbeat_timeout_seconds": 20}
+# A host that fails alone waits this long for the others to exit. The heartbeat timeout stays at
+# JAX's 100 seconds, because a shorter one can kill a healthy process that is busy.
+_PATIENCE: Any = {"shutdown_timeout_seconds": 20}
 _WAITS = itertools.count()
 _GONE = r"(?i)Gloo|NCCL|UNAVAILABLE|barrier (timed out|failed)|coordination.?service|heartbeat"
 
@@ -39,6 +40,11 @@ _GONE = r"(?i)Gloo|NCCL|UNAVAILABLE|barrier (timed out|failed)|coordination.?ser
 def tpu_chips() -> int:
     """How many this machine has."""
     return len(glob.glob("/dev/accel[0-9]*") + glob.glob("/dev/vfio/[0-9]*"))
+
+
+def has_nvidia_gpu() -> bool:
+    """Return whether this machine has NVIDIA's driver, whether or not JAX can use it."""
+    return any(map(os.path.exists, ["/dev/nvidiactl", "/dev/dxg"]))  # The second is WSL's.
 
 
 def _may_be_a_pod() -> bool:
@@ -61,6 +67,45 @@ def _leave_the_pod() -> None:
         os.environ.setdefault("TPU_CHIPS_PER_PROCESS_BOUNDS", "2,2,1")
 
 
+def _is_a_slurm_step() -> bool:
+    """Return whether srun started this process as one of several tasks."""
+    tasks = os.environ.get("SLURM_STEP_NUM_TASKS", os.environ.get("SLURM_NTASKS", 1))
+    return int(tasks) > 1 and "SLURM_STEP_NODELIST" in os.environ
+
+
+def _find_cluster(cfg: HostsConfig) -> tuple[str | None, int | None, int | None, Any]:
+    """Return the coordinator's address, the number of hosts, this host's index and its GPUs."""
+    if cfg.coordinator:
+        return cfg.coordinator, cfg.count, cfg.index, None
+    if not (_is_a_slurm_step() or _may_be_a_pod()):
+        return None, 1, 0, None
+    # jax.distributed.initialize would detect these itself, but it would then listen on every
+    # network interface, even on a TPU VM that has no other hosts.
+    return clusters.ClusterEnv.auto_detect_unset_distributed_params(
+        coordinator_address=os.environ.get("JAX_COORDINATOR_ADDRESS"),
+        num_processes=None,
+        process_id=None,
+        local_device_ids=None,
+        cluster_detection_method="slurm" if _is_a_slurm_step() else None,
+        initialization_timeout=300,
+    )
+
+
+def _bind_address(address: str) -> str:
+    """Return where the coordinator listens: at its own address, unless the user sets another."""
+    if chosen := os.environ.get("JAX_COORDINATOR_BIND_ADDRESS"):
+        return chosen
+    name, _, port = address.rpartition(":")
+    is_own_name = name.partition(".")[0] == socket.gethostname().partition(".")[0]
+    if is_own_name and socket.gethostbyname(name) == "127.0.1.1":  # Debian's and Ubuntu's default
+        say(
+            f"Warning: {name} is a loopback address in /etc/hosts, so other machines cannot reach "
+            f"it. If the run has any, set JAX_COORDINATOR_BIND_ADDRESS=0.0.0.0:{port}.",
+            aside=True,
+        )
+    return address
+
+
 def connect(cfg: HostsConfig) -> None:
     """Join the hosts of `cfg`, of a SLURM step or of a TPU pod. It must precede all use of JAX."""
     if xla_bridge.backends_are_initialized():  # It is too late, or done.
@@ -74,27 +119,18 @@ def connect(cfg: HostsConfig) -> None:
         _leave_the_pod()
     if cfg.count == 1 or jax.distributed.is_initialized():
         return
-    initialize = partial(jax.distributed.initialize, **_PATIENCE)
-    if cfg.coordinator:
-        local = cfg.coordinator.startswith(("127.", "localhost:", "[::1]"))
-        initialize(
-            coordinator_address=cfg.coordinator,
-            num_processes=cfg.count,
-            process_id=cfg.index,
-            cluster_detection_method="deactivate",
-            coordinator_bind_address=cfg.coordinator if local else None,  # None: every interface.
-        )
-    elif int(os.environ.get("SLURM_STEP_NUM_TASKS", os.environ.get("SLURM_NTASKS", 1))) > 1:
-        if "SLURM_STEP_NODELIST" not in os.environ:  # A batch script's own shell, without srun.
-            return
-        initialize(cluster_detection_method="slurm")
-    elif _may_be_a_pod():
-        try:
-            initialize()
-        except ValueError:  # JAX found no peers.
-            return
-    else:
+    address, count, index, gpus = _find_cluster(cfg)
+    if count in (None, 1):
         return
+    jax.distributed.initialize(
+        coordinator_address=address,
+        coordinator_bind_address=_bind_address(str(address)) if index == 0 else None,
+        num_processes=count,
+        process_id=index,
+        local_device_ids=None if os.environ.get("JAX_LOCAL_DEVICE_IDS") else gpus,
+        cluster_detection_method="deactivate",
+        **_PATIENCE,
+    )
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # JAX's own handler would swallow it.
     exchange(None)  # Connections time out, so open them before the hosts drift apart.
 
@@ -214,7 +250,7 @@ def quiet_libraries() -> None:
     if not tpu_chips():  # Installed for --plan, the TPU library would complain at every start.
         os.environ.setdefault("TPU_ACCELERATOR_TYPE", "v5litepod-8")
         os.environ.setdefault("TPU_WORKER_HOSTNAMES", "localhost")
-    if not any(map(os.path.exists, ["/dev/nvidiactl", "/dev/dxg"])):  # The second is WSL's.
+    if not has_nvidia_gpu():
         # NVIDIA's plugin, installed for --plan, would report at every start that it has no card.
         logger = logging.getLogger("jax._src.xla_bridge")
         logger.addFilter(lambda record: "jax_plugins.xla_cuda" not in record.getMessage())

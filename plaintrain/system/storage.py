@@ -111,16 +111,27 @@ def copy(source: Path, target: Path) -> None:
 
 
 def move(source: Path, target: Path) -> None:
-    """A folder, within its disk or its bucket. In a bucket, nothing goes until all is copied."""
+    """Move a file or a folder within its disk or bucket. In a bucket, all is copied first."""
     if not in_bucket(source):
         target.parent.mkdir(exist_ok=True)
         source.rename(target)
         return
     bucket = etils.epath.backend.fsspec_backend.fs(str(source))
-    for name in objects(f"{source}/"):
+    for name in objects(str(source)):
         bucket.cp_file(name, f"{target}{name.removeprefix(str(source))}")
-    for name in bucket.find(f"{source}/"):
-        bucket.rm_file(name)
+    remove(source)
+
+
+def remove(path: Path) -> None:
+    """Delete a file or a whole folder, if it exists."""
+    if in_bucket(path):
+        bucket = etils.epath.backend.fsspec_backend.fs(str(path))
+        for name in bucket.find(str(path)):
+            bucket.rm_file(name)
+    elif path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
 
 
 def objects(name: str) -> dict[str, tuple[int, str]]:
@@ -193,7 +204,8 @@ class Journal:
         self.earlier = _rewind(local, stored, start)
 
     def add(self, row: dict[str, Any]) -> None:
-        """Append `row`."""
+        """Append `row`. JSON has no NaN or infinity, so those become null."""
+        row = json.loads(json.dumps(row), parse_constant=lambda _: None)
         line = json.dumps(row, ensure_ascii=False).encode(errors="backslashreplace")
         with naming(self._local), self._local.open("ab") as file:
             file.write(line + b"\n")

@@ -9,12 +9,16 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from itertools import islice
+from multiprocessing import resource_tracker
 from typing import Any
 
 import cloudpickle
 import loky
 
 from plaintrain.system import console
+
+# The signals on which a run saves and stops: a closed terminal, Ctrl-C and a scheduler's request.
+STOP_SIGNALS = signal.SIGHUP, signal.SIGINT, signal.SIGTERM
 
 _POLL_SECONDS = 0.5
 _function: Any = None  # in a worker of `in_order`
@@ -28,7 +32,7 @@ def _begin(parent: int, function: bytes) -> None:
 
     global _function
     # A terminal or a scheduler signals these too, while the parent still has a step to finish.
-    for number in signal.SIGINT, signal.SIGTERM:
+    for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=watch, daemon=True).start()
     _function = cloudpickle.loads(function)
@@ -57,12 +61,29 @@ def _call(item: Any) -> Any:
     return _function(item)
 
 
+@contextmanager
+def _stop_signals_blocked() -> Iterator[None]:
+    """Block the stop signals in this thread, and so in every process that it starts meanwhile.
+
+    A worker needs seconds to import JAX, and can only ignore the signals after that.
+    """
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
 def in_order(function: Callable, items: Iterable, count: int) -> Iterator:
     """`map`, by `count` workers that each get `function` once. They stay a little ahead."""
-    # loky would take the pages of a mapped file for a leak, and start the worker anew.
-    workers, items = pool(count, {"LOKY_MAX_MEMORY_LEAK_SIZE": "1e18"}, function), iter(items)
+    items = iter(items)
+    with _stop_signals_blocked():
+        resource_tracker.ensure_running()  # Left to loky, this call would unblock the signals.
+        # loky would take the pages of a mapped file for a leak, and start the worker anew.
+        workers = pool(count, {"LOKY_MAX_MEMORY_LEAK_SIZE": "1e18"}, function)
     try:
-        ahead = deque(workers.submit(_call, item) for item in islice(items, 2 * count))
+        with _stop_signals_blocked():
+            ahead = deque(workers.submit(_call, item) for item in islice(items, 2 * count))
         while ahead:
             ahead.extend(workers.submit(_call, item) for item in islice(items, 1))
             yield ahead.popleft().result()

@@ -1,0 +1,311 @@
+"""Compare the fast paths with the plain model: float32, XLA's attention and one device.
+
+Every comparison uses random weights and random tokens, so it needs no data. All hosts call each
+function together.
+"""
+
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.experimental.multihost_utils import process_allgather
+from jax.sharding import Mesh
+
+import convert
+import data
+import generate
+import model
+import utils
+from model import Batch, Source
+from plaintrain import search, trees
+from plaintrain.inputs.tokenizer import load_tokenizer
+from plaintrain.nn import lora
+from plaintrain.settings import Config, ModelConfig
+from plaintrain.system import storage
+from plaintrain.trees import Params, ParamSpec
+
+# B batch, T length, V vocabulary
+
+# The largest relative error that rounding can explain. docs/measurements.md has the errors seen.
+_TOLERANCES = {"fp32": 1e-3, "tf32": 0.02, "fp16": 0.02, "bf16": 0.06}
+_DISTINCT_SEQUENCES = 3  # A batch repeats these, so one device can afford to compute them all.
+_LONGEST_DENSE = 2048  # Beyond this length, the plain model's attention is in tiles of this size.
+_SHORT = 24  # tokens in a sequence whose logits are compared
+
+
+class Comparison(NamedTuple):
+    """The largest relative error of a comparison, and where it was found."""
+
+    error: float
+    tolerance: float
+    where: str
+
+    @property
+    def passed(self) -> bool:
+        return self.error <= self.tolerance  # A NaN fails.
+
+
+# --- Random weights and batches ---
+
+
+def random_params(cfg: ModelConfig) -> Params:
+    """Return weights, in numpy, under which every parameter affects the loss.
+
+    The real initialization would hide mistakes: it starts biases and LoRA's B at zero, and it makes
+    attention almost uniform.
+    """
+    rng = np.random.default_rng(0)
+
+    def draw(spec: ParamSpec) -> np.ndarray:
+        noise = np.asarray(rng.standard_normal(spec.shape, np.float32))
+        if spec.role == "matrix":
+            return (noise * spec.shape[-2] ** -0.5).astype(spec.dtype)
+        if spec.role == "embedding":
+            return (noise * spec.shape[-1] ** -0.5).astype(spec.dtype)
+        return np.asarray(0.1 * noise + (spec.role == "scale"), spec.dtype)
+
+    params = jax.tree.map(draw, model.param_table(cfg))
+    if cfg.experts:
+        _make_routing_decisive(cfg, params, rng)
+    return params
+
+
+def _make_routing_decisive(cfg: ModelConfig, params: Params, rng: np.random.Generator) -> None:
+    """Edit `params` so that rounding cannot send a token to another expert.
+
+    The first E features of each embedding rank the experts, with wide gaps. No layer writes to
+    those features, and the routers read nothing else.
+    """
+    E = min(cfg.experts, cfg.width)
+    table = trees.by_path(model.param_table(cfg))
+    for path, weight in trees.by_path(params).items():
+        if table[path].axes.endswith("D"):
+            weight[..., :E] = table[path].role == "scale"
+        if path.endswith("embed"):
+            ranks = rng.random((len(weight), E)).argsort()
+            weight[:, :E] = (2 * ranks / E - 1) * cfg.width**-0.5
+        if path.endswith("router.weight"):
+            weight[:] = np.eye(cfg.width, cfg.experts)
+
+
+def _random_sequence(cfg: ModelConfig, length: int, number: int) -> Batch:
+    """Return a sequence of up to three packed documents. Its padding grows with `number`."""
+    rng = np.random.default_rng(number)
+    vocab_size = cfg.vocab_size + cfg.vision_codes
+    documents = 1 if cfg.image_size else 3  # A sequence with an image is never packed.
+
+    def packed(length: int) -> Source:
+        used = max(length - number * length // 16, documents)
+        cuts = np.sort(rng.choice(np.arange(1, used), documents - 1, replace=False))
+        parts = np.split(rng.integers(vocab_size, size=used), cuts)
+        return data.pack([part.tolist() for part in parts], length, pad=0)
+
+    source = None
+    if cfg.encoder_layers:
+        source = packed(min(cfg.image_tokens + length, cfg.max_positions))
+    if source and cfg.image_size:
+        pixels = rng.integers(256, size=(cfg.image_size, cfg.image_size, 3), dtype=np.uint8)
+        source = replace(source, pixels=pixels)
+    inputs = packed(length)
+    return Batch(
+        tokens=inputs.tokens,
+        targets=rng.integers(vocab_size, size=length, dtype=np.int32),
+        weights=(inputs.segments > 0).astype(np.float32),
+        positions=inputs.positions,
+        segments=inputs.segments,
+        source=source,
+    )
+
+
+def _sequence_numbers(batch_size: int) -> list[int]:
+    """Return which random sequence is at each index of a batch. Devices get different mixes."""
+    numbers = np.arange(batch_size) % _DISTINCT_SEQUENCES
+    return np.random.default_rng(0).permutation(numbers).tolist()
+
+
+def random_batch(cfg: Config, mesh: Mesh) -> Batch:
+    """Return a batch of the real shape, on the devices."""
+    numbers = _sequence_numbers(cfg.batch_size or 0)
+    sequences = {n: _random_sequence(cfg.model, cfg.seq_len, n) for n in set(numbers)}
+    own = [sequences[numbers[index]] for index in utils.host_rows(mesh, len(numbers))]
+    return jax.make_array_from_process_local_data(utils.row_sharding(mesh), data.stack_rows(own))
+
+
+def _sharded(params: Params, cfg: ModelConfig, mesh: Mesh) -> Params:
+    def shard(x: np.ndarray, sharding: Any) -> Array:
+        return jax.make_array_from_callback(x.shape, sharding, x.__getitem__)
+
+    return jax.tree.map(shard, params, utils.shardings(params, cfg, mesh))
+
+
+# --- The plain model ---
+
+
+@contextmanager
+def _on_one_device(params: Params) -> Iterator[None]:
+    """Compute in full float32 on one device, or on the host if the gradient would not fit there."""
+    device = jax.local_devices()[0]
+    capacity = (device.memory_stats() or {}).get("bytes_limit", np.inf)
+    if 3 * sum(x.nbytes for x in jax.tree.leaves(params)) > capacity:
+        device = jax.local_devices(backend="cpu")[0]
+    with jax.default_device(device), jax.default_matmul_precision("highest"):
+        yield
+
+
+def _plain_logits(params: Params, cfg: ModelConfig, batch: Batch) -> np.ndarray:
+    with _on_one_device(params):
+        return np.asarray(jax.jit(model.logits, static_argnums=1)(params, cfg, batch))
+
+
+def _plain_gradients(params: Params, cfg: Config, counts: dict[str, Any]) -> Params:
+    """Return the gradient of the mean loss of `random_batch`, computed a sequence at a time."""
+    plain = replace(cfg.model, attention_block=_LONGEST_DENSE, remat="full", unroll=False)
+    plain = replace(plain, loss_chunk=0)
+    weights = trees.trainable(model.param_table(plain), params)
+
+    @jax.jit
+    @jax.grad
+    def gradient(weights: Params, params: Params, batch: Batch, share: float) -> Array:
+        merged = trees.merged(params, weights)
+        return share * model.objective(merged, plain, batch, model.Compute(), counts=counts)[0]
+
+    total = jax.tree.map(np.zeros_like, weights)
+    for number, repeats in Counter(_sequence_numbers(cfg.batch_size or 0)).items():
+        batch = data.stack_rows([_random_sequence(plain, cfg.seq_len, number)])
+        with _on_one_device(params):
+            grads = jax.device_get(gradient(weights, params, batch, repeats / counts["tokens"]))
+        total = jax.tree.map(np.add, total, grads)
+    return total
+
+
+def _norm(x: np.ndarray) -> float:
+    return float(np.sqrt(np.square(x).sum(dtype=np.float64)))
+
+
+def _logits_error(actual_BTV: np.ndarray, expected_BTV: np.ndarray) -> float:
+    """Return the largest error at any position, relative to the spread of the logits there."""
+    errors_BT = np.sqrt(np.square(actual_BTV - expected_BTV).mean(-1))
+    return float((errors_BT / expected_BTV.std(-1)).max())
+
+
+def _short_batch(cfg: ModelConfig) -> Batch:
+    return data.stack_rows([_random_sequence(cfg, min(_SHORT, cfg.max_positions), 0)])
+
+
+# --- The comparisons ---
+
+
+def compare_gradients(cfg: Config, mesh: Mesh, params: Params, gradients: Callable) -> Comparison:
+    """Compare each parameter's gradient from train.py's `gradients` with the plain model's.
+
+    The loss alone would show little: dropping the segment ids moves it by less than 1%.
+    """
+    # Dropout differs between the copies of a sequence, which the plain model computes only once.
+    cfg = replace(cfg, model=replace(cfg.model, dropout=0.0, drop_path=0.0))
+    batch = random_batch(cfg, mesh)
+    counts = jax.device_get(jax.jit(partial(model.count_targets, cfg.model))(batch))
+    expected = trees.by_path(_plain_gradients(params, cfg, counts))
+
+    loss_scale = 1024.0 if utils.is_fp16(cfg, mesh) else 1.0
+    real = jax.jit(partial(gradients, cfg, mesh), compiler_options=utils.compiler_options(mesh))
+    grads, _ = real(_sharded(params, cfg.model, mesh), batch, jax.random.key(0), loss_scale)
+
+    # Some true gradients are zero, such as that of the keys' bias, and only noise remains of them.
+    least_norm = 0.1 * float(np.median([_norm(grad) for grad in expected.values()]))
+    errors = {}
+    for path, grad in trees.by_path(grads).items():
+        difference = process_allgather(grad, tiled=True) - expected[path]
+        errors[path] = _norm(difference) / max(_norm(expected[path]), least_norm)
+    worst = list(errors)[np.argmax(list(errors.values()))]  # argmax prefers a NaN.
+    return Comparison(errors[worst], _TOLERANCES[utils.precision(cfg, mesh)], worst)
+
+
+def compare_packing(cfg: ModelConfig, params: Params) -> Comparison:
+    """Change the first document of a sequence, and compare the logits of the others.
+
+    This tests the plain model itself, which the other comparisons trust.
+    """
+
+    def changed(inputs: Any) -> Any:
+        return replace(inputs, tokens=np.where(inputs.segments == 1, 0, inputs.tokens))
+
+    batch = _short_batch(cfg)
+    other = replace(changed(batch), source=batch.source and changed(batch.source))
+    later_BT = batch.segments > 1
+    actual, expected = (_plain_logits(params, cfg, each)[later_BT] for each in (other, batch))
+    return Comparison(_logits_error(actual, expected), _TOLERANCES["fp32"], "the logits")
+
+
+def _cached_logits(params: Params, cfg: ModelConfig, batch: Batch, start: int) -> Array:
+    """Return the logits from position `start - 1` on, a token at a time through the KV cache."""
+    params = lora.with_rows(search.unstacked(params))
+    step, cache = search.begin(params, cfg, batch.tokens, start, batch.source, "float32")
+
+    def decode(cache: Any, position: Array) -> tuple[Any, Array]:
+        logits_BV, cache = step(cache, batch.tokens[:, position], position)
+        return cache, logits_BV
+
+    _, logits_TBV = lax.scan(decode, cache, jnp.arange(start - 1, batch.tokens.shape[1]))
+    return logits_TBV.swapaxes(0, 1)
+
+
+def _as_one_document(inputs: Any) -> Any:
+    positions = np.arange(inputs.tokens.shape[1])[None]
+    return replace(inputs, positions=positions, segments=np.ones_like(positions))
+
+
+def compare_kv_cache(cfg: ModelConfig, mesh: Mesh, params: Params) -> Comparison:
+    """Generate greedily with the KV cache, and compute the same tokens' logits without it."""
+    batch = _short_batch(cfg)
+    length = batch.tokens.shape[1]
+    prompt = batch.tokens[0, : length // 3].tolist()
+    opening = prompt
+    source = batch.source
+    if source:  # The prompt is the encoder's input, and the decoder starts from an EOS.
+        prompt = source.tokens[0, cfg.image_tokens :].tolist()
+        opening = [0]
+        source = _as_one_document(source)
+
+    sharded = _sharded(params, cfg, mesh)
+    count = length - len(opening)
+    decoding = search.Decoding(min_new_tokens=count, max_new_tokens=count, eos=(0,))
+    with jax.default_matmul_precision("highest"):
+        (new,) = generate.generate_ids(
+            sharded, cfg, decoding, [prompt], pixels=source.pixels if source else None
+        )
+        batch = _as_one_document(replace(batch, tokens=np.array([opening + new]), source=source))
+        cached = jax.jit(_cached_logits, static_argnums=(1, 3))(sharded, cfg, batch, len(opening))
+    plain_TV = _plain_logits(params, cfg, batch)[0, len(opening) - 1 :, : cfg.vocab_size]
+
+    logits_error = _logits_error(process_allgather(cached, tiled=True)[0], plain_TV)
+    # A chosen token may differ from the plain model's only if the two are almost tied.
+    best_T = plain_TV[:-1, 1:].max(-1)  # Token 0 is the EOS, which was not allowed.
+    shortfall = (best_T - plain_TV[np.arange(count), new]).max() / plain_TV.std()
+    error = float(np.maximum(logits_error, shortfall))
+    return Comparison(error, _TOLERANCES["fp32"], f"{count} generated tokens")
+
+
+def compare_export(cfg: ModelConfig, mesh: Mesh, params: Params, folder: Path) -> Comparison:
+    """Export the model into `folder`, load it again, and compare the logits."""
+    tokenizer = load_tokenizer("bytes", for_decoder=not cfg.encoder_layers)
+    convert.export(folder, _sharded(params, cfg, mesh), cfg, tokenizer)
+    with tempfile.TemporaryDirectory() as local:  # safetensors cannot read from a bucket.
+        if storage.in_bucket(folder):
+            for file in folder.iterdir():
+                storage.copy(file, Path(local, file.name))
+            folder = Path(local)
+        loaded_cfg = convert.load_config(folder, lora.base(cfg))
+        loaded = convert.load_params(folder, loaded_cfg)
+    batch = _short_batch(cfg)
+    actual = _plain_logits(loaded, loaded_cfg, batch)
+    expected = _plain_logits(params, cfg, batch)
+    return Comparison(_logits_error(actual, expected), _TOLERANCES["fp32"], "the logits")
