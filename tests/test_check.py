@@ -99,6 +99,11 @@ def test_every_preset_shrinks_to_a_model_of_its_own_width(name):
     assert replace(shallow, **depths) == net
 
 
+def test_the_image_encoders_gradients_are_accurate_in_bf16_on_many_pixels():
+    flags = "--preset", "florence_tiny", *image_flags(), "--model.image-size", 24
+    assert compare_gradients(*SMALL, *flags, "--batch-size", 256, "--precision", "bf16").passed
+
+
 def without_segments(attend):
     def broken(reach, q, k, v, q_segments, k_segments, *rest, **options):
         return attend(reach, q, k, v, q_segments * 0 + 1, k_segments * 0 + 1, *rest, **options)

@@ -174,15 +174,22 @@ def _by_groups(filters_9C: Array, x_BYXC: Array) -> Array:
 
 def _by_shifts(filters_9C: Array, x_BYXC: Array) -> Array:
     _, Y, X, _ = x_BYXC.shape
-    padded = jnp.pad(x_BYXC, [(0, 0), (1, 1), (1, 1), (0, 0)])
+    padded = jnp.pad(x_BYXC.astype(jnp.float32), [(0, 0), (1, 1), (1, 1), (0, 0)])
     shifts = [padded[:, down : down + Y, right : right + X] for down, right in np.ndindex(3, 3)]
-    return sum(map(jnp.multiply, filters_9C, shifts), jnp.zeros_like(x_BYXC))
+    y_BYXC = sum(map(jnp.multiply, filters_9C, shifts), jnp.zeros_like(shifts[0]))
+    return y_BYXC.astype(x_BYXC.dtype)
+
+
+def _add_bias(w: Params, x_BYXC: Array) -> Array:
+    """Add in float32. The bias's gradient is a sum over all pixels, which bf16 cannot hold."""
+    return (x_BYXC.astype(jnp.float32) + w["bias"]).astype(x_BYXC.dtype)
 
 
 def _depthwise(w: Params, x_BYXC: Array) -> Array:
     """A 3 x 3 filter on each channel. On a CPU, nine shifts take a quarter of the time."""
-    filters_9C, bias_C = w["weight"].astype(x_BYXC.dtype), w["bias"].astype(x_BYXC.dtype)
-    return lax.platform_dependent(filters_9C, x_BYXC, cpu=_by_shifts, default=_by_groups) + bias_C
+    filters_9C = w["weight"].astype(x_BYXC.dtype)
+    y_BYXC = lax.platform_dependent(filters_9C, x_BYXC, cpu=_by_shifts, default=_by_groups)
+    return _add_bias(w, y_BYXC)
 
 
 def _qkv(w: Params, x_BNC: Array, heads: int) -> list[Array]:
@@ -246,7 +253,7 @@ def _shrink(w: Params, cfg: ModelConfig, stage: int, x_BYXC: Array) -> Array:
         [(cfg.image_paddings[stage],) * 2] * 2,
         dimension_numbers=("NHWC", "IHWO", "NHWC"),
     )
-    y_BYXC += w["conv"]["bias"].astype(y_BYXC.dtype)
+    y_BYXC = _add_bias(w["conv"], y_BYXC)
     return y_BYXC if stage else _norm(w["norm"], y_BYXC)
 
 

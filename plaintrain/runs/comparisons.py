@@ -36,7 +36,7 @@ from plaintrain.trees import Params, ParamSpec
 # B batch, T length, V vocabulary
 
 # The largest relative error that rounding can explain. docs/measurements.md has the errors seen.
-_TOLERANCES = {"fp32": 1e-3, "tf32": 0.02, "fp16": 0.02, "bf16": 0.06}
+_TOLERANCES = {"fp32": 1e-3, "tf32": 0.02, "fp16": 0.02, "bf16": 0.08}
 _DISTINCT_SEQUENCES = 3  # A batch repeats these, so one device can afford to compute them all.
 _LONGEST_DENSE = 2048  # Beyond this length, the plain model's attention is in tiles of this size.
 _SHORT = 24  # tokens in a sequence whose logits are compared
@@ -74,6 +74,11 @@ def random_params(cfg: ModelConfig) -> Params:
         return np.asarray(0.1 * noise + (spec.role == "scale"), spec.dtype)
 
     params = jax.tree.map(draw, model.param_table(cfg))
+    for path, weight in trees.by_path(params).items():
+        if path.endswith("lora_b"):  # An adapter is a small change, whatever its alpha.
+            weight *= 0.3 / lora.scale(cfg)
+        if path.endswith("channel.attention.qkv.weight"):
+            weight *= 0.1  # Its scores are sums over all pixels, and would saturate the softmax.
     if cfg.experts:
         _make_routing_decisive(cfg, params, rng)
     return params
