@@ -4,6 +4,7 @@ import atexit
 import gc
 import os
 import re
+import signal
 import sys
 from functools import cache, partial, wraps
 from importlib.metadata import version
@@ -22,6 +23,10 @@ os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
 for name in ("STATS", "META", "MACHINE_INFO"):
     os.environ[f"WANDB_X_DISABLE_{name}"] = "true"
 os.environ["WANDB_ERROR_REPORTING"] = "false"
+
+# Under nohup, our child processes would inherit an ignored SIGHUP. They do not inherit a handler.
+if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+    signal.signal(signal.SIGHUP, lambda *_: None)
 
 import pytest  # noqa: E402
 

@@ -101,6 +101,7 @@ def test_every_preset_shrinks_to_a_model_of_its_own_width(name):
 
 def test_the_image_encoders_gradients_are_accurate_in_bf16_on_many_pixels():
     flags = "--preset", "florence_tiny", *image_flags(), "--model.image-size", 24
+    flags += "--model.image-widths", 32
     assert compare_gradients(*SMALL, *flags, "--batch-size", 256, "--precision", "bf16").passed
 
 

@@ -121,7 +121,7 @@ def test_a_path_that_no_checkpoint_would_open_from_is_refused_at_once(here, out,
 
 
 def test_other_odd_paths_are_taken_and_open():
-    folders.refuse_an_unfit_path(folder := Path("] *?{1}#%20 [/]"))
+    folders.check_usable(folder := Path("] *?{1}#%20 [/]"))
     with Checkpoints(folder) as checkpoints:
         checkpoints.save(1, state_of(1), {})
         checkpoints.check(wait=True)
@@ -156,7 +156,7 @@ class Trap:
 
 
 def test_no_code_and_no_pickle_in_a_models_folder_is_run():
-    folder = unpack("format-1") / "run/model"
+    folder = (unpack("format-1") / "run/model").rename("model")
     (folder / "custom.py").write_text("open('sprung', 'w')")
     (folder / "pytorch_model.bin").write_bytes(pickle.dumps(Trap()))
     for name in "config.json", "tokenizer_config.json":
