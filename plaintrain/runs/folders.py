@@ -130,7 +130,7 @@ def check_usable(out: Path) -> None:
                 folder = next(path for path in (out, *out.absolute().parents) if path.exists())
             probe = folder / f".plaintrain-{token}-{jax.process_index()}"
             try:
-                probe.write_bytes(b"probe")
+                probe.write_bytes(b"")
             except Exception as error:  # A bucket's client has errors of its own.
                 raise UserError(
                     f"{out} is not writable ({error}); fix its permissions or give another --out."
