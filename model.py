@@ -507,11 +507,11 @@ def is_right(logits_V: Array, target: Array) -> Array:
     """Return 1 if the target has the highest logit, or 1/n if n tokens tie for it, and else 0."""
     is_target_V = jnp.arange(len(logits_V)) == target
     target_logit = jnp.where(is_target_V, logits_V, 0).sum()
-    # XLA may round bf16 logits differently each time it computes them, so a logit need not equal
-    # itself. We therefore compare the target only with the other tokens.
-    others_V = jnp.where(is_target_V, -jnp.inf, logits_V)
-    ties = (others_V == target_logit).sum(dtype=jnp.float32)
-    return (target_logit >= others_V.max(initial=-jnp.inf)) / (1 + ties)
+    # XLA may round bf16 logits differently each time it computes them, so the highest logit need
+    # not equal itself. We therefore compare the target only with the other tokens.
+    best_other = jnp.where(is_target_V, -jnp.inf, logits_V).max(initial=-jnp.inf)
+    ties = (logits_V >= logits_V.max(initial=-jnp.inf)).sum(dtype=jnp.float32)
+    return (target_logit >= best_other) / jnp.maximum(ties, 1)
 
 
 def loss_sums(
