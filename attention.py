@@ -1,9 +1,10 @@
-"""The faster forms of model.py's attention, and the choice between them.
+"""Fused attention: splash on a TPU and cuDNN on a GPU, and the choice between them.
 
-Tiles follow any edit of `model.visible` within a document, and of `model.score`. Fused kernels
-follow only the first. Numeric probes find what a form cannot follow, and it steps aside aloud.
+model.py defines attention by `visible` and `score`. The fused kernels follow any `visible` that
+stays within a document. An edited `score` needs the tiles of plaintrain/nn/ring_attention.py.
 """
 
+import math
 import re
 import warnings
 from collections.abc import Callable
@@ -17,141 +18,227 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from plaintrain.nn import long_rows
+from plaintrain.nn import ring_attention
+from plaintrain.nn.ring_attention import Pattern
 from plaintrain.settings import ModelConfig, UserError
 
-# B batch, T query length, S key length, H heads, G heads of keys and values, K head width
+# B batch, T query length, S key length, H query heads, G key/value heads, K head dimension
 
 KernelName = Literal["xla", "splash", "interpreted splash", "cudnn"]
-Kind = Literal["causal", "both ways", "across"]  # The last is from targets to their source.
+Kind = Literal["causal", "bidirectional", "cross"]
 
 _LONGEST_FOR_CUDNN = 8192  # It takes the mask as a dense array.
-_WANTS_MASK_GRADIENT = "jax._src.cudnn.fused_attention_stablehlo.should_export_dbias"
+_LONGEST_FOR_SPLASH = 4096  # Longer sequences are tiled, which skips the work between documents.
+
+# --- The device ---
+
+
+def on_tpu() -> bool:
+    """Return whether the code that is being traced is for a TPU. This also holds under --plan."""
+    device = jax.sharding.get_abstract_mesh().abstract_device or jax.devices()[0]
+    return device.device_kind.startswith("TPU")
+
+
+def generation(device: Any) -> float:
+    """Return a GPU's compute capability: 8 for Ampere, 9 for Hopper, 0 if it is not NVIDIA's."""
+    is_nvidia = re.search("NVIDIA|Tesla|Quadro|GeForce|GRID", device.device_kind)
+    return float(device.compute_capability) if is_nvidia else 0
 
 
 def best_kernel(
     cfg: ModelConfig, device: Any, precision: str, length: int, ring: int
 ) -> KernelName:
-    """The fused kernel that `device` has for rows of this `length`, else XLA's operations."""
-    if device.platform == "tpu":  # Splash does not compile for v3, or in fp16.
+    """Return the fused kernel that `device` has for sequences of this `length`, or else "xla"."""
+    if device.platform == "tpu":  # Splash does not compile for v2 and v3, or in fp16.
         is_new = device.device_kind not in ("TPU v2", "TPU v3")
         return "splash" if is_new and precision == "bf16" else "xla"
-    K, widest = cfg.head_size, 256 if generation(device) >= 9 else 128
-    fits = K % 8 == 0 and widest >= K and length <= _LONGEST_FOR_CUDNN and ring == 1
-    return "cudnn" if generation(device) >= 8 and fits and precision in ("bf16", "fp16") else "xla"
+    if generation(device) < 8 or precision not in ("bf16", "fp16"):
+        return "xla"
+    largest_head = 256 if generation(device) >= 9 else 128
+    head_fits = cfg.head_size % 8 == 0 and cfg.head_size <= largest_head
+    return "cudnn" if head_fits and length <= _LONGEST_FOR_CUDNN and ring == 1 else "xla"
 
 
-def generation(device: Any) -> float:
-    """An NVIDIA card's compute capability: 8 for Ampere, 9 for Hopper. Other devices have 0."""
-    is_nvidia = re.search("NVIDIA|Tesla|Quadro|GeForce|GRID", device.device_kind)
-    return float(device.compute_capability) if is_nvidia else 0
+# --- From model.py's definition to a kernel ---
 
 
 class Definition(NamedTuple):
-    """Attention as model.py has it."""
+    """Attention as model.py defines it."""
 
     cfg: ModelConfig
     kind: Kind
     visible: Callable
     score: Callable
-    dense: Callable
 
     def mask(self, same_document: Any, distance: Any) -> Any:
-        distance = distance * (self.kind != "across")
+        distance = distance * (self.kind != "cross")
         return self.visible(self.cfg, same_document, distance, causal=self.kind == "causal")
 
     def scored(self, product: Any, head: Any, distance: Any) -> Any:
-        return self.score(self.cfg, product, head, distance * (self.kind != "across"))
+        return self.score(self.cfg, product, head, distance * (self.kind != "cross"))
 
 
-def _reach(ours: Definition, length: int) -> long_rows.Reach | None:
-    """What it does in a row of `length`. None if it lets one document see another."""
+def _find_pattern(definition: Definition, length: int) -> Pattern | None:
+    """Evaluate the definition at every distance. Return None if documents can see each other."""
 
-    def within(distance: np.ndarray, same_document: bool = True) -> np.ndarray:
+    def mask_in_numpy(distance: np.ndarray, same_document: bool = True) -> np.ndarray:
         with jax.ensure_compile_time_eval():
-            return np.asarray(ours.mask(np.full(distance.shape, same_document), distance), bool)
+            mask = definition.mask(np.full(distance.shape, same_document), distance)
+            return np.asarray(mask, bool)
 
     distances = np.arange(1 - length, length, dtype=np.int32)
-    if within(distances, same_document=False).any():
+    if mask_in_numpy(distances, same_document=False).any():
         return None
-    seen = distances[within(distances)]
-    nearest, farthest = int(seen.min(initial=length)), int(seen.max(initial=-length))
+    seen = distances[mask_in_numpy(distances)]
+    nearest = int(seen.min(initial=length))
+    farthest = int(seen.max(initial=-length))
     is_plain = nearest in (0, 1 - length) and len(seen) == length - nearest
-    heads = np.arange(ours.cfg.heads)[:, None]
-    products = np.array([-300, 0.3, 300], "f")[:, None, None]
-    some = distances[:: len(distances) // 4096 + 1]
-    score = None if np.all(ours.scored(products, heads, some) == products) else ours.scored
-    return long_rows.Reach(ours.mask, within, score, nearest, farthest, is_plain)
 
-
-def _is_as_a_tile(ours: Definition, length: int) -> bool:
-    """Whether dense attention and its gradient are a tile's, on small and on very large scores."""
-    H, K, rng = ours.cfg.heads, ours.cfg.head_size, np.random.default_rng(0)
-    q, d_out = rng.normal(size=(2, 16, H, K)).astype("f")
-    k, v = rng.normal(size=(2, 16, ours.cfg.kv_heads or H, K)).astype("f")
-    q *= np.geomspace(0.1, 100, 16)[:, None, None]
-    places, heads = np.geomspace(1, length, 16).astype(np.int32), np.arange(H)
-    distance, seen = places[:, None] - places, (rng.random((16, 16)) < 0.7) | np.eye(16, dtype=bool)
-
-    def dense(*qkv: Array) -> Array:
-        return ours.dense(ours.cfg, *(x[None] for x in qkv), seen[None], heads, distance)[0]
-
-    def tile(q: Array, k: Array, v: Array) -> Array:
-        score = partial(ours.score, ours.cfg, head=heads[:, None, None], distance=distance)
-        mask = long_rows.Mask(None, None, False, seen, score)
-        qkv = (x.swapaxes(0, 1) for x in (q * K**-0.5, k, v))
-        return long_rows.PLAIN.forward(*qkv, mask)[0].swapaxes(0, 1)
-
-    @jax.jit
-    def results(*qkv: Array) -> list[list[Array]]:
-        return [[out, *pull(d_out)] for out, pull in (jax.vjp(f, *qkv) for f in (dense, tile))]
-
-    with jax.default_matmul_precision("highest"):
-        pairs = zip(*jax.device_get(results(q, k, v)), strict=True)
-    return all(abs(a - b).max() < 1e-3 * abs(b).max() for a, b in pairs)
+    products = np.array([-300, 0.3, 300], np.float32)[:, None, None]
+    heads = np.arange(definition.cfg.heads)[:, None]
+    scores = definition.scored(products, heads, distances[:: len(distances) // 4096 + 1])
+    score = None if np.all(scores == products) else definition.scored
+    return Pattern(definition.mask, mask_in_numpy, score, nearest, farthest, is_plain)
 
 
 @cache
-def _probed(ours: Definition, length: int) -> tuple[long_rows.Reach | None, bool]:
-    with ThreadPoolExecutor(1) as thread:  # It knows nothing of the step that is being traced.
-        return thread.submit(lambda: (_reach(ours, length), _is_as_a_tile(ours, length))).result()
+def _pattern(definition: Definition, length: int) -> Pattern | None:
+    with ThreadPoolExecutor(1) as thread:  # A new thread is outside the step that is being traced.
+        return thread.submit(_find_pattern, definition, length).result()
 
 
-def faster_form(ours: Definition, kernel: KernelName, ring: int, length: int) -> Callable | None:
-    """A function of q, k, v, their segments and the heads' numbers. Padding gets any output."""
-    reach, is_as_a_tile = _probed(ours, ring * length)
-    if not (reach and is_as_a_tile):
-        edit = "dense_attention was edited" if reach else "visible looks across documents"
+def faster_form(
+    definition: Definition, kernel: KernelName, ring: int, length: int
+) -> Callable | None:
+    """Return a function of q, k, v, their segment ids and the head numbers, or None for dense.
+
+    Its output for padding tokens is arbitrary.
+    """
+    pattern = _pattern(definition, ring * length)
+    if pattern is None:
+        cause = "model.visible looks across documents"
         if ring > 1:
-            raise UserError(f"model.{edit}, which a ring cannot follow; leave --mesh.seq out.")
-        warnings.warn(f"model.{edit}, so attention is dense, not fused or in tiles.", stacklevel=1)
+            raise UserError(f"{cause}, which ring attention cannot follow; leave --mesh.seq out.")
+        warnings.warn(f"{cause}, so attention is dense, not fused or in tiles.", stacklevel=1)
         return None
-    if reach.score and kernel != "xla":
+
+    in_tiles = partial(ring_attention.attend, pattern, ring=ring)
+    if pattern.score and kernel != "xla":
         warnings.warn("model.score was edited, so attention is in tiles, not fused.", stacklevel=1)
-    elif kernel.endswith("splash"):
-        from plaintrain.nn import splash  # Pallas is slow to import.
-
-        interpret = kernel != "splash"
-        if ring == 1 and length <= splash.LONGEST:
-            return partial(splash.attend_whole, reach, interpret=interpret)
-        if reach.is_plain:  # It is built for one mask, and any other differs from tile to tile.
-            tile = splash.as_tiles(interpret=interpret)
-            return partial(long_rows.attend, reach, block=splash.LONGEST, ring=ring, kernel=tile)
     elif kernel == "cudnn" and ring == 1:
-        return partial(_cudnn, reach)
-    return partial(long_rows.attend, reach, block=ours.cfg.attention_block, ring=ring)
+        return partial(cudnn, pattern)
+    elif kernel.endswith("splash"):
+        interpret = kernel == "interpreted splash"
+        if ring == 1 and length <= _LONGEST_FOR_SPLASH:
+            return partial(splash, pattern, interpret=interpret)
+        if pattern.is_plain:  # The kernel is built for one mask, so all tiles must share it.
+            from plaintrain.nn import splash_tiles
+
+            tiles = splash_tiles.kernel(
+                partial(_splash_kernel, interpret=interpret), _splash_multiple
+            )
+            return partial(in_tiles, block=_LONGEST_FOR_SPLASH, kernel=tiles)
+    return partial(in_tiles, block=definition.cfg.attention_block)
 
 
-def _cudnn(reach: long_rows.Reach, *arrays: Array) -> Array:
-    def padded(x: Array) -> Array:  # With a mask, its backward pass can give NaN at other lengths.
-        return jnp.pad(x, [(0, 0), (0, -x.shape[1] % 128), *[(0, 0)] * (x.ndim - 2)])
+def _pad_sequences(x: Array, multiple: int) -> Array:
+    widths = [(0, 0)] * x.ndim
+    widths[1] = 0, -x.shape[1] % multiple
+    return jnp.pad(x, widths)
 
-    q_BTHK, k_BSGK, v_BSGK, q_segments_BT, k_segments_BS = map(padded, arrays[:5])
+
+# --- cuDNN, on a GPU ---
+
+_WANTS_MASK_GRADIENT = "jax._src.cudnn.fused_attention_stablehlo.should_export_dbias"
+
+
+def cudnn(pattern: Pattern, *arrays: Array) -> Array:
+    """Attend with cuDNN's flash attention, given q, k, v and their segment ids."""
+    # With a mask, cuDNN's backward pass can give NaN unless the length is a multiple of 128.
+    q_BTHK, k_BSGK, v_BSGK, q_segments_BT, k_segments_BS = (
+        _pad_sequences(x, 128) for x in arrays[:5]
+    )
     distance_TS = jnp.arange(q_BTHK.shape[1])[:, None] - jnp.arange(k_BSGK.shape[1])
-    visible_BTS = reach.mask(q_segments_BT[:, :, None] == k_segments_BS[:, None], distance_TS)
-    visible_BTS |= q_segments_BT[:, :, None] == 0  # So that no query is left without a key.
-    options: Any = {"mask": visible_BTS[:, None], "is_causal": reach.nearest >= 0}
+    visible_BTS = pattern.mask(q_segments_BT[:, :, None] == k_segments_BS[:, None], distance_TS)
+    visible_BTS |= q_segments_BT[:, :, None] == 0  # No query may be left without a key.
     # Before 0.11.1, JAX would have cuDNN compute the mask's gradient too.
     with mock.patch(_WANTS_MASK_GRADIENT, lambda *_: False, create=True):
-        y = jax.nn.dot_product_attention(q_BTHK, k_BSGK, v_BSGK, **options, implementation="cudnn")
-    return y[:, : arrays[0].shape[1]]
+        y_BTHK = jax.nn.dot_product_attention(
+            q_BTHK,
+            k_BSGK,
+            v_BSGK,
+            mask=visible_BTS[:, None],
+            is_causal=pattern.nearest >= 0,
+            implementation="cudnn",
+        )
+    return y_BTHK[:, : arrays[0].shape[1]]
+
+
+# --- Splash, on a TPU ---
+#
+# It takes scaled queries, one sequence at a time with the heads first, in multiples of 128 tokens.
+# Pallas is slow to import, so these functions import it themselves.
+
+_LANES = 128
+_SPLASH_BLOCK = 512
+
+
+def _splash_block(length: int) -> int:
+    """Return the largest block size that divides `length`."""
+    return max(size for size in range(_LANES, _SPLASH_BLOCK + 1, _LANES) if length % size == 0)
+
+
+def _splash_multiple(length: int) -> int:
+    """Return the multiple to pad `length` to, so that the kernel's blocks are not small."""
+    blocks = math.ceil(length / _SPLASH_BLOCK)
+    return math.ceil(length / blocks / _LANES) * _LANES
+
+
+def _splash_kernel(q_HTK: Any, k_GSK: Any, make_mask: Callable, **options: Any) -> Any:
+    from jax.experimental.pallas.ops.tpu import splash_attention as library
+
+    H, T, K = q_HTK.shape[-3:]
+    S = k_GSK.shape[-2]
+    q_block = _splash_block(T)
+    kv_block = _splash_block(S)
+    # One backward kernel saves computing the scores twice, but writes a dq for each block of keys.
+    is_fused = kv_block == S
+    # A TPU pads an array's last axis to 128, which would double heads of 64.
+    layout = library.QKVLayout.SEQ_MINOR if K % _LANES else library.QKVLayout.HEAD_DIM_MINOR
+    sizes = library.BlockSizes(
+        block_q=q_block,
+        block_kv=kv_block,
+        block_q_dkv=q_block,
+        block_kv_dkv=kv_block,
+        use_fused_bwd_kernel=is_fused,
+        block_q_dq=None if is_fused else q_block,
+        block_kv_dq=None if is_fused else kv_block,
+        q_layout=layout,
+        k_layout=layout,
+        v_layout=layout,
+    )
+    mask = library.MultiHeadMask([make_mask((T, S))] * H)
+    return library.make_splash_mha_single_device(mask, block_sizes=sizes, **options)
+
+
+def splash(pattern: Pattern, *arrays: Array, interpret: bool = False) -> Array:
+    """Attend with splash, given q, k, v and their segment ids. `interpret` runs it on a CPU."""
+    from jax.experimental.pallas.ops.tpu import splash_attention as library
+
+    def make_mask(shape: tuple[int, int]) -> Any:
+        if not pattern.is_plain:
+            distance_TS = np.subtract(*np.indices(shape, np.int32))
+            return library.NumpyMask(pattern.in_numpy(distance_TS))
+        return library.CausalMask(shape) if pattern.nearest >= 0 else library.FullMask(shape)
+
+    def padded(x: Array) -> Array:
+        return _pad_sequences(x, _splash_multiple(x.shape[1]))
+
+    q_BTHK, k_BSGK, v_BSGK, *segments = arrays[:5]
+    _, T, _, K = q_BTHK.shape
+    q, k, v = (padded(x).swapaxes(1, 2) for x in (q_BTHK * K**-0.5, k_BSGK, v_BSGK))
+    segment_ids = library.SegmentIds(*(padded(x.astype(jnp.int32)) for x in segments))
+    kernel = _splash_kernel(
+        q, k, make_mask, interpret=interpret, residual_checkpoint_name="attended"
+    )
+    return jax.vmap(kernel)(q, k, v, segment_ids).swapaxes(1, 2)[:, :T]

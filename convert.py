@@ -10,8 +10,8 @@ import json
 import math
 import operator
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -23,8 +23,9 @@ import safetensors.numpy
 from huggingface_hub import split_state_dict_into_shards_factory
 from jax.sharding import NamedSharding, PartitionSpec
 
-from model import param_table
-from plaintrain.hf import adapters, families, florence, hub, reference
+from model import init_params, param_table
+from plaintrain import edits, fingerprint
+from plaintrain.hf import adapters, families, florence, hub
 from plaintrain.hf.families import bare
 from plaintrain.inputs import cache, codebook, parsers
 from plaintrain.inputs.tokenizer import (
@@ -36,6 +37,7 @@ from plaintrain.inputs.tokenizer import (
 from plaintrain.nn import lora
 from plaintrain.settings import Config, ModelConfig, UserError
 from plaintrain.system import hosts, storage
+from plaintrain.system.console import say
 from plaintrain.trees import Params, ParamSpec, by_path
 
 _FILE_BYTES = 2**31  # A larger model is exported in several files.
@@ -65,29 +67,45 @@ class _Part:
         return shape[::-1] if self.transposed else shape
 
 
-def exported_type(cfg: ModelConfig) -> str:
-    """That of transformers which computes what model.py does for `cfg`, or else "plaintrain"."""
+def exported_type(cfg: ModelConfig, params: Params | None = None) -> str:
+    """Return the type in transformers that computes what model.py does, or else "plaintrain".
+
+    An edit may take effect only on trained weights, so pass `params` if there are any.
+    """
     kind = families.model_type(cfg)
+    if kind == "plaintrain" or not edits.is_edited():
+        return kind
     try:
         _parts(cfg, kind)
-    except KeyError:  # It has no name for a new weight.
+    except KeyError:  # transformers has no name for a new weight.
         return "plaintrain"
-    return kind if kind == "plaintrain" or reference.is_computed(cfg) else "plaintrain"
+    if not fingerprint.matches_transformers(cfg):
+        return "plaintrain"
+    base_params = lora.without_adapters(params or {})
+    if params and not fingerprint.matches_transformers_on(base_params, lora.base(cfg), _fetch):
+        return "plaintrain"
+    return kind
 
 
-def _parts(cfg: ModelConfig, kind: str) -> dict[str, list[_Part]]:
+def _with_columns(spec: ParamSpec) -> ParamSpec:
+    """A scalar parameter is stored as a vector of one number."""
+    return replace(spec, shape=(*spec.shape, 1)) if len(spec.shape) == spec.outer_axes else spec
+
+
+def _parts(cfg: ModelConfig, kind: str, skip_unnamed: bool = False) -> dict[str, list[_Part]]:
     """For each tensor of theirs, the parts that lie in it side by side: one, or GPT-2's q, k, v."""
     family = families.FAMILIES.get(kind)
     cfg = replace(cfg, biases=True) if family and family.has_biases else cfg
     tensors = defaultdict(list)
     table = by_path(param_table(lora.base(cfg)))
     for path in sorted(table, key=lambda path: path.replace(".q.", ".a.")):  # q before k and v
-        spec = table[path]
+        spec = _with_columns(table[path])
         kernel = spec.kernel if family else 0
         transposed = kernel > 0 or (spec.role == "matrix" and bool(family and family.transposed))
         for outer in np.ndindex(spec.shape[: spec.outer_axes]):
             part = _Part(path, outer, spec.shape[spec.outer_axes :], transposed, kernel)
-            tensors[families.weight_name(kind, path, outer)].append(part)
+            with suppress(KeyError) if skip_unnamed else nullcontext():
+                tensors[families.weight_name(kind, path, outer)].append(part)
     return tensors
 
 
@@ -108,7 +126,9 @@ def find_model(name: str, *, weights: bool = True) -> Path:
             f"{name} has no config.json; give a Hugging Face model or a run that has a checkpoint."
         )
     if weights and not Path(name).expanduser().is_dir():
-        load_config(folder)  # What we cannot compute is refused before its weights are fetched.
+        load_config(
+            folder, verify=False
+        )  # What we cannot compute is refused before its weights are fetched.
         root = hub.model_folder(name, [*files, "model*.safetensors*", _VISION])
         has_none = not any(root.rglob("model*.safetensors")) and not storage.in_bucket(name)
         if has_none and (other := hub.converted(name)):
@@ -141,8 +161,27 @@ def base_of(folder: Path, *, weights: bool = False) -> Path:
         raise UserError(f"the adapter in {folder} needs its base: {error}") from error
 
 
-def load_config(folder: Path, recipe: ModelConfig | None = None) -> ModelConfig:
-    """The architecture in `folder`. Dropout and the other training settings are `recipe`'s."""
+def _verify(folder: Path, theirs: dict[str, Any], cfg: ModelConfig) -> None:
+    """Raise unless this code computes the model whose config.json is `theirs`."""
+    if theirs["model_type"] != "plaintrain":
+        is_computed = fingerprint.matches_transformers(cfg)
+    elif "fingerprint" not in theirs:  # An earlier release noted only whether the code was edited.
+        is_computed = not theirs.get("edited") or exported_type(cfg) == "plaintrain"
+    elif theirs.get("edited") and not edits.is_edited():  # It may differ only on its own weights.
+        is_computed = False
+    else:
+        is_computed = fingerprint.are_equal(fingerprint.of_this_code(cfg), theirs["fingerprint"])
+    if not is_computed:
+        fingerprint.refuse(str(folder))
+
+
+def load_config(
+    folder: Path, recipe: ModelConfig | None = None, *, verify: bool = True
+) -> ModelConfig:
+    """Return the architecture in `folder`, with the training settings of `recipe`.
+
+    With `verify`, it is an error if this code would compute a different model from its weights.
+    """
     path, beside = (base := base_of(folder)) / "config.json", ""
     theirs = parsers.read_object(path)
     if theirs.get("model_type") == "florence2":
@@ -151,10 +190,10 @@ def load_config(folder: Path, recipe: ModelConfig | None = None) -> ModelConfig:
         beside = " or its processor's"
     try:
         cfg = families.read_config(theirs, recipe or ModelConfig())
-        if theirs.get("edited") and exported_type(cfg) != "plaintrain":
-            raise UserError("is of an edited model.py, and only that code computes it")
     except UserError as error:
         raise UserError(f"{path}{beside} {error}; choose another model.") from error
+    if verify:
+        _verify(folder, theirs, cfg)
     if cfg.tie_embeddings and not cfg.encoder_layers:  # A head that was trained apart stays so.
         with suppress(UserError), _open_weights(folder) as tensors:
             cfg = replace(cfg, tie_embeddings=_are_tied(tensors))
@@ -239,11 +278,15 @@ def _sources(tensors: Mapping[str, Any], cfg: ModelConfig) -> dict[tuple, tuple[
 
     sources = {}
     try:  # Only our own type calls the embedding so.
-        wanted = _parts(cfg, "plaintrain" if "embed" in tensors else families.model_type(cfg))
+        kind = "plaintrain" if "embed" in tensors else families.model_type(cfg)
+        wanted = _parts(cfg, kind, skip_unnamed=fingerprint.is_overridden())
     except KeyError as error:
         raise UserError(f"it has no weight for model.py's {error}") from error
     for name, parts in wanted.items():
-        if (tensor := tensors.get(bare(name))) is None:
+        tensor = tensors.get(bare(name))
+        if tensor is None and fingerprint.is_overridden():
+            continue
+        if tensor is None:
             raise UserError(f"it has no weight {bare(name)}")
         if tensor.shape != parts[0].their_shape(len(parts)):
             raise UserError(f"{bare(name)} has the shape {tensor.shape}, against config.json")
@@ -256,6 +299,8 @@ def _sources(tensors: Mapping[str, Any], cfg: ModelConfig) -> dict[tuple, tuple[
 
 def _read(sources: dict, path: str, spec: ParamSpec, index: tuple[slice, ...]) -> np.ndarray:
     """The block `index` of our parameter `path`. It spans all layers and experts."""
+    if (stored := _with_columns(spec)) is not spec:
+        return _read(sources, path, stored, (*index, slice(None)))[..., 0]
     outers = spec.shape[: spec.outer_axes]
     index = tuple(slice(*part.indices(size)) for part, size in zip(index, spec.shape, strict=True))
     *rows, columns = index[len(outers) :]
@@ -267,15 +312,25 @@ def _read(sources: dict, path: str, spec: ParamSpec, index: tuple[slice, ...]) -
     return block
 
 
+def _initialized(cfg: ModelConfig, path: str) -> np.ndarray:
+    """Return the initial value of a weight that an edit has added to the model."""
+    say(f"The model has no {path}, so that weight is freshly initialized.", aside=True)
+    return np.asarray(jax.jit(lambda: by_path(init_params(cfg, jax.random.key(0)))[path])())
+
+
 def from_transformers(
     tensors: Mapping[str, np.ndarray], cfg: ModelConfig, shardings: Params | None = None
 ) -> Params:
     """Our parameters from a state dict: in numpy, or straight in their `shardings`."""
     sources = _sources(tensors, cfg)
-    table = lora.without_adapters(param_table(replace(cfg, objective=None)))
-    targets, params = by_path(shardings or {}), list[Any]()
+    table = lora.without_adapters(param_table(cfg))
+    targets = by_path(shardings or {})
+    params: list[Any] = []
+    loaded = {path for path, _ in sources}
     for path, spec in by_path(table).items():
-        read = partial(_read, sources, path, spec)
+        read: Callable = partial(_read, sources, path, spec)
+        if path not in loaded:
+            read = _initialized(cfg, path).__getitem__
         if shardings:
             params.append(jax.make_array_from_callback(spec.shape, targets[path], read))
         else:
@@ -334,7 +389,7 @@ def _tensor(params: dict[str, Any], cfg: ModelConfig, parts: list[_Part]) -> np.
     def merged(part: _Part) -> np.ndarray:
         if part.path not in params:
             return np.zeros(part.shape)
-        W = _fetch(params[part.path], part.outer).astype(np.float32)
+        W = np.atleast_1d(_fetch(params[part.path], part.outer)).astype(np.float32)
         return W + lora.scale(cfg) * AB[0] @ AB[1] if (AB := _adapter(params, cfg, part)) else W
 
     joined = np.concatenate(list(map(merged, parts)), axis=-1, dtype=np.float32)
@@ -356,10 +411,12 @@ def export(
     Files are replaced one by one, so that what the user has added, such as a model card, stays.
     `generation` is settings for generating to pass on, as `load_generation` gives them.
     """
-    if exported_type(cfg) == "qwen2" and not is_byte_level(tokenizer):
+    kind = exported_type(cfg, params)
+    if kind == "qwen2" and not is_byte_level(tokenizer):
         # transformers would take it for Qwen's. A LLaMA computes the same, with zeros for biases.
         cfg = replace(cfg, biases=True, qkv_biases=False)
-    family = families.FAMILIES.get(kind := exported_type(cfg))
+        kind = families.model_type(cfg)
+    family = families.FAMILIES.get(kind)
     params, parts = by_path(lora.with_rows(params)), _parts(cfg, kind)
     constants = family.constants(cfg) if family else {}
     sizes = {name: 4 * sum(math.prod(part.shape) for part in parts[name]) for name in parts}
@@ -390,6 +447,9 @@ def export(
         documents["processor_config.json"][florence.PARSING] = parsing
     documents["generation_config.json"] = generation
     documents["config.json"]["eos_token_id"] = generation["eos_token_id"]
+    if kind == "plaintrain":  # For the other types, transformers defines what the model computes.
+        documents["config.json"]["fingerprint"] = fingerprint.of_this_code(cfg)
+        documents["config.json"]["edited"] = families.model_type(cfg) != kind
     if len(files) > 1:
         index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
         documents = {_INDEX: index} | documents

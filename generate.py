@@ -8,7 +8,7 @@ python generate.py runs/LWM_RUN --prompt "a red circle moves left" --out circle.
 import math
 import zlib
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from itertools import zip_longest
@@ -25,7 +25,7 @@ from jax.typing import DTypeLike
 
 import utils
 from model import Source, head, param_table
-from plaintrain import search
+from plaintrain import fingerprint, search
 from plaintrain.hf import families, florence
 from plaintrain.inputs import clips, codebook, images, prompt_files, templates
 from plaintrain.inputs.codebook import Book
@@ -37,7 +37,7 @@ from plaintrain.inputs.tokenizer import (
     with_markup,
 )
 from plaintrain.nn import lora, parallel
-from plaintrain.runs import models
+from plaintrain.runs import edit_checks, models
 from plaintrain.search import Decoding
 from plaintrain.settings import MeshConfig, ModelConfig, UserError, check_range, flag_named
 from plaintrain.system import console, hosts, storage
@@ -67,7 +67,7 @@ def read_decoding(settings: dict[str, Any], tokenizer: Tokenizer) -> Decoding:
 # --- Ids ---
 
 
-@partial(jax.jit, static_argnames=("cfg", "decoding", "start", "dtype", "codes"))
+@partial(jax.jit, static_argnames=("cfg", "decoding", "start", "dtype", "codes", "begin"))
 def _loop(
     params: Params,
     cfg: ModelConfig,
@@ -77,10 +77,11 @@ def _loop(
     start: int,
     dtype: DTypeLike,
     codes: bool,
+    begin: Callable,
 ) -> Array:
     params = lora.with_rows(params)
     params = params | {"head": head(params, "vision_" if codes else "")}
-    step, kept = search.begin(params, cfg, prompts.tokens_BL, start, source, dtype)
+    step, kept = begin(params, cfg, prompts.tokens_BL, start, source, dtype)
     step = search.drawing(step, cfg, start) if codes else step
     loop = search.beam_search if decoding.beams > 1 else search.one_by_one
     prompts = prompts._replace(keys_B=jax.random.wrap_key_data(prompts.keys_B, impl="threefry2x32"))
@@ -180,7 +181,10 @@ def generate_ids(
     start, tokens = tokens.shape[1], np.pad(tokens, [(0, 0), (0, most.max())], constant_values=-1)
     arrays: Any = tokens, least, most, seeds
     rows = search.Prompts(*arrays)
-    new = _loop(search.unstacked(params), cfg, decoding, rows, source, start, dtype, codes)
+    begin = search.begin if edit_checks.kv_cache_agrees(cfg) else search.begin_without_cache
+    if not fingerprint.matches_transformers(cfg):  # Tiled attention might not follow the edit.
+        cfg = edit_checks.dense(cfg)
+    new = _loop(search.unstacked(params), cfg, decoding, rows, source, start, dtype, codes, begin)
     return [row[row >= 0].tolist() for row in process_allgather(new, tiled=True)]
 
 

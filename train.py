@@ -1,4 +1,4 @@
-"""Train a transformer: the step, the loop and the command line.
+"""Train a transformer: the state, the step, the loop and the command line.
 
 python train.py --preset bart_tiny
 """
@@ -6,10 +6,10 @@ python train.py --preset bart_tiny
 import math
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass, replace
+from contextlib import ExitStack
+from dataclasses import dataclass, fields, replace
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -26,13 +26,12 @@ from config import parse_args
 from model import Batch
 from plaintrain import trees
 from plaintrain.inputs.tokenizer import Tokenizer
-from plaintrain.nn import gradient_release, tuning
-from plaintrain.nn.objectives import Loss, Objective
-from plaintrain.nn.objectives import Predictions as Predictions
-from plaintrain.perf import check, memory, plan
-from plaintrain.runs import batches, states
+from plaintrain.nn import gradient_release
+from plaintrain.nn.custom_loss import CustomLoss, Loss
+from plaintrain.nn.custom_loss import Predictions as Predictions
+from plaintrain.runs import batches, setup, states
 from plaintrain.runs.progress import Outcome, Progress
-from plaintrain.runs.setup import Run, open_run
+from plaintrain.runs.setup import Run
 from plaintrain.settings import Config
 from plaintrain.system import console, hosts
 from plaintrain.trees import Params
@@ -44,28 +43,36 @@ _INIT, _DROPOUT = 0, 1  # These keep the random streams apart.
 # --- The state ---
 
 
-@jax.tree_util.register_dataclass
 @dataclass(frozen=True, kw_only=True)
 class State:
-    """All that an update changes. Under FSDP, a device holds a shard of each large array."""
+    """Everything that a step changes. Under FSDP, a device holds a shard of each large array."""
 
     params: Params
     opt_state: Any
-    step: Array  # updates done
+    step: Array  # steps done
     loss_scale: optim.LossScale | None = None  # only in fp16
-    outcome: ClassVar[Outcome]  # only on the one that `train` gives back
+    # Only the state that `train` returns has an outcome. JAX does not see this field.
+    outcome: Outcome = None  # type: ignore[assignment]
+
+
+jax.tree_util.register_dataclass(
+    State,
+    data_fields=[field.name for field in fields(State) if field.name != "outcome"],
+    meta_fields=[],
+    drop_fields=["outcome"],
+)
 
 
 def final_weights(state: State) -> Params:
-    """Those that are evaluated and exported."""
+    """Return the parameters to evaluate and export."""
     return state.params
 
 
 def init_state(cfg: Config, mesh: Mesh, params: Params | None = None) -> State:
-    """The state before the first update, with `params`. What those lack is made in its shards."""
+    """Return the state before the first step. Any parameter that `params` lacks is initialized."""
     table = model.param_table(cfg.model)
 
-    @jax.jit
+    @jax.jit  # Inside a jit, each device creates only its own shards.
     def init(given: Params, seed: Array) -> State:
         key = jax.random.fold_in(jax.random.key(seed), _INIT)
         params = trees.merged(model.init_params(cfg.model, key), given)
@@ -85,158 +92,194 @@ def init_state(cfg: Config, mesh: Mesh, params: Params | None = None) -> State:
 # --- The step ---
 
 
-def micro_batches(cfg: Config, rows: Any) -> Any:
-    """A device's rows, with a first axis to scan over."""
-    return jax.tree.map(lambda x: x.reshape(cfg.micro_batches, -1, *x.shape[1:]), rows)
+def micro_batches(cfg: Config, batch: Any) -> Any:
+    """Split a device's sequences into micro-batches, along a new first axis."""
+    return jax.tree.map(lambda x: x.reshape(cfg.micro_batches, -1, *x.shape[1:]), batch)
 
 
-def as_own(mesh: Mesh, weight: Array, partition: P) -> Array:
-    """Mark a weight as this device's own.
+def mark_varying(mesh: Mesh, weight: Array, partition: P) -> Array:
+    """Tell JAX to treat each device's copy of a weight as a separate value.
 
-    Otherwise autodiff adds up its gradients across the copies by itself, and the pmean after that
-    would be N times too large.
+    Otherwise autodiff would sum the gradient over the copies by itself, and `mean_over_devices`
+    would return that sum instead of the mean.
     """
     return lax.pcast(weight, utils.copy_axes(mesh, partition), to="varying")
 
 
 def mean_over_devices(mesh: Mesh, grad: Array, partition: P) -> Array:
-    """Along an axis that splits the weight, the backward pass has summed over them already."""
-    summed = math.prod(mesh.shape[axis] for axis in partition if axis)
-    return lax.pmean(grad, utils.copy_axes(mesh, partition)) / summed
+    """Average a gradient over all devices.
+
+    The backward pass has already summed it over the weight's shards, so there we only divide.
+    """
+    shards = math.prod(mesh.shape[axis] for axis in partition if axis)
+    return lax.pmean(grad, utils.copy_axes(mesh, partition)) / shards
 
 
-def device_gradients(
-    cfg: Config, mesh: Mesh, params: Params, rows: tuple[Batch, Array], counts: Metrics, factor: Any
-) -> tuple[Params, Metrics]:
-    """Inside the shard_map: from one device's weights, rows and dropout keys to the mean."""
-    table, compute = model.param_table(cfg.model), utils.compute(cfg, mesh)
-    partitions = utils.partitions(table, mesh)
-    params = jax.tree.map(partial(as_own, mesh), params, partitions)
-    weights = trees.trainable(table, params)
-
-    def loss(weights: Params, batch: Batch, keys: Array) -> tuple[Array, Metrics]:
-        whole = trees.merged(params, weights)
-        total, sums = model.objective(whole, cfg.model, batch, compute, keys, counts)
-        return total * factor, sums
-
-    def accumulate(grads: Params, micro_batch: tuple) -> tuple[Params, Metrics]:
-        more, sums = jax.grad(loss, has_aux=True)(weights, *micro_batch)
-        return optax.tree.add(grads, more), sums
-
-    with utils.matmul_precision(cfg, mesh):
-        grads, sums = lax.scan(accumulate, optax.tree.zeros_like(weights), micro_batches(cfg, rows))
-    sums = lax.psum(jax.tree.map(lambda each: each.sum(0), sums), mesh.axis_names)
-    partitions = trees.trainable(table, partitions)
-    grads = jax.tree.map(partial(mean_over_devices, mesh), grads, partitions)
-    return grads, sums
+def sum_metrics(mesh: Mesh, sums: Metrics) -> Metrics:
+    """Add up each metric over the micro-batches and over all devices."""
+    return lax.psum(jax.tree.map(lambda each: each.sum(0), sums), mesh.axis_names)
 
 
 def gradients(
-    cfg: Config, mesh: Mesh, params: Params, batch: Batch, key: Array, loss_scale: Any = 1.0
+    cfg: Config,
+    mesh: Mesh,
+    params: Params,
+    batch: Batch,
+    key: Array,
+    loss_scale: Any = 1.0,
+    custom_loss: CustomLoss | None = None,
 ) -> tuple[Params, Metrics]:
-    """Of the mean loss over all targets of `batch`, for what is not frozen; and what to log."""
+    """Return the gradient of the mean loss over all target tokens, and the metrics to log."""
     table = model.param_table(cfg.model)
+    compute = utils.compute(cfg, mesh)
     partitions = utils.partitions(table, mesh)
-    on_all_devices = jax.shard_map(
-        partial(device_gradients, memory.fitted(cfg, mesh, batch), mesh),
+    grad_partitions = trees.trainable(table, partitions)
+    # A custom loss may carry the weights of a frozen model, which are sharded too.
+    weight_partitions = (partitions, custom_loss.partitions(mesh) if custom_loss else None)
+
+    @jax.shard_map(
         mesh=mesh,
-        in_specs=(partitions, utils.row_sharding(mesh).spec, P(), P()),
-        out_specs=(trees.trainable(table, partitions), P()),
+        in_specs=(weight_partitions, utils.row_sharding(mesh).spec, P(), P()),
+        out_specs=(grad_partitions, P()),
         check_vma=utils.can_check(cfg, mesh),
     )
+    def on_each_device(weights: Any, inputs: Any, counts: Metrics, factor: Array) -> tuple:
+        params, custom_loss = jax.tree.map(partial(mark_varying, mesh), weights, weight_partitions)
+        trainable = trees.trainable(table, params)
+
+        def loss(trainable: Params, batch: Batch, keys: Array) -> tuple[Array, Metrics]:
+            merged = trees.merged(params, trainable)
+            total, sums = model.objective(
+                merged, cfg.model, batch, compute, keys, counts, custom_loss
+            )
+            return total * factor, sums
+
+        def accumulate(grads: Params, micro_batch: tuple) -> tuple[Params, Metrics]:
+            more, sums = jax.grad(loss, has_aux=True)(trainable, *micro_batch)
+            return optax.tree.add(grads, more), sums
+
+        zeros = optax.tree.zeros_like(trainable)
+        with utils.matmul_precision(cfg, mesh):
+            grads, sums = lax.scan(accumulate, zeros, micro_batches(cfg, inputs))
+        grads = jax.tree.map(partial(mean_over_devices, mesh), grads, grad_partitions)
+        return grads, sum_metrics(mesh, sums)
+
     # Devices and micro-batches hold different numbers of targets, so a mean of their means would
-    # be wrong. Each divides its sum by the same count instead: the targets of an average device.
+    # be wrong. Instead, each divides its sum by the same count: the targets of an average device.
     counts = model.count_targets(cfg.model, batch)
-    share = jnp.maximum(counts["tokens"], 1) / mesh.size
+    targets_per_device = jnp.maximum(counts["tokens"], 1) / mesh.size
     keys = jax.random.split(key, len(batch.weights))
-    grads, sums = on_all_devices(params, (batch, keys), counts, loss_scale / share)
+    factor = loss_scale / targets_per_device
+    grads, sums = on_each_device((params, custom_loss), (batch, keys), counts, factor)
     grads = jax.tree.map(lambda grad: grad / loss_scale, grads)
-    return grads, model.means(cfg.model, sums | counts)
+    return grads, model.average_metrics(cfg.model, sums, counts)
 
 
 def update(
-    cfg: Config, mesh: Mesh, rate: Array, state: State, grads: Params, sound: Array
+    cfg: Config, mesh: Mesh, rate: Array, state: State, grads: Params, is_finite: Array
 ) -> State:
-    """The optimizer's step, outside the shard_map. If not `sound`, it only counts."""
-    table, bf16 = model.param_table(cfg.model), utils.precision(cfg, mesh) == "bf16"
-    optimizer = optim.make_optimizer(cfg.optim, table, rate, mesh, bf16)
+    """Apply the optimizer, outside the shard_map. Skip it if the loss or gradient is not finite."""
+    table = model.param_table(cfg.model)
+    is_bf16 = utils.precision(cfg, mesh) == "bf16"
+    optimizer = optim.make_optimizer(cfg.optim, table, rate, mesh, is_bf16)
 
-    def take(weights: Params, opt_state: Any) -> tuple[Params, Any]:
+    def apply(weights: Params, opt_state: Any) -> tuple[Params, Any]:
         updates, opt_state = optimizer.update(grads, opt_state, weights)
         return optax.apply_updates(weights, updates), opt_state
 
     def skip(weights: Params, opt_state: Any) -> tuple[Params, Any]:
+        # opt_state["rate"] holds a step counter, which still advances.
         return weights, opt_state | {"rate": jax.tree.map(lambda n: n + 1, opt_state["rate"])}
 
     with jax.named_scope("optimizer"):
         weights = trees.trainable(table, state.params)
-        weights, opt_state = tuning.cond(mesh, sound, take, skip, weights, state.opt_state)
+        weights, opt_state = utils.cond(mesh, is_finite, apply, skip, weights, state.opt_state)
     return replace(state, params=trees.merged(state.params, weights), opt_state=opt_state)
 
 
-def measure(params: Params, grad_norms: Params) -> Metrics:
-    """More to log. `grad_norms` has a norm for each weight, or for each layer of it."""
-    own = params | {"frozen": ()}  # without the second model of a program's loss
-    metrics = {"param_norm": optax.tree.norm(optax.tree.cast(own, jnp.float32))}
+def extra_metrics(params: Params, grad_norms: Params) -> Metrics:
+    """Return more metrics to log. `grad_norms` has a norm for each layer of each weight."""
+    metrics = {"param_norm": optax.tree.norm(optax.tree.cast(params, jnp.float32))}
     return metrics
 
 
 def train_step(
-    cfg: Config, mesh: Mesh, state: State, batch: Batch, seed: Any, schedule: optim.Schedule
+    cfg: Config,
+    mesh: Mesh,
+    state: State,
+    batch: Batch,
+    seed: Any,
+    schedule: optim.Schedule,
+    custom_loss: CustomLoss | None = None,
 ) -> tuple[State, Metrics]:
-    """One update."""
+    """Compute the gradient and update the state."""
     key = jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), _DROPOUT), state.step)
     rate = optim.learning_rate(cfg.optim, schedule, state.step)
-    if cfg.gradient_release:  # The whole gradient never exists.
-        state, metrics, grad_norms = gradient_release.update(cfg, mesh, rate, state, batch, key)
+    if cfg.gradient_release:  # Update each layer as soon as it has its gradient, and free that.
+        release = gradient_release.Step(cfg, mesh, rate, mark_varying, mean_over_devices)
+        state, metrics, grad_norms = release.apply(state, batch, key, custom_loss)
     else:
         scale = state.loss_scale.value if state.loss_scale else 1
-        grads, metrics = gradients(cfg, mesh, state.params, batch, key, scale)
+        grads, metrics = gradients(cfg, mesh, state.params, batch, key, scale, custom_loss)
         grad_norms = trees.norms(model.param_table(cfg.model), grads)
         metrics["grad_norm"] = optax.tree.norm(grads)
-        # Both numbers come from all devices, so all take the update or all leave it out.
-        sound = jnp.isfinite(metrics["objective"]) & jnp.isfinite(metrics["grad_norm"])
-        state = update(cfg, mesh, rate, state, grads, sound)
+        # Both numbers are the same on every device, so all devices make the same decision.
+        is_finite = jnp.isfinite(metrics["objective"]) & jnp.isfinite(metrics["grad_norm"])
+        state = update(cfg, mesh, rate, state, grads, is_finite)
     if state.loss_scale:
         loss_scale, metrics = optim.adapt_loss_scale(cfg.optim, state.loss_scale, metrics)
         state = replace(state, loss_scale=loss_scale)
-    metrics |= {"learning_rate": rate} | measure(state.params, grad_norms)
+    metrics["learning_rate"] = rate
+    metrics |= extra_metrics(state.params, grad_norms)
     state = replace(state, step=state.step + 1)
     return utils.placed((state, metrics), cfg.model, mesh)
 
 
-def swept(cfg: Config, steps: int) -> dict[str, Any]:
-    """What a sweep changes. A step that is given these is compiled once for all their values."""
+def hyperparameters(cfg: Config, steps: int) -> dict[str, Any]:
+    """Return the seed and the schedule. As arguments of the step, they change without compiling."""
     return {"seed": np.int32(cfg.seed), "schedule": optim.schedule(cfg.optim, steps)}
 
 
 def make_train_step(cfg: Config, mesh: Mesh, steps: int | None = None) -> Any:
-    """`train_step(state, batch)`, compiled. It reuses the memory of the state that it is given.
+    """Compile `train_step(state, batch)`, which reuses the memory of the state that it is given.
 
-    Without the run's `steps`, it takes what is `swept` as arguments too.
+    With `steps`, the `hyperparameters` are compiled in. Without it, pass them on every call.
     """
-    step = partial(train_step, cfg, mesh, **({} if steps is None else swept(cfg, steps)))
+    step = partial(train_step, cfg, mesh)
+    if steps is not None:
+        step = partial(step, **hyperparameters(cfg, steps))
     return jax.jit(step, donate_argnums=0, compiler_options=utils.compiler_options(mesh))
 
 
-def make_eval_step(cfg: Config, mesh: Mesh) -> Callable[[Params, Batch], Metrics]:
-    """A batch's sums without dropout, and as "tokens" the count to divide them by."""
-    partitions = utils.partitions(model.param_table(cfg.model), mesh)
+def make_eval_step(cfg: Config, mesh: Mesh) -> Any:
+    """Compile a step that returns a batch's summed metrics without dropout, and their counts."""
+    net = replace(cfg.model, unroll=False)  # A scan compiles faster, and evaluation is short.
     compute = utils.compute(cfg, mesh)
-    inputs = partitions, utils.row_sharding(mesh).spec, P()
-
-    @jax.shard_map(mesh=mesh, in_specs=inputs, out_specs=P(), check_vma=utils.can_check(cfg, mesh))
-    def device_sums(params: Params, batch: Batch, counts: Metrics) -> Metrics:
-        params = jax.tree.map(partial(as_own, mesh), params, partitions)
-        objective = partial(model.objective, params, cfg.model, compute=compute, counts=counts)
-        with utils.matmul_precision(cfg, mesh):
-            _, sums = lax.map(objective, micro_batches(cfg, batch))
-        return lax.psum(jax.tree.map(lambda each: each.sum(0), sums), mesh.axis_names)
+    partitions = utils.partitions(model.param_table(net), mesh)
 
     @jax.jit
-    def eval_step(params: Params, batch: Batch) -> Metrics:
-        counts = model.count_targets(cfg.model, batch)
-        return device_sums(params, batch, counts) | counts
+    def eval_step(
+        params: Params, batch: Batch, custom_loss: CustomLoss | None = None
+    ) -> tuple[Metrics, Metrics]:
+        weight_partitions = (partitions, custom_loss.partitions(mesh) if custom_loss else None)
+
+        @jax.shard_map(
+            mesh=mesh,
+            in_specs=(weight_partitions, utils.row_sharding(mesh).spec, P()),
+            out_specs=P(),
+            check_vma=utils.can_check(cfg, mesh),
+        )
+        def on_each_device(weights: Any, batch: Batch, counts: Metrics) -> Metrics:
+            params, loss = jax.tree.map(partial(mark_varying, mesh), weights, weight_partitions)
+
+            def metrics(micro_batch: Batch) -> Metrics:
+                return model.objective(params, net, micro_batch, compute, None, counts, loss)[1]
+
+            with utils.matmul_precision(cfg, mesh):
+                return sum_metrics(mesh, lax.map(metrics, micro_batches(cfg, batch)))
+
+        counts = model.count_targets(net, batch)
+        return on_each_device((params, custom_loss), batch, counts), counts
 
     return eval_step
 
@@ -244,48 +287,95 @@ def make_eval_step(cfg: Config, mesh: Mesh) -> Callable[[Params, Batch], Metrics
 # --- The loop ---
 
 
-def evaluate(run: Run, eval_step: Callable, weights: Params, progress: Progress) -> None:
-    """Log the means over all targets of each held-out set, unless a signal cuts that short."""
-    means = []
+def evaluate(run: Run, eval_step: Callable, step: int, weights: Params, progress: Progress) -> bool:
+    """Log the mean metrics of each validation set. Return False if a signal cut that short."""
+    results = []
     for rows in run.eval_sets:
-        sums, count = dict[str, Any](), math.ceil(rows.count / run.batch_size)
+        totals = None
+        count = math.ceil(rows.count / run.batch_size)
         with console.progress_bar("evaluating", count, unit="batch", leave=False) as bar:
             for batch in run.eval_batches(rows):
-                if progress.is_interrupted():
-                    return
-                for name, value in eval_step(weights, batch).items():
-                    sums[name] = sums.get(name, 0) + np.array(value, float)
-                bar.set_postfix_str(f"loss {sums['loss'] / max(sums['tokens'], 1):.3f}", False)
+                if progress.interrupts.poll():
+                    return False
+                more = jax.tree.map(np.float64, jax.device_get(eval_step(weights, batch)))
+                totals = jax.tree.map(np.add, totals, more) if totals else more
+                sums, counts = totals
+                bar.set_postfix_str(f"loss {sums['loss'] / max(counts['tokens'], 1):.3f}", False)
                 bar.update()
-        means.append(model.means(run.cfg.model, sums))
-    progress.log_eval(weights, means)
+        results.append(model.average_metrics(run.cfg.model, sums, counts))
+    return progress.log_evaluation(step, weights, results)
 
 
-def loop(run: Run, state: State, progress: Progress) -> State:
-    """Update `state` until the run's length or its patience is used up, or a signal comes."""
-    train_step, eval_step = make_train_step(run.cfg, run.mesh), make_eval_step(run.cfg, run.mesh)
-    numbers = jax.device_put(swept(run.cfg, run.steps), jax.NamedSharding(run.mesh, P()))
-    if progress.step == 0 < run.steps:  # A loss at once, since all held-out rows can take minutes.
-        progress.log_first(eval_step, final_weights(state))
-    if progress.should_evaluate():
-        evaluate(run, eval_step, final_weights(state), progress)
-    if progress.should_predict():
-        progress.predict(final_weights(state))
+def loop(run: Run, state: State, progress: Progress, custom_loss: CustomLoss | None) -> State:
+    """Train until the last step, until the patience runs out, or until a signal arrives."""
+    cfg = run.cfg
+    counters = progress.counters
+    interrupts = progress.interrupts
+    train_step = make_train_step(cfg, run.mesh)
+    arguments = jax.device_put(hyperparameters(cfg, run.steps), jax.NamedSharding(run.mesh, P()))
+    eval_step = partial(make_eval_step(cfg, run.mesh), custom_loss=custom_loss)
+    step = int(state.step)
 
-    for batch in progress.batches():
-        state, metrics = train_step(state, batch, **numbers)
-        progress.log(metrics)  # It reads them a step late, when the devices have other work.
-        if progress.should_evaluate():
-            evaluate(run, eval_step, final_weights(state), progress)
-        if progress.should_save():
-            progress.save(state, final_weights(state))
-        if progress.should_predict():  # After the save, so that a crash here loses no steps.
-            progress.predict(final_weights(state))
-        if progress.should_stop():
+    # Evaluate the initial weights, a finished run, or a step whose evaluation was interrupted.
+    if step == 0 and run.steps > 0:  # Show a loss at once, since validation can take minutes.
+        progress.log_first_loss(eval_step, final_weights(state))
+    is_finished = step >= run.steps or counters.out_of_patience(cfg)
+    if counters.is_fresh or counters.evaluation_due or is_finished:
+        evaluated = evaluate(run, eval_step, step, final_weights(state), progress)
+        if evaluated and (step > 0 or cfg.init):  # Random weights would predict only noise.
+            progress.predict(step, final_weights(state))
+    if step >= run.steps or counters.out_of_patience(cfg) or interrupts.poll():
+        return state
+
+    for batch in progress.batches(step):
+        state, metrics = train_step(state, batch, **arguments, custom_loss=custom_loss)
+        step += 1
+        progress.log(step, metrics)  # This reads the previous step's, so the devices stay busy.
+        interrupts.poll()
+
+        evaluated = False
+        if run.is_due(step, cfg.eval_every):
+            counters.evaluation_due = True  # If a signal cuts it short, the next launch repeats it.
+            with progress.paused():
+                evaluated = evaluate(run, eval_step, step, final_weights(state), progress)
+
+        is_scheduled = run.is_due(step, cfg.save_every) or run.is_due(step, cfg.keep_every)
+        is_best = step == counters.kept_step(cfg)
+        # Also save before the first sample generation, so that a crash there loses no training.
+        before_first_samples = evaluated and progress.predictions_are_untried
+        if is_scheduled or is_best or before_first_samples:
+            with progress.paused():
+                progress.save(step, state, final_weights(state))
+
+        if interrupts.agreed:
             break
-    if progress.has_unsaved_steps():
-        progress.save(state, final_weights(state))
+        if evaluated:
+            with progress.paused():
+                progress.predict(step, final_weights(state))
+        if counters.out_of_patience(cfg):
+            break
+
+    if step > progress.saved_step:
+        with progress.paused():
+            progress.save(step, state, final_weights(state))
     return state
+
+
+def open_run(cfg: Config, mesh: Mesh | None = None, **options: Any) -> Run:
+    """Join the hosts, tokenize the data, and start the run that `cfg` describes or find it again.
+
+    If you have edited the model or the step, this first compares the step's gradients with those
+    of your model in float32, on one device and with dense attention.
+    """
+    return setup.open_run(cfg, mesh, gradients=gradients_to_check, **options)
+
+
+def gradients_to_check(cfg: Config, mesh: Mesh, params: Params, *inputs: Any) -> Params:
+    """Return the gradient that a training step would use. --check and `open_run` compare it."""
+    if cfg.gradient_release:
+        release = gradient_release.Step(cfg, mesh, 0.0, mark_varying, mean_over_devices)
+        return release.gradients(params, *inputs[:2])
+    return gradients(cfg, mesh, params, *inputs)[0]
 
 
 def train(
@@ -298,42 +388,57 @@ def train(
     frozen: str | bool = False,
     command: Sequence[str] | None = None,
 ) -> State:
-    """Run or resume what `cfg` describes, export its best weights, and give the last state.
+    """Run or resume what `cfg` describes, export its best weights, and return the last state.
 
-    docs/library.md has the other arguments, by which a program brings its own rows and loss. Ctrl-C
-    saves the current step and raises KeyboardInterrupt; SIGTERM and SIGHUP raise SystemExit.
+    docs/library.md explains the other arguments, with which a program brings its own data and loss.
+    Ctrl-C and SIGTERM end the program as usual, but only after the current step is saved.
     """
-    if loss:
-        cfg = replace(cfg, model=replace(cfg.model, objective=Objective(loss, frozen)))
-    own: Any = {"rows": rows, "eval_rows": eval_rows, "tokenizer": tokenizer}
-    if cfg.show_batch is not None:
-        batches.show(open_run(cfg, **own), cfg.show_batch)
     with ExitStack() as stack:
-        run = open_run(cfg, holding=stack, **own)
+        run = open_run(
+            cfg,
+            holding=stack,
+            rows=rows,
+            eval_rows=eval_rows,
+            tokenizer=tokenizer,
+            custom_loss=CustomLoss(loss, frozen) if loss else None,
+        )
+        if cfg.show_batch is not None:
+            batches.show(run, cfg.show_batch)
+            return State(params={}, opt_state=None, step=jnp.int32(0))
         if cfg.jax_smi:
             stack.callback(utils.track_memory(run.local / "jax-smi"))
         checkpoints, state, counters = stack.enter_context(states.opened(run, init_state))
-        with Progress(run, checkpoints, int(state.step), counters, command) as progress:
-            state = loop(run, state, progress)
-        states.export(run, checkpoints, state, counters, final_weights, progress.start)
-    object.__setattr__(state, "outcome", progress.outcome)
-    return state
+        custom_loss = states.with_frozen_model(run, init_state)
+        start = int(state.step)
+        with Progress(run, checkpoints, start, counters, command) as progress:
+            state = loop(run, state, progress, custom_loss)
+        states.export(run, checkpoints, state, counters, final_weights, start)
+    return replace(state, outcome=progress.outcome())
 
 
 def main(
     args: Sequence[str] | None = None, program: Callable | None = None, about: str | None = ""
 ) -> None:
-    """Train as the command line says, or call `program(cfg)`. A mistake ends in one message."""
+    """Train as the command line says, or call `program(cfg)`, whose --help shows `about`.
+
+    A user's error prints one message, without a traceback.
+    """
+    from plaintrain.perf import check, plan  # Only the command line needs these tools.
+
     hosts.quiet_libraries()
-    with console.command(), suppress(batches.Shown):
+    with console.command():
         cfg = parse_args(args, about)
         if cfg.plan is not None and not program:
-            return plan.show(cfg, init_state, make_train_step)
+            plan.show(cfg, init_state, make_train_step)
+            return
         hosts.connect(cfg.hosts)
         with hosts.leaving_if_one_dies(), hosts.only_first_prints():
-            if cfg.check and not program:
-                return check.run(cfg, init_state, gradients, make_train_step)
-            (program or partial(train, command=args and [sys.argv[0], *args]))(cfg)
+            if program:
+                program(cfg)
+            elif cfg.check:
+                check.run(cfg, init_state, gradients_to_check, make_train_step)
+            else:
+                train(cfg, command=[sys.argv[0], *args] if args else None)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,8 @@
-"""The devices: their mesh, where arrays lie on it and how they compute; and the tools around a run.
+"""The device mesh, how arrays are sharded over it, the precision, and the tools around a run.
 
-The mesh's axis "data" counts copies of the model, "fsdp" the shards of one copy, and "seq" the
-devices that share a row. A fourth, "tensor", exists only where devices share each layer's work.
-Each place along the first two takes rows of its own.
+The mesh has the axes "data" (copies of the model), "fsdp" (shards of one copy) and "seq" (devices
+that split a sequence). With tensor parallelism, it has a fourth axis, "tensor". The batch is split
+over the first two.
 """
 
 import atexit
@@ -10,6 +10,7 @@ import os
 import threading
 from collections.abc import Callable
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,15 +24,15 @@ from plaintrain import trees
 from plaintrain.settings import Config, ModelConfig, UserError
 from plaintrain.system import hosts
 
-# The type of the activations, and how exact a product of float32 matrices is. Unless told
-# otherwise, accelerators round its inputs.
+# The dtype of the activations, and the precision of a float32 matmul. By default, accelerators
+# would round its inputs.
 _PRECISIONS = {
     "fp32": ("float32", "highest"),
     "tf32": ("float32", "tensorfloat32"),
     "bf16": ("bfloat16", "default"),
     "fp16": ("float16", "default"),
 }
-# Products go to cuBLAS, each by itself: the results of merged ones have to be copied apart.
+# Send every matmul to cuBLAS, and do not merge matmuls, since their results would be copied apart.
 _GPU_OPTIONS = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_dot_merger_threshold_mb": 0}
 _MEMORY_SECONDS = 1
 
@@ -41,9 +42,10 @@ _MEMORY_SECONDS = 1
 def make_mesh(
     devices: list[Any] | None = None, *, fsdp: int = 1, seq: int = 1, tensor: int = 1
 ) -> Mesh:
-    """The mesh of `devices`, or of all. An `fsdp` of 0 takes all that the other two leave."""
+    """Arrange `devices`, or all devices. An `fsdp` of 0 takes all that `seq` and `tensor` leave."""
     devices = devices or jax.devices()
-    left, taken = len(devices), list[str]()
+    left = len(devices)
+    taken: list[str] = []
     for flag, size in ("--mesh.tensor", tensor), ("--mesh.seq", seq), ("--mesh.fsdp", fsdp):
         if size and left % size:
             what = f"{left}, which is {len(devices)} devices over {' and '.join(taken)}"
@@ -51,60 +53,62 @@ def make_mesh(
             fitting = " or ".join(str(n) for n in range(1, left + 1) if left % n == 0)
             raise UserError(f"{flag} {size} does not divide {what}; give {fitting}.")
         if size > 1:
-            left, taken = left // size, [*taken, f"{flag} {size}"]
+            left //= size
+            taken.append(f"{flag} {size}")
     sizes = {"data": left if fsdp else 1, "fsdp": fsdp or left, "seq": seq}
-    sizes |= {"tensor": tensor} if tensor > 1 else {}
+    if tensor > 1:
+        sizes["tensor"] = tensor
     arranged = hosts.arranged(devices, tuple(sizes.values()))
     return Mesh(arranged, tuple(sizes), (AxisType.Auto,) * len(sizes))
 
 
 def fsdp_size(mesh: Mesh) -> int:
-    """How many devices share one copy of the model."""
+    """Return how many devices shard one copy of the model."""
     return mesh.shape.get("fsdp", 1)
 
 
 def ring_size(mesh: Mesh) -> int:
-    """How many devices share a row."""
+    """Return how many devices split a sequence."""
     return mesh.shape.get("seq", 1)
 
 
 def tensor_size(mesh: Mesh) -> int:
-    """How many devices share the heads and the MLP of a layer."""
+    """Return how many devices split the heads and the MLP of a layer."""
     return mesh.shape.get("tensor", 1)
 
 
 def row_groups(mesh: Mesh) -> int:
-    """How many devices, or groups of them, have rows of their own."""
+    """Return into how many parts the batch is split."""
     return mesh.size // ring_size(mesh) // tensor_size(mesh)
 
 
 def row_sharding(mesh: Mesh) -> NamedSharding:
-    """Where a batch lies. All devices of a ring get its rows' ids whole, and pick their part."""
+    """Return a batch's sharding. Each device of a ring gets whole sequences, and takes a part."""
     apart = tuple(axis for axis in mesh.axis_names if axis not in ("seq", "tensor"))
     return NamedSharding(mesh, P(apart))
 
 
 def host_rows(mesh: Mesh, batch_size: int) -> list[int]:
-    """The rows of a batch that go to this host's devices."""
+    """Return the indexes of the sequences that go to this host's devices."""
     parts = row_sharding(mesh).addressable_devices_indices_map((batch_size,)).values()
     return sorted({row for part in parts if part for row in range(batch_size)[part[0]]})
 
 
 def partitions(table: trees.Params, mesh: Mesh) -> trees.Params:
-    """How each parameter of `table` is split."""
+    """Return the PartitionSpec of each parameter in `table`."""
     return jax.tree.map(lambda spec: spec.partition(fsdp_size(mesh), tensor_size(mesh)), table)
 
 
 def copy_axes(mesh: Mesh, partition: P) -> tuple[str, ...]:
-    """The axes along which devices hold the same part of a weight."""
+    """Return the axes along which devices hold the same shard of a weight."""
     return tuple(axis for axis in mesh.axis_names if axis not in partition)
 
 
 def shardings(tree: Any, cfg: ModelConfig, mesh: Mesh) -> Any:
-    """Where each array of `tree` lies.
+    """Return the sharding of each array in `tree`.
 
-    A parameter is split as the table says, and so is what an optimizer keeps for each of its
-    numbers, since that is filed under the same names. All else is whole on every device.
+    A parameter is sharded as the table says. So are the optimizer's moments, because they are
+    nested under the same names. Every other array is replicated.
     """
     table = dict(jax.tree.leaves_with_path(model.param_table(cfg)))
 
@@ -119,12 +123,12 @@ def shardings(tree: Any, cfg: ModelConfig, mesh: Mesh) -> Any:
 
 
 def placed(tree: Any, cfg: ModelConfig, mesh: Mesh) -> Any:
-    """`tree`, inside a jit, where `shardings` says."""
+    """Constrain `tree` to its `shardings`, inside a jit."""
     return jax.lax.with_sharding_constraint(tree, shardings(tree, cfg, mesh))
 
 
 def shapes_of(make: Callable[[], Any], cfg: ModelConfig, mesh: Mesh) -> Any:
-    """The shapes, types and shardings of what `make` would give, without its memory."""
+    """Return the shapes, dtypes and shardings of what `make` would return, without running it."""
     shapes = jax.eval_shape(make)
     return jax.tree.map(lambda x, to: x.update(sharding=to), shapes, shardings(shapes, cfg, mesh))
 
@@ -133,7 +137,7 @@ def shapes_of(make: Callable[[], Any], cfg: ModelConfig, mesh: Mesh) -> Any:
 
 
 def precision(cfg: Config, mesh: Mesh) -> str:
-    """`cfg.precision`, with "auto" settled for these devices."""
+    """Return `cfg.precision`, with "auto" resolved for these devices."""
     if cfg.precision != "auto":
         return cfg.precision
     if (device := mesh.devices.flat[0]).platform == "cpu":
@@ -144,8 +148,9 @@ def precision(cfg: Config, mesh: Mesh) -> str:
 
 
 def attention_kernel(cfg: Config, mesh: Mesh) -> attention.KernelName:
-    """`cfg.attention`, settled for these devices."""
-    device, length = mesh.devices.flat[0], cfg.model.image_tokens + cfg.seq_len
+    """Return `cfg.attention`, resolved for these devices."""
+    device = mesh.devices.flat[0]
+    length = cfg.model.image_tokens + cfg.seq_len
     if cfg.attention == "splash" and device.platform == "cpu":
         return "interpreted splash"
     best = attention.best_kernel(cfg.model, device, precision(cfg, mesh), length, ring_size(mesh))
@@ -155,38 +160,45 @@ def attention_kernel(cfg: Config, mesh: Mesh) -> attention.KernelName:
 
 
 def is_fp16(cfg: Config, mesh: Mesh) -> bool:
-    """Whether the loss has to be scaled."""
+    """Return whether the run uses fp16, and so needs a loss scale."""
     return precision(cfg, mesh) == "fp16"
 
 
 def compute(cfg: Config, mesh: Mesh) -> model.Compute:
-    """How a forward pass inside a shard_map is carried out."""
+    """Return how a forward pass inside a shard_map is carried out."""
     sizes: Any = {"fsdp": fsdp_size(mesh), "tensor": tensor_size(mesh), "seq": ring_size(mesh)}
     dtype, _ = _PRECISIONS[precision(cfg, mesh)]
     return model.Compute(dtype, attention_kernel(cfg, mesh), **sizes)
 
 
 def matmul_precision(cfg: Config, mesh: Mesh) -> Any:
-    """Inside, products of float32 matrices are as exact as `cfg` asks."""
+    """Return a context in which float32 matmuls are as exact as `cfg` asks."""
     return jax.default_matmul_precision(_PRECISIONS[precision(cfg, mesh)][1])
 
 
 def compiler_options(mesh: Mesh) -> dict[str, Any]:
-    """For the train step's jit. What XLA_FLAGS sets is left as it is."""
+    """Return the options for the training step's jit. XLA_FLAGS overrules them."""
     options = _GPU_OPTIONS if attention.generation(mesh.devices.flat[0]) else {}
     return {k: v for k, v in options.items() if k not in os.environ.get("XLA_FLAGS", "")}
 
 
 def can_check(cfg: Config, mesh: Mesh) -> bool:
-    """Whether a shard_map can check what differs between devices. Fused kernels do not tell it."""
+    """Return whether shard_map can track which values vary. Fused kernels do not support that."""
     return attention_kernel(cfg, mesh) == "xla"
+
+
+def cond(mesh: Mesh, which: Any, if_true: Callable, if_false: Callable, *inputs: Any) -> Any:
+    """Act as `lax.cond`. A GPU computes both and selects, as a branch would wait for the host."""
+    if mesh.devices.flat[0].platform != "gpu":
+        return jax.lax.cond(which, if_true, if_false, *inputs)
+    return jax.tree.map(partial(jax.numpy.where, which), if_true(*inputs), if_false(*inputs))
 
 
 # --- Around a run ---
 
 
 def track_memory(folder: Path) -> Callable[[], None]:
-    """Keep a profile for `jax-smi --dir_prefix FOLDER` fresh. It gives a function that stops that.
+    """Keep a profile for `jax-smi --dir_prefix FOLDER` fresh. Return a function that stops this.
 
     jax-smi's own thread cannot be stopped, and aborts a process that ends while it is inside JAX.
     """
@@ -213,7 +225,7 @@ def track_memory(folder: Path) -> Callable[[], None]:
 
 
 def start_wandb(cfg: Config, id: str, name: str, folder: Path, **settled: int) -> Any:
-    """The wandb run `id`, which a resume goes on with."""
+    """Start the wandb run `id`, or resume it."""
     import wandb
 
     logger = wandb.init(

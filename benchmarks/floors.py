@@ -1,6 +1,6 @@
-"""Presets through --plan for H100s, which needs no card. For a TPU, run --plan itself.
+"""Print a table of the presets' rooflines on H100s. It needs NVIDIA's compiler, but no GPU.
 
-pip install "jax[cuda13]"
+pip install -e ".[cuda]"
 python -m benchmarks.floors
 """
 
@@ -14,19 +14,20 @@ EXPERTS = """llama_1b --model.width 1024 --model.heads 8 --model.kv-heads 8 --mo
 --model.mlp-width 1024 --model.experts 16 --batch-size 8"""
 CASES = [(1, name) for name in ("bart_base", "gpt2_small", "gpt_fast", "llama_1b", EXPERTS)]
 CASES += [(8, name) for name in ("bart_base", "gpt_fast", "llama_7b", "llama_7b --optim.name muon")]
-# For each column, where --plan prints it.
+# For each column, where benchmarks.roofline prints it.
 COLUMNS = {
     "layout": r"layout +layers (\w+,) remat( \w+,) loss chunk( \d+)",
-    **{part: rf"{part}: (\S+) ms" for part in ("floor", "products", "attention", "the rest")},
+    **{part: rf"{part}: (\S+) ms" for part in ("roofline", "matmuls", "attention", "the rest")},
     "peak": r"peak memory: (\S+)",
 }
 
 
 def row(cards: int, flags: str) -> str:
     """One line of the table."""
-    script, start = Path(__file__).parent.parent / "train.py", time.monotonic()
-    command = [sys.executable, str(script), "--preset", *flags.split(), "--plan", f"h100:{cards}"]
-    output = subprocess.check_output(command, text=True)
+    start = time.monotonic()
+    command = [sys.executable, "-m", "benchmarks.roofline", "--preset", *flags.split()]
+    command += ["--plan", f"h100:{cards}"]
+    output = subprocess.check_output(command, text=True, cwd=Path(__file__).parent.parent)
     found = ["".join(re.findall(pattern, output)[0]) for pattern in COLUMNS.values()]
     moved = [
         f"{n} {kind}s, {gib}" for kind, n, gib in re.findall(r"  (\S+): (\S+), (\S+) GiB", output)
@@ -37,7 +38,7 @@ def row(cards: int, flags: str) -> str:
 
 
 def main() -> None:
-    print(f"| preset | cards | {' | '.join(COLUMNS)} | planning | collectives |")
+    print(f"| preset | GPUs | {' | '.join(COLUMNS)} | planning | collectives |")
     print("|---" * (len(COLUMNS) + 4) + "|")
     for case in CASES:
         print(row(*case), flush=True)

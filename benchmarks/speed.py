@@ -91,6 +91,7 @@ def plaintrain_side(cfg: Config) -> Side:
     weights = np.ones(tokens.shape, np.float32)
     batch = Batch(tokens=tokens, targets=targets, weights=weights, source=source, **places)
     batch = jax.device_put(batch, utils.row_sharding(mesh))
+    cfg = memory.fitted(cfg, mesh, batch)
     state, train_step = train.init_state(cfg, mesh), train.make_train_step(cfg, mesh, 10_000)
 
     def steps(count: int) -> None:

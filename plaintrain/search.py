@@ -127,6 +127,38 @@ def begin(
     return step, kept
 
 
+def begin_without_cache(
+    params: Params,
+    cfg: ModelConfig,
+    tokens_BL: Array,
+    start: int,
+    source: Source | None,
+    dtype: Any,
+) -> tuple[Step, Any]:
+    """Act as `begin`, but keep only the tokens, and run the whole sequence again at every step."""
+    padding_B = (tokens_BL[:, :start] < 0).sum(1)
+
+    def step(tokens_RL: Any, token_R: Array, at: Array) -> tuple[Array, Any]:
+        R, L = tokens_RL.shape
+        tokens_RL = tokens_RL.at[:, at].set(token_R)
+        # Move the padding to the end, where training has it.
+        padding_R = padding_B.repeat(R // len(padding_B))
+        last_R = at - padding_R
+        real_RL = jnp.arange(L) <= last_R[:, None]
+        batch = Batch(
+            tokens=jax.vmap(jnp.roll)(tokens_RL, -padding_R) * real_RL,
+            targets=None,
+            weights=None,
+            positions=jnp.arange(L) * real_RL,
+            segments=real_RL,
+            source=source,
+        )
+        x_RLD, _ = model.forward(params, cfg, batch, None, Compute(dtype))
+        return model.project(cfg, model.head(params), x_RLD[jnp.arange(R), last_R]), tokens_RL
+
+    return step, tokens_BL
+
+
 def drawing(step: Step, cfg: ModelConfig, prompt_length: int) -> Step:
     """From a `step` through the vision head, one that spells whole frames in a batch's ids."""
     codes_V = jnp.arange(cfg.vision_vocab_size)

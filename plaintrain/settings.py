@@ -192,8 +192,6 @@ class ModelFree:
     # A longer row goes through the MLP this many tokens at a time, and of its layers only the input
     # and attention's output are stored.
     mlp_chunk: int = 4096
-    # A program's own loss, which train.train puts here. It is no flag, and is not stored.
-    objective: tyro.conf.Suppress[Any] = None
 
 
 @dataclass(frozen=True, kw_only=True)

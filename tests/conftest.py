@@ -2,12 +2,16 @@
 
 import atexit
 import gc
+import importlib
 import os
 import re
+import shutil
 import signal
 import sys
 from functools import cache, partial, wraps
 from importlib.metadata import version
+from pathlib import Path
+from types import SimpleNamespace
 
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["JAX_NUM_CPU_DEVICES"] = "8"
@@ -30,9 +34,10 @@ if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
 
 import pytest  # noqa: E402
 
-from helpers import prose, published, write_jsonl  # noqa: E402
+from helpers import ROOT, apply, prose, published, write_jsonl  # noqa: E402
 
-TRACED = r"train|model|optim|utils|attention|plaintrain\.nn\..*"
+TOP_LEVEL = [path.stem for path in ROOT.glob("*.py")]
+TRACED = r"train|model|loss|optim|utils|attention|plaintrain\.nn\..*"
 UNREAD = r"preset|data|eval_data|data_weights|eval_fraction|tokenizer|init|branch|out|steps|epochs"
 UNREAD += r"|tokens|\w+_every|keep_best|patience|predictions|benchmarks|noise\..*|\w+_field|pack"
 SCHEDULE = r"optim\.(lr|warmup_steps|final_lr_ratio|decay_fraction)"
@@ -96,9 +101,7 @@ def memoized_steps():
             code = tuple(value for m in modules for value in vars(m).values() if callable(value))
             settings = folders.settings(cfg, without=folders.PER_HOST).items()
             read = repr([item for item in settings if not re.fullmatch(unread, item[0])])
-            own = cfg.model.objective
-            loss = own and (repr(own.loss), own.frozen, own.second)  # `made` keeps it alive.
-            key = read, loss, mesh, rest, code
+            key = read, mesh, rest, code
             return made.get(key) or made.setdefault(key, make(cfg, mesh, *rest))
 
         return get
@@ -149,3 +152,32 @@ def corpus_file(tmp_path):
 def bart_base():
     """The folder of facebook/bart-base."""
     return published("facebook/bart-base")
+
+
+@pytest.fixture
+def edited(monkeypatch):
+    """From a diff to the modules of a copy that has it. Ours are back after the test."""
+
+    def forget():
+        names = [name for name in sys.modules if name.split(".")[0] in (*TOP_LEVEL, "plaintrain")]
+        return {name: sys.modules.pop(name) for name in names}
+
+    def load(diff, new_files=None):
+        forget()
+        copy = Path("fork").resolve()
+        shutil.rmtree(copy, ignore_errors=True)
+        shutil.copytree(ROOT / "plaintrain", copy / "plaintrain")
+        for name in TOP_LEVEL:
+            shutil.copy(ROOT / f"{name}.py", copy)
+        apply(diff, copy)
+        for name, source in (new_files or {}).items():
+            (copy / name).write_text(source)
+        monkeypatch.syspath_prepend(copy)
+        fork = SimpleNamespace(**{name: importlib.import_module(name) for name in TOP_LEVEL})
+        assert Path(fork.model.__file__).parent == copy
+        return fork
+
+    ours = forget()
+    yield load
+    forget()
+    sys.modules.update(ours)

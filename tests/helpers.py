@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -29,7 +30,6 @@ from plaintrain import trees
 from plaintrain.inputs import held_out, parsers, readers, token_store
 from plaintrain.inputs.encoder import Encoder
 from plaintrain.inputs.tokenizer import load_tokenizer
-from plaintrain.nn import tuning
 
 ROOT = Path(__file__).parent.parent
 STORED = ROOT / "tests/stored"
@@ -231,7 +231,7 @@ def loss_sums(params, cfg, batch, dtype="float32", **options):
 
 def summed_loss(cfg, head, *rows, of=model):
     """The objective and the right guesses, in chunks as a step takes them."""
-    sums = tuning.summed_in_chunks(partial(of.loss_sums, cfg), cfg.loss_chunk or 1024, head, *rows)
+    sums = of.sum_over_chunks(partial(of.loss_sums, cfg), cfg.loss_chunk or 1024, head, *rows)
     return sums["objective"], sums["accuracy"]
 
 
@@ -315,3 +315,18 @@ def free_address():
 def metrics_of(out, key="step"):
     lines = (Path(out) / "metrics.jsonl").read_text().splitlines()
     return [row for row in map(json.loads, lines) if key in row]
+
+
+def apply(diff, folder):
+    for name, body in re.findall(r"^--- (.*)\n((?:(?!--- ).*\n)*)", diff, re.M):
+        lines = [(line[:1], line[1:] + "\n") for line in body.splitlines()]
+        old, new = ("".join(text for mark, text in lines if mark != other) for other in "+-")
+        source = (folder / name).read_text()
+        assert source.count(old) == 1, old
+        (folder / name).write_text(source.replace(old, new))
+
+
+def with_weights(run):
+    """Make an opened run look trained: only a folder with weights holds later launches to it."""
+    (run.out / "checkpoints" / "1").mkdir(parents=True)
+    return run

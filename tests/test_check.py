@@ -7,6 +7,7 @@ from pathlib import Path
 import jax
 import pytest
 
+import attention
 import checkpoint
 import convert
 import model
@@ -15,7 +16,7 @@ import utils
 from config import PRESETS, parse_args
 from helpers import ONE_STAGE, SMALL, SMALL_GPT, run_gpt, snapshot
 from plaintrain import search, trees
-from plaintrain.nn import long_rows, splash
+from plaintrain.nn import ring_attention
 from plaintrain.perf import check
 from plaintrain.runs import comparisons, setup
 
@@ -44,7 +45,7 @@ def compare_gradients(*flags):
     mesh = utils.make_mesh(**vars(cfg.mesh))
     cfg = setup.without_data(cfg, mesh)
     params = comparisons.random_params(cfg.model)
-    return comparisons.compare_gradients(cfg, mesh, params, train.gradients)
+    return comparisons.compare_gradients(cfg, mesh, params, train.gradients_to_check)
 
 
 def test_the_report_has_what_a_bug_report_needs_and_no_file_is_left(capsys):
@@ -115,8 +116,8 @@ def without_segments(attend):
 @pytest.mark.parametrize(
     ("module", "name", "flags"),
     [
-        (splash, "attend_whole", ["--attention", "splash", "--precision", "bf16"]),
-        (long_rows, "attend", ["--model.attention-block", 16]),
+        (attention, "splash", ["--attention", "splash", "--precision", "bf16"]),
+        (ring_attention, "attend", ["--model.attention-block", 16]),
     ],
     ids=["splash", "tiles"],
 )
@@ -146,7 +147,7 @@ def test_a_generation_loop_that_forgets_its_cache_fails(fault):
     fault(search, "one_by_one", one_by_one)
     net = replace(PRESETS["llama_tiny"].model, vocab_size=300)
     params = comparisons.random_params(net)
-    assert not comparisons.compare_kv_cache(net, utils.make_mesh(), params).passed
+    assert not check._compare_kv_cache(net, utils.make_mesh(), params).passed
 
 
 def test_each_failure_is_named_and_the_exit_status_is_not_zero(fault, capsys):
@@ -171,7 +172,7 @@ def test_each_failure_is_named_and_the_exit_status_is_not_zero(fault, capsys):
     with pytest.raises(SystemExit, match=f"^error: the check failed: {', '.join(COMPARISONS)}"):
         checked(*SMALL_GPT)
     assert re.findall(r"(?m)^FAILED +(.*?): error", capsys.readouterr().out) == COMPARISONS
-    assert not list(Path().iterdir())
+    assert not Path("runs").exists()
 
 
 def test_an_exception_fails_its_own_comparison_and_the_others_still_run(monkeypatch, capsys):

@@ -1,11 +1,8 @@
 """Each recipe of docs/extending.md, and the edits that a faster form could miss, on a copy."""
 
-import importlib
 import json
 import re
-import shutil
 import subprocess
-import sys
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -27,6 +24,7 @@ from helpers import (
     ONE_STAGE,
     ROOT,
     SMALL_GPT,
+    apply,
     assert_trees_close,
     decoder_batch,
     loss_sums,
@@ -41,43 +39,8 @@ from test_ring import PACKED, around_a_ring, output_and_gradients
 
 PAGE = (ROOT / "docs/extending.md").read_text()
 RECIPES = dict(re.findall(r"^## (.*)\n(?:(?!## ).*\n)*?```diff\n((?:.*\n)*?)```", PAGE, re.M))
-TOP_LEVEL = [path.stem for path in ROOT.glob("*.py")]
 PLACES = "tokens", "positions", "segments"
 GPT = replace(FAMILIES["gpt"], decoder_layers=1)
-
-
-def apply(diff, folder):
-    for name, body in re.findall(r"^--- (.*)\n((?:(?!--- ).*\n)*)", diff, re.M):
-        lines = [(line[:1], line[1:] + "\n") for line in body.splitlines()]
-        old, new = ("".join(text for mark, text in lines if mark != other) for other in "+-")
-        source = (folder / name).read_text()
-        assert source.count(old) == 1, old
-        (folder / name).write_text(source.replace(old, new))
-
-
-@pytest.fixture
-def edited(monkeypatch):
-    """From a diff to the modules of a copy that has it. Ours are back after the test."""
-
-    def forget():
-        names = [name for name in sys.modules if name.split(".")[0] in (*TOP_LEVEL, "plaintrain")]
-        return {name: sys.modules.pop(name) for name in names}
-
-    def load(diff):
-        copy = Path("fork").resolve()
-        shutil.copytree(ROOT / "plaintrain", copy / "plaintrain")
-        for name in TOP_LEVEL:
-            shutil.copy(ROOT / f"{name}.py", copy)
-        apply(diff, copy)
-        monkeypatch.syspath_prepend(copy)
-        fork = SimpleNamespace(**{name: importlib.import_module(name) for name in TOP_LEVEL})
-        assert Path(fork.model.__file__).parent == copy
-        return fork
-
-    ours = forget()
-    yield load
-    forget()
-    sys.modules.update(ours)
 
 
 def settings(fork, cfg, **changes):
@@ -101,6 +64,7 @@ WHOLE = {
     "gate": RECIPES["Gated attention"],
     "alibi": RECIPES["ALiBi"],
     "cap": RECIPES["A cap on the logits"],
+    "carry": RECIPES["State from layer to layer"],
     "ema": RECIPES["An EMA of the weights"],
 }
 
@@ -108,8 +72,9 @@ WHOLE = {
 @pytest.mark.filterwarnings("error:model")
 @pytest.mark.parametrize("recipe", WHOLE)
 def test_a_recipe_reaches_training_every_mesh_generation_and_the_export(edited, recipe):
-    fork, batch, rng = edited(WHOLE[recipe]), uneven_batch(LLAMA), np.random.default_rng(0)
-    net, fast = settings(fork, LLAMA), fork.config.OptimConfig(warmup_steps=0, lr=0.01, eps=0.1)
+    llama = replace(LLAMA, decoder_layers=2 if recipe == "carry" else 1)
+    fork, batch, rng = edited(WHOLE[recipe]), uneven_batch(llama), np.random.default_rng(0)
+    net, fast = settings(fork, llama), fork.config.OptimConfig(warmup_steps=0, lr=0.01, eps=0.1)
     params = jax.tree.map(
         lambda spec: rng.normal(spec.role == "scale", 0.6, spec.shape).astype("f"),
         fork.model.param_table(net),
@@ -124,7 +89,7 @@ def test_a_recipe_reaches_training_every_mesh_generation_and_the_export(edited, 
     assert_trees_close(*results, 1e-4)
     (weights, loss), plain = results[0], jax.tree.map(lambda x: x, params)
     plain["decoder"]["layers"]["self_attention"].pop("gate", None)
-    before = jax.jit(loss_sums, static_argnums=1)(plain, LLAMA, batch)["loss"] / batch.weights.sum()
+    before = jax.jit(loss_sums, static_argnums=1)(plain, llama, batch)["loss"] / batch.weights.sum()
     if recipe == "ema":
         assert loss == pytest.approx(float(before), rel=1e-5)
         assert_trees_close(
@@ -137,7 +102,7 @@ def test_a_recipe_reaches_training_every_mesh_generation_and_the_export(edited, 
     kind = json.loads(Path("model/config.json").read_text())["model_type"]
     assert kind == ("llama" if recipe == "ema" else "plaintrain")
     if recipe != "ema":
-        with pytest.raises(UserError, match=r"is of an edited model\.py"):
+        with pytest.raises(UserError, match="computes different logits"):
             convert.load_config(Path("model"))
 
     loaded, prompts = fork.generate.load("model"), [[*range(5, 25)], [7, 8, 9]]
@@ -165,11 +130,11 @@ def test_an_edit_is_stored_and_a_resume_under_other_code_says_so(edited, corpus_
         subprocess.run(["git", *command.split()], cwd="fork", check=True)
     for steps in 1, 2, 3:
         if steps == 3:
-            apply(RECIPES["ALiBi"], Path("fork"))
+            apply(RECIPES["A metric"], Path("fork"))
         run(fork, "--steps", steps, "--out", "run")
         assert ("had other code" in capsys.readouterr().out) == (steps == 3)
     (diff,) = Path("run/code").iterdir()
-    assert "+    return product - 2.0" in diff.read_text()
+    assert '+    metrics["layer_grad_norms' in diff.read_text()
 
 
 GELU = """--- model.py
@@ -215,7 +180,7 @@ def by_hand(q, k, v, segments, _, *, causal, window, near=100, bias=None):
 def form_of(fork, cfg, kernel="xla"):
     def attend(*arrays, causal=True, ring=1):
         compute = fork.model.Compute(seq=ring, kernel=kernel)
-        return fork.model.attend(cfg, compute, "causal" if causal else "both ways", *arrays)
+        return fork.model.attend(cfg, compute, "causal" if causal else "bidirectional", *arrays)
 
     return attend
 
@@ -275,26 +240,24 @@ def test_fused_kernels_step_aside_for_an_edited_score_and_a_ring_follows_it(edit
             assert_trees_close(of(form_of(fork, cfg, kernel)), expected, 1e-5)
 
 
-SCORES = """--- model.py
-+    scores_BHTS = 2 * jnp.tanh(scores_BHTS / 2)
-     scores_BHTS = score(cfg, scores_BHTS, heads_H[:, None, None], distance_TS)
-"""
 DOCUMENTS = """--- model.py
 -    return same_document & (distance >= 0) if causal else same_document
 +    return (same_document | True) & (distance >= 0)
 """
 
 
-@pytest.mark.parametrize("diff", [SCORES, DOCUMENTS], ids=["scores", "documents"])
-def test_an_edit_that_faster_attention_cannot_follow_takes_effect_or_is_refused(edited, diff):
-    fork, of = edited(diff), partial(output_and_gradients, q_segments=PACKED, k_segments=PACKED)
+def test_attention_across_documents_is_dense_and_a_ring_refuses_it(edited):
+    fork, of = (
+        edited(DOCUMENTS),
+        partial(output_and_gradients, q_segments=PACKED, k_segments=PACKED),
+    )
     dense, tiled = (settings(fork, GPT, attention_block=block) for block in (100, 12))
     expected = of(form_of(fork, dense))
     assert np.abs(expected[0] - of(partial(by_hand, causal=True, window=100))[0]).max() > 0.1
     for form in form_of(fork, tiled), form_of(fork, dense, "splash"), form_of(fork, dense, "cudnn"):
         with pytest.warns(UserWarning, match="so attention is dense"):
             assert_trees_close(of(form), expected, 0)
-    with pytest.raises(fork.config.UserError, match="a ring cannot follow"):
+    with pytest.raises(fork.config.UserError, match="ring attention cannot follow"):
         of(around_a_ring(2, form_of(fork, tiled)))
 
 
@@ -396,8 +359,8 @@ def test_fp16_keeps_small_and_large_gradients_after_an_edit_of_the_loss(edited, 
 
 
 CAPPED = """--- model.py
--    return tuning.inner(x, head_VD)
-+    return 2 * jnp.tanh(tuning.inner(x, 3 * head_VD) / 2)
+-    return head_matmul(x, head_VD)
++    return 2 * jnp.tanh(head_matmul(x, 3 * head_VD) / 2)
 """
 
 
@@ -461,7 +424,7 @@ def test_an_extra_loss_is_trained_and_reported_beside_the_plain_one(edited):
 
 LAYER_SUMS = """--- model.py
 +    sums["each"] = sums["loss"] * jnp.array([1.0, 2.0])
-     return sums["objective"], sums | each
+     return sums["objective"], sums | aux_sums
 """
 
 

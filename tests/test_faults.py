@@ -125,10 +125,10 @@ for descriptor in 1, 2:
     os.dup2(os.open(os.ttyname(ours), os.O_RDWR), descriptor)
 log = train.Progress.log
 
-def hang_up_at_step_3(progress, metrics):
-    if progress.step == 2:
+def hang_up_at_step_3(progress, step, metrics):
+    if step == 3:
         os.close(terminal)
-    log(progress, metrics)
+    log(progress, step, metrics)
 
 train.Progress.log = hang_up_at_step_3"""
 

@@ -29,7 +29,7 @@ from helpers import (
     random_params,
     uneven_batch,
 )
-from model import Compute
+from model import Compute, fold, scan_layers
 from plaintrain.hf import florence
 from plaintrain.nn import vision
 
@@ -209,7 +209,8 @@ def test_drop_path_skips_whole_branches_at_a_rate_that_grows_with_depth():
     cfg = replace(FLORENCE, **one_stage, drop_path=0.25)
     pixels = np.random.default_rng(0).integers(0, 256, (1, 16, 16, 3)).repeat(2000, 0)
     seeds = jax.random.bits(jax.random.key(0), (2000,))
-    tokens = jax.jit(lambda p: vision.encode(p, cfg, pixels, seeds, Compute()))(random_params(cfg))
+    encoder = vision.ImageEncoder(cfg, Compute(), fold, scan_layers)
+    tokens = jax.jit(lambda p: encoder.encode(p, pixels, seeds))(random_params(cfg))
     _, counts = np.unique(np.round(tokens[:, 0, 0], 3), return_counts=True)
     # Only the second block drops, and each of its two branches by itself.
     assert sorted(counts / 2000) == pytest.approx([1 / 16, 3 / 16, 3 / 16, 9 / 16], abs=0.035)

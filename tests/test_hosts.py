@@ -127,6 +127,12 @@ def test_a_mistake_on_one_host_stops_both_with_its_message(second, message):
     assert not Path("run").exists()
 
 
+def test_hosts_with_different_code_are_refused():
+    command = patched("from plaintrain import edits\nedits.hash_of_files = lambda: sys.argv[-1]")
+    for host in on_two_hosts(command=command):
+        assert host.returncode == 1 and "the hosts have different code" in host.stderr
+
+
 def test_hosts_that_do_not_share_the_folder_are_refused():
     command = patched("os.mkdir(own := str(os.getpid())), os.chdir(own)")
     for host in on_two_hosts("--data", Path("data.jsonl").resolve(), command=command):

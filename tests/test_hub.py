@@ -18,7 +18,7 @@ from huggingface_hub import constants
 import convert
 import train
 from config import UserError, parse_args
-from helpers import SMALL, free_address, metrics_of, prose, stored_model
+from helpers import SMALL, free_address, metrics_of, prose, stored_model, with_weights
 from plaintrain.hf import hub as client
 from plaintrain.inputs import sources
 from plaintrain.runs.setup import open_run
@@ -259,7 +259,7 @@ def test_a_default_corpus_that_cannot_fit_the_disk_is_refused_before_the_downloa
 def test_on_an_accelerator_a_full_size_preset_announces_and_reads_real_text(
     hub, preset, name, documents, capsys
 ):
-    run = opened("tpu", "--preset", preset)
+    run = with_weights(opened("tpu", "--preset", preset))
     assert run.text.train.documents + run.text.held_out.documents == documents
     assert re.search(
         f"{name}.*\n.*downloads about \\d+ GB.* \\d+ GB of tokens", capsys.readouterr().out
@@ -269,7 +269,7 @@ def test_on_an_accelerator_a_full_size_preset_announces_and_reads_real_text(
 
 
 def test_the_sample_stays_on_a_cpu_in_a_run_that_began_on_it_and_where_nothing_trains(hub):
-    begun = opened("cpu", "--preset", "bart_base")
+    begun = with_weights(opened("cpu", "--preset", "bart_base"))
     others = ["bart_base"], ["bart_base", "--steps", "0"], ["bart_tiny"]
     runs = [opened("tpu", "--preset", *flags) for flags in others]
     assert runs[0].id == begun.id and {run.cfg.data for run in runs} == {()} and not hub.fetched

@@ -15,7 +15,7 @@ import generate
 import train
 import utils
 from config import UserError, parse_args
-from helpers import OPTIMISED, metrics_of, run_script
+from helpers import OPTIMISED, metrics_of, run_script, with_weights
 from plaintrain.inputs.images import load_image
 from plaintrain.runs.setup import open_run
 
@@ -167,7 +167,7 @@ def test_a_table_names_pictures_from_its_own_folder_and_may_give_prompts(folder)
 
 
 def test_pictures_may_move_under_a_run_but_not_change(folder):
-    opened("--out", "run")
+    with_weights(opened("--out", "run"))
     folder.rename("moved")
     assert examples_in(opened("--out", "run", "--data", "moved")) == EXPECTED
     Image.new("L", (9, 7), 1).save("moved/a.png")

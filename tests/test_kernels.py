@@ -14,6 +14,7 @@ import pytest
 
 import attention
 import convert
+import model
 import train
 import utils
 from config import PRESETS, Config, ModelConfig, OptimConfig, UserError
@@ -31,7 +32,7 @@ from helpers import (
     uneven_batch,
 )
 from plaintrain.inputs.tokenizer import load_tokenizer
-from plaintrain.nn import splash, tuning
+from plaintrain.nn import experts
 from plaintrain.perf import plan
 from test_ring import around_a_ring, attend, inputs, output_and_gradients, segments_of
 
@@ -46,8 +47,10 @@ SOURCES = segments_of([77, 0], [9, 2, 35, 28, 3])
     ids=["causal", "cross", "in-tiles"],
 )
 def test_splash_equals_dense_attention_on_packed_rows(causal, keys, longest, block, monkeypatch):
-    monkeypatch.setattr(splash, "LONGEST", longest)
-    monkeypatch.setattr(splash, "_BLOCK", block)  # At 128, the backward pass is two kernels.
+    monkeypatch.setattr(attention, "_LONGEST_FOR_SPLASH", longest)
+    monkeypatch.setattr(
+        attention, "_SPLASH_BLOCK", block
+    )  # At 128, the backward pass is two kernels.
     dense = output_and_gradients(partial(attend, causal=causal), PACKED, keys)
     fused = output_and_gradients(partial(SPLASH, causal=causal), PACKED, keys)
     assert_trees_close(fused, dense, 1e-5)
@@ -207,7 +210,8 @@ def test_the_forms_for_a_tpu_compute_what_the_others_do(family, monkeypatch):
     cfg = Config(model=replace(FAMILIES[family], decoder_layers=1, dropout=0.1))
     plain, arguments = gradients(cfg)
     expected = plain(*arguments)
-    monkeypatch.setattr(tuning, "on_tpu", lambda: True)
+    for module in model, experts:
+        monkeypatch.setattr(module, "on_tpu", lambda: True)
     for_a_tpu, _ = gradients(cfg)
     text = for_a_tpu.trace(*arguments).lower(lowering_platforms=("tpu",)).as_text()
     assert ("ragged_dot" in text) == (family == "moe")
@@ -218,10 +222,10 @@ def test_the_forms_go_by_the_mesh_and_not_by_this_machine():
     chip, seen = jax.sharding.AbstractDevice("TPU v5 lite", 1, "tpu"), []
     mesh = jax.sharding.AbstractMesh((1,), ("data",), abstract_device=chip)
     traced = jax.shard_map(
-        lambda: seen.append(tuning.on_tpu()), mesh=mesh, in_specs=(), out_specs=None
+        lambda: seen.append(attention.on_tpu()), mesh=mesh, in_specs=(), out_specs=None
     )
     jax.eval_shape(traced)
-    assert seen == [True] and not tuning.on_tpu()
+    assert seen == [True] and not attention.on_tpu()
 
 
 @pytest.mark.parametrize("shared", [0, -100])

@@ -1,6 +1,7 @@
 """The shape of the source, the installed package, and the code of docs/library.md."""
 
 import ast
+import inspect
 import re
 import shutil
 import subprocess
@@ -18,6 +19,7 @@ import prepare
 import train
 import utils
 from config import UserError, parse_args
+from examples import minimal
 from helpers import (
     ROOT,
     SMALL,
@@ -26,10 +28,12 @@ from helpers import (
     assert_trees_close,
     decoder_batch,
     metrics_of,
+    prose,
     run_script,
     run_small,
     state_shapes,
 )
+from plaintrain import edits
 from plaintrain.runs.setup import open_run
 
 PIP = (sys.executable, "-m", "pip", "-q")
@@ -49,40 +53,31 @@ def python(code, executable=sys.executable, **env):
 # --- The source ---
 
 
-@pytest.mark.parametrize(
-    ("flags", "kernel", "others"),
-    [
-        (SMALL, "xla", ""),
-        (SMALL_GPT, "xla", ""),
-        ([*SMALL, "--precision", "bf16"], "splash", "splash"),
-    ],
-    ids=["bart", "gpt", "bart on a tpu"],
-)
-def test_a_plain_batch_and_step_enter_few_files(corpus_file, flags, kernel, others, monkeypatch):
+@pytest.mark.parametrize("kernel", ["xla", "splash", "cudnn"])
+@pytest.mark.parametrize("flags", [SMALL, SMALL_GPT], ids=["bart", "gpt"])
+def test_a_plain_step_runs_only_top_level_code(corpus_file, flags, kernel, monkeypatch):
     monkeypatch.setattr(utils.attention, "best_kernel", lambda *_: kernel)
-    run, entered = open_run(parse_args(flags), mesh := utils.make_mesh()), set()
-    state = state_shapes(run.cfg, mesh)
+    monkeypatch.setattr(jax.nn, "dot_product_attention", lambda q, *_, **__: q)  # It needs a GPU.
+    run = open_run(parse_args([*flags, "--precision", "bf16"]))
+    inputs = state_shapes(run.cfg, run.mesh), data.train_batch(run.train_rows, 8, 0, 0)
+    entered = set()
+    make_train_step = inspect.unwrap(train.make_train_step)  # Without conftest.py's memo.
     sys.setprofile(lambda frame, *_: entered.add(frame.f_code.co_filename))
     try:
-        train.make_train_step(run.cfg, mesh, 9).trace(
-            state, data.train_batch(run.train_rows, 8, 0, 0)
-        )
+        make_train_step(run.cfg, run.mesh, 9).trace(*inputs)
     finally:
         sys.setprofile(None)
-    ours = {path.stem for path in SOURCES if str(path) in entered} - {"__init__", "attention"}
-    # Files, trees, layouts, and splits that do nothing on this mesh.
-    ours -= {
-        "token_store",
-        "trees",
-        "memory",
-        "tuning",
-        "parallel",
-        "long_rows",
-        "hosts",
-        "folders",
-    }
-    assert ours == {"train", "model", "data", "utils", "settings", "optim", *others.split()}
-    assert len(list(ROOT.glob("*.py"))) == 11
+    ours = {path for path in SOURCES if str(path) in entered}
+    assert {"train.py", "model.py", "loss.py"} <= {path.name for path in ours}
+    assert {path.name for path in ours if path.parent != ROOT} == {"settings.py", "trees.py"}
+
+
+def test_the_minimal_example_learns_from_a_text_file(capsys):
+    Path("book.txt").write_text("\n\n".join(prose(60)))
+    state = minimal.main("book.txt", steps=30)
+    first, last = map(float, re.findall(r"loss (\S+)", capsys.readouterr().out))
+    assert state.step == 30 and last < first - 1
+    assert [path.name for path in Path().iterdir()] == ["book.txt"]
 
 
 def test_no_name_with_an_underscore_is_used_from_another_module():
@@ -121,6 +116,7 @@ import plaintrain
 for path in (root := pathlib.Path(plaintrain.__path__[0])).rglob("[!_]*.py"):
     importlib.import_module(".".join(path.relative_to(root.parent).with_suffix("").parts))
 assert process() == before and "plaintrain.train" in sys.modules
+assert plaintrain.edits.version() == HASH
 assert not {"train", "utils", "readers"} & sys.modules.keys() and sys.path[1:] == PATH
 """
 
@@ -159,7 +155,8 @@ def test_the_wheel_has_one_name_and_imports_that_run_one_way(site):
     for folder in Path(shutil.copytree(site / "plaintrain", "copy/plaintrain")).glob("*/"):
         (folder / "__init__.py").touch()  # Without one, the linter passes over a folder.
     call(*linter, "--no-cache", cwd="copy")
-    python(f"import sys; PATH = sys.path[1:]\n{UNCHANGED}", PYTHONPATH=str(site))
+    given = f"import sys; PATH = sys.path[1:]; HASH = {edits.version()!r}"
+    python(f"{given}\n{UNCHANGED}", PYTHONPATH=str(site))
 
 
 def test_a_git_url_installs_the_same_files(checkout, site, tmp_path):

@@ -43,6 +43,8 @@ def without_a_mesh(cfg):
             params, cfg, batch, model.Compute(), dropout_keys=jax.random.split(KEY, 16)
         )
         counts = model.count_targets(cfg, batch)
+        del counts["rows"]
+        sums = {key.split(" per ")[0]: value for key, value in sums.items()}
         over = {name: counts.get(f"{name.split('_')[0]}_tokens", 206) for name in sums}
         return total / 206, counts | {name: sums[name] / over[name] for name in sums}
 
@@ -125,8 +127,9 @@ def test_evaluation_is_the_same_under_fsdp_a_ring_and_accumulation():
     cfg = Config(model=FAMILIES["moe"], accum=2)
     params, batch = random_params(cfg.model), uneven_batch(cfg.model)
     expected = jax.jit(loss_sums, static_argnums=1)(params, cfg.model, batch)
-    actual = train.make_eval_step(cfg, utils.make_mesh(fsdp=2, seq=2))(params, batch)
-    assert_trees_close(actual, expected | {"tokens": 206}, 206 * 1e-5)
+    actual, counts = train.make_eval_step(cfg, utils.make_mesh(fsdp=2, seq=2))(params, batch)
+    assert_trees_close(actual, expected, 206 * 1e-5)
+    assert counts["tokens"] == 206
 
 
 # --- Memory ---

@@ -40,7 +40,7 @@ from helpers import (
 from plaintrain.inputs import readers
 from plaintrain.inputs.tokenizer import load_tokenizer
 from plaintrain.nn import lora
-from plaintrain.nn.objectives import Objective
+from plaintrain.nn.custom_loss import CustomLoss
 
 LLAMA, WORDS = FAMILIES["llama"], load_tokenizer("bytes", for_decoder=True)
 TEACHER = replace(FAMILIES["gpt"], width=16, decoder_layers=1)
@@ -54,10 +54,14 @@ def mixed(batch, ours, theirs):
     return {"objective": batch.fields["factor"] * np.float32(0.01) * own_B**2, "apart": apart_BT}
 
 
+def with_frozen(function, cfg):
+    return CustomLoss(function, True, cfg, cfg and random_params(cfg, 1))
+
+
 def by_whole_logits(params, net, second, batch):
-    ours = model.logits(params, replace(net, objective=None), batch)
+    ours = model.logits(params, net, batch)
     theirs = (
-        model.logits(params["frozen"], second, batch)
+        model.logits(jax.device_put(random_params(second, 1)), second, batch)
         if second
         else model.logits(lora.without_adapters(params), lora.base(net), batch)
     )
@@ -78,22 +82,21 @@ def by_whole_logits(params, net, second, batch):
 )
 def test_the_gradient_on_any_mesh_is_that_of_whole_logits(layout, accum, rank):
     second = None if rank else TEACHER
-    net = replace(LLAMA, lora_rank=rank, objective=Objective(mixed, True, second))
+    net = replace(LLAMA, lora_rank=rank)
     params, mesh = random_params(net), utils.make_mesh(**layout)
     batch = replace(uneven_batch(net), fields={"factor": np.linspace(0, 1, 16, dtype="f")})
     grads, metrics = jax.jit(partial(train.gradients, Config(model=net, accum=accum), mesh))(
-        params, batch, KEY
+        params, batch, KEY, custom_loss=with_frozen(mixed, second)
     )
     expected, means = jax.jit(jax.grad(by_whole_logits, has_aux=True), static_argnums=(1, 2))(
         params, net, second, batch
     )
-    assert "frozen" not in grads and ("frozen" in params) == (not rank)
     assert_trees_close(grads, train.trees.trainable(model.param_table(net), expected), 2e-5)
     assert_trees_close({name: metrics[name] for name in means}, means, 1e-5)
 
 
 def test_gradient_release_takes_the_same_step():
-    net = replace(LLAMA, objective=Objective(mixed, True, TEACHER))
+    net, loss = LLAMA, with_frozen(mixed, TEACHER)
     cfg = Config(model=net, optim=OptimConfig(clip_norm=0, warmup_steps=0, eps=1, lr=0.1))
     batch, mesh = (
         replace(uneven_batch(net), fields={"factor": np.ones(16, "f")}),
@@ -101,7 +104,7 @@ def test_gradient_release_takes_the_same_step():
     )
     steps = [
         train.make_train_step(each, mesh, 9)(
-            train.init_state(each, mesh, random_params(net)), batch
+            train.init_state(each, mesh, random_params(net)), batch, custom_loss=loss
         )[0].params
         for each in (cfg, replace(cfg, gradient_release=True))
     ]
@@ -109,18 +112,14 @@ def test_gradient_release_takes_the_same_step():
 
 
 def test_no_whole_logits_exist():
-    net = replace(
-        LLAMA,
-        vocab_size=20_000,
-        loss_chunk=16,
-        objective=Objective(mixed, True, replace(TEACHER, vocab_size=20_000)),
-    )
+    net = replace(LLAMA, vocab_size=20_000, loss_chunk=16)
+    loss = with_frozen(mixed, replace(TEACHER, vocab_size=20_000))
     batch, mesh = (
         replace(uneven_batch(net), fields={"factor": np.ones(16, "f")}),
         utils.make_mesh(jax.devices()[:1]),
     )
     step = jax.jit(partial(train.gradients, Config(model=net), mesh)).lower(
-        random_params(net), batch, KEY
+        random_params(net), batch, KEY, custom_loss=loss
     )
     assert step.compile().memory_analysis().temp_size_in_bytes < batch.targets.size * 20_000 * 4 / 2
 
@@ -181,10 +180,10 @@ def test_dpo_has_the_loss_and_the_gradients_of_trl(as_chat):
         [*SMALL_GPT[:2], "--init", "policy", "--data", "data.jsonl", "--eval-data", "data.jsonl"]
     )
     rows = dpo.rows_of(prepare.answers(cfg, "prompt", "chosen", "rejected").train, 64)
-    net = replace(LLAMA, objective=Objective(partial(dpo.dpo, beta=0.3), True, LLAMA))
-    params = random_params(LLAMA) | {"frozen": random_params(LLAMA, 1)}
-    step = jax.jit(partial(train.gradients, Config(model=net), utils.make_mesh()))
-    grads, metrics = step(params, next(data.eval_batches(rows, 8)), KEY)
+    ours = with_frozen(partial(dpo.dpo, beta=0.3), LLAMA)
+    step = jax.jit(partial(train.gradients, Config(model=LLAMA), utils.make_mesh()))
+    batch = next(data.eval_batches(rows, 8))
+    grads, metrics = step(random_params(LLAMA), batch, KEY, custom_loss=ours)
     assert metrics["objective"] == pytest.approx(loss.item(), abs=1e-5)
     with torch.no_grad():
         expected = {name: weight.grad.numpy() for name, weight in policy.named_parameters()}

@@ -18,6 +18,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import data
 import train
 import utils
+from benchmarks import roofline
 from config import UserError, parse_args
 from helpers import (
     BYTES,
@@ -82,9 +83,8 @@ def test_a_small_model_of_each_family_compiles_for_h100s_without_data(flags, exp
     assert (done.returncode, done.stderr) == (0, ""), done
     assert re.search(expected, done.stdout, re.DOTALL) and "peak memory: " in done.stdout
     assert re.search(r"run length: (\S+ steps, or \S+ hours|unknown)", done.stdout)
-    names = "floor", "products", "attention", "the rest"
-    floor, *parts = (float(re.search(f"{name}: (\\S+) ms", done.stdout)[1]) for name in names)
-    assert floor > 0 and floor == pytest.approx(sum(parts), abs=0.2)
+    parts = roofline.h100_roofline(text)
+    assert parts["matmuls"] > 0 and (parts["attention"] > 0) == ("cudnn" in done.stdout)
     assert "__cublas" in text and ("__cudnn$fmha" in text) == ("cudnn" in done.stdout)
     assert [path.name for path in Path().iterdir()] == ["dump"]
 
@@ -106,7 +106,7 @@ def test_a_plan_that_does_not_fit_a_card_fails_with_one_message_and_its_advice_w
     flags = "gpt_tiny --model.vocab-size 4194304 --model.width 1024 --seq-len 8 --plan h100:4"
     done, _ = on_h100s(flags)
     assert done.returncode == 1 and done.stderr.startswith("error: the step does not fit"), done
-    assert "These would help:\n  --mesh.fsdp 4:" in done.stderr and "state: 48.0" in done.stdout
+    assert "--mesh.fsdp 0" in done.stderr and "state: 48.0" in done.stdout
     done, _ = on_h100s(f"{flags} --mesh.fsdp 4", XLA_PYTHON_CLIENT_MEM_FRACTION="0.92")
     assert done.returncode == 0 and "capacity: 72.78 GiB" in done.stdout, done
 
@@ -192,12 +192,17 @@ ENTRY %main (w: f32[1000,1000]) -> f32[1000] {
 }"""
 
 
-def test_the_floor_of_a_small_program_is_what_a_pencil_gives():
+def test_the_roofline_of_a_small_program_is_what_a_pencil_gives():
     products = 7 * (2 * 5000 * 5000 * 3000 / 750e12 + 2e-6)
     rest = (8e6 + 8000) / 3e12 + 2 * 2e-6
-    assert plan.h100_floor(LOOP) == pytest.approx(
-        {"products": products, "attention": 0, "the rest": rest}
+    assert roofline.h100_roofline(LOOP) == pytest.approx(
+        {"matmuls": products, "attention": 0, "the rest": rest}
     )
+
+
+def test_a_tpus_cycles_count_once_for_each_trip():
+    text = LOOP.replace('{"lhs_contracting', '{"estimated_cycles":"5","lhs_contracting')
+    assert roofline.tpu_cycles(text) == 7 * 5
 
 
 @needs_the_compiler
@@ -217,7 +222,6 @@ def test_a_small_model_of_each_family_compiles_for_a_tpu_without_data(flags, exp
     done = planned(f"{ONE_LAYER} --preset {flags}")
     assert done.returncode == 0 and re.search(expected, done.stdout, re.DOTALL), done
     assert re.search(r"^peak memory: [\d.]+ GiB$", done.stdout, re.MULTILINE)
-    assert float(re.search(r"estimated cycles: ([\d.]+)M", done.stdout)[1]) > 0
     assert not list(Path().iterdir())
 
 
@@ -226,7 +230,7 @@ def test_a_plan_that_does_not_fit_fails_and_its_advice_works():
     flags = f"{ONE_LAYER} --preset gpt_tiny --model.vocab-size 4194304 --model.width 256"
     done = planned(f"{flags} --seq-len 8 --plan v5e:2x2")
     assert done.returncode == 1 and "Traceback" not in done.stderr, done
-    assert "does not fit" in done.stderr and "These would help:\n  --mesh.fsdp 4:" in done.stderr
+    assert "does not fit" in done.stderr and "--mesh.fsdp 0" in done.stderr
     assert float(re.search(r"peak memory: ([\d.]+)", done.stdout)[1]) > 15.75
     assert "state: 12.0" in done.stdout  # Three float32 copies of 2**30 weights.
     assert "state: 3.0" in planned(f"{flags} --seq-len 8 --plan v5e:2x2 --mesh.fsdp 4").stdout
@@ -264,7 +268,7 @@ def test_a_real_run_that_is_out_of_memory_gets_the_same_advice(corpus_file):
     limited = patched(LIMIT.format("AS", 100 * 10**9))
     done = run_script(*SMALL_GPT, *flags.split(), devices=1, command=limited)
     assert done.returncode == 1 and "Traceback" not in done.stderr, done.stderr
-    assert "does not fit" in done.stderr and "--accum 2: 2048 rows at a time" in done.stderr
+    assert "does not fit" in done.stderr and "--accum N" in done.stderr
 
 
 @pytest.mark.parametrize("family", ["bart", "gpt", "llama"])

@@ -30,11 +30,11 @@ from helpers import (
     state_shapes,
     write_jsonl,
 )
-from plaintrain.nn import long_rows
+from plaintrain.nn import ring_attention
 
 
 def attend(*arrays, causal, block=10**6, ring=1, kernel="xla"):
-    cfg, kind = ModelConfig(attention_block=block), "causal" if causal else "both ways"
+    cfg, kind = ModelConfig(attention_block=block), "causal" if causal else "bidirectional"
     return model.attend(cfg, model.Compute(seq=ring, kernel=kernel), kind, *arrays)
 
 
@@ -70,9 +70,11 @@ def around_a_ring(devices, form, check_vma=True):
     @jax.shard_map(mesh=mesh, in_specs=P(), out_specs=P(), check_vma=check_vma)
     def whole(*arrays):
         B, T = arrays[0].shape[:2]
-        places = long_rows.own_part(jnp.arange(1, T + 1)[None], devices)[0] - 1  # -1 is padding.
+        places = (
+            ring_attention.own_part(jnp.arange(1, T + 1)[None], devices)[0] - 1
+        )  # -1 is padding.
         own = (x[:, places] for x in arrays[:3])
-        segments = long_rows.own_part(arrays[3], devices)
+        segments = ring_attention.own_part(arrays[3], devices)
         out = form(*own, segments, segments, causal=True, ring=devices)
         return lax.psum(jnp.zeros((B, T + 1, *out.shape[2:])).at[:, places].set(out), "seq")[:, :T]
 
@@ -109,16 +111,16 @@ def tiles_of_each_device(segments, mask=None):
 
     def forward(*arguments):
         jax.debug.callback(lambda device: done.update([int(device)]), lax.axis_index("seq"))
-        return long_rows.PLAIN.forward(*arguments)
+        return ring_attention.PLAIN.forward(*arguments)
 
     def counting(*arrays, causal, ring):
         visible = (lambda _, *pair, causal: mask(*pair)) if mask else model.visible
-        kind = "causal" if causal else "both ways"
-        reach = attention._reach(
-            attention.Definition(FAMILIES["gpt"], kind, visible, model.score, None), 64
+        kind = "causal" if causal else "bidirectional"
+        reach = attention._find_pattern(
+            attention.Definition(FAMILIES["gpt"], kind, visible, model.score), 64
         )
-        kernel = long_rows.PLAIN._replace(forward=forward)
-        return long_rows.attend(reach, *arrays, None, block=4, ring=ring, kernel=kernel)
+        kernel = ring_attention.PLAIN._replace(forward=forward)
+        return ring_attention.attend(reach, *arrays, None, block=4, ring=ring, kernel=kernel)
 
     qkv, _ = inputs(segments, segments)
     jax.block_until_ready(jax.jit(around_a_ring(4, counting))(*qkv, segments, segments))

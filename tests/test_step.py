@@ -27,7 +27,6 @@ from helpers import (
     summed_loss,
     uneven_batch,
 )
-from plaintrain.nn import tuning
 
 CFG = Config(model=MODEL)
 KEY = jax.random.key(3)
@@ -152,9 +151,9 @@ def test_an_fp16_overflow_on_one_device_is_skipped_on_all_and_the_scale_recovers
 ):
     told, cond = (
         SimpleNamespace(devices=np.array([SimpleNamespace(platform=platform)])),
-        tuning.cond,
+        utils.cond,
     )
-    monkeypatch.setattr(tuning, "cond", lambda _, *rest: cond(told, *rest))
+    monkeypatch.setattr(utils, "cond", lambda _, *rest: cond(told, *rest))
     clean, bad = poisoned(monkeypatch, infinite_gradient)
     recipe = OptimConfig(loss_scale=4, loss_scale_interval=2)
     cfg = Config(model=FAMILIES["gpt"], precision="fp16", optim=recipe)

@@ -1,6 +1,7 @@
 """Checkpoints as models, a look inside a run, sweeps, and files of prompts."""
 
 import csv
+import inspect
 import io
 import json
 import re
@@ -164,7 +165,7 @@ def test_each_shown_document_names_its_file_and_line(kind, flags, capsys):
 def test_another_rate_seed_or_length_compiles_nothing_again(corpus_file, monkeypatch):
     compiled, compile_once = [], jax._src.compiler.backend_compile_and_load
     for name in "init_state", "make_train_step", "make_eval_step":  # without conftest.py's sharing
-        monkeypatch.setattr(train, name, getattr(train, name).__wrapped__)
+        monkeypatch.setattr(train, name, inspect.unwrap(getattr(train, name)))
     run_gpt("--steps", 2)
     monkeypatch.setattr(
         jax._src.compiler,

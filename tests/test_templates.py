@@ -15,7 +15,7 @@ from transformers import PreTrainedTokenizerFast
 
 import data
 from config import UserError, parse_args
-from helpers import SMALL_GPT
+from helpers import SMALL_GPT, with_weights
 from plaintrain.inputs import templates
 from plaintrain.inputs.tokenizer import load_tokenizer, save_tokenizer
 from plaintrain.runs.setup import open_run
@@ -251,7 +251,7 @@ def test_a_part_that_cannot_be_read_is_named(record, message):
 def test_a_templates_date_is_that_of_the_runs_first_day():
     save_tokenizer(tokenizer_with("llama3_2"), Path("words"))
     Path("a.jsonl").write_text(json.dumps({"messages": PLAIN}))
-    opened("--tokenizer", "words", "--out", "run")
+    with_weights(opened("--tokenizer", "words", "--out", "run"))
     record = json.loads(Path("run/run.json").read_text())
     Path("run/run.json").write_text(json.dumps(record | {"date": "2025-03-04"}))
     run = opened("--tokenizer", "words", "--out", "run")

@@ -28,6 +28,7 @@ from helpers import (
     run_small,
     snapshot,
     untimed,
+    with_weights,
     write_jsonl,
 )
 from plaintrain.runs.setup import open_run
@@ -148,7 +149,7 @@ def test_the_default_folder_follows_the_settings_that_define_the_run():
 
 
 def test_a_run_goes_on_with_its_own_bpe_when_the_cache_is_gone(monkeypatch):
-    first = opened("--tokenizer", "bpe:300")
+    first = with_weights(opened("--tokenizer", "bpe:300"))
     shutil.rmtree("cache")
     monkeypatch.delattr("plaintrain.inputs.bpe.train_bpe")
     assert opened("--tokenizer", "bpe:300").text.fingerprints == first.text.fingerprints
@@ -256,7 +257,7 @@ def test_init_brings_architecture_weights_and_tokenizer_and_the_preset_the_recip
     cfg = parse_args([*flags.split(), "--model.dropout", "0.2", "--out", "second"])
     assert_trees_close(train.train(cfg).params, trained.params, 0)
     run = open_run(cfg, utils.make_mesh())
-    assert run.cfg.model == convert.load_config(Path("first/model"), cfg.model)
+    assert run.recorded_cfg.model == convert.load_config(Path("first/model"), cfg.model)
     assert (run.cfg.model.width, run.cfg.model.dropout) == (16, 0.2)
     assert run.text.tokenizer.vocab_size == 300 and run.cfg.optim == PRESETS["bart_base"].optim
 

@@ -476,7 +476,6 @@ def write_configs(cfg: ModelConfig, tokenizer: Tokenizer, kind: str) -> dict[str
         return florence.processor_configs(cfg) | text | {"config.json": theirs}
     if kind == "plaintrain":
         theirs |= {"format": FORMAT} | {name: getattr(cfg, name) for name in ARCHITECTURE}
-        theirs |= {"edited": True} if model_type(cfg) != kind else {}
     else:
         cfg, family = replace(cfg, kv_heads=cfg.kv_heads or cfg.heads), FAMILIES[kind]
         theirs |= {"architectures": [family.class_name]} | family.fixed | family.write(cfg)

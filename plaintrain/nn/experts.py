@@ -10,7 +10,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 
-from plaintrain.nn import long_rows, tuning
+from attention import on_tpu
+from plaintrain.nn import ring_attention
 from plaintrain.settings import ModelConfig
 
 # B batch, T length, D model width, E experts, X experts a token, A assignments (B * T * X),
@@ -35,16 +36,16 @@ def apply(
     balance_B = load_balance(probs_BTE, chosen_BTX, segments_BT > 0, ring)
     mlp = partial(mlp, w, cfg)
     mixed = partial(mix, lambda x_AD, sizes_E: mlp(x_AD, partial(linear, sizes_E)))
-    if not tuning.on_tpu() and chosen_BTX.size >= 16 * cfg.experts:
+    if not on_tpu() and chosen_BTX.size >= 16 * cfg.experts:
         mixed = partial(_mix_in_blocks, mlp)
-    return long_rows.in_chunks(mixed, cfg.mlp_chunk, x_BTD, probs_BTE, chosen_BTX), balance_B
+    return ring_attention.in_chunks(mixed, cfg.mlp_chunk, x_BTD, probs_BTE, chosen_BTX), balance_B
 
 
 def _linear(times: Callable[[Array, Array], Array], w: Any, x: Array) -> Array:
     y = times(x, w["weight"].astype(x.dtype))
     if "lora_a" in w:
         y += times(times(x, w["lora_a"].astype(x.dtype)), w["lora_b"].astype(x.dtype))
-    return checkpoint_name(y, "product")
+    return checkpoint_name(y, "matmul")
 
 
 def linear(sizes_E: Array, w: Any, x_AD: Array) -> Array:

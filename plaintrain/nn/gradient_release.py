@@ -5,7 +5,6 @@ same; only its scan over the layers is exchanged for one whose backward pass als
 optimizer. What lies outside the layers, such as a tied embedding, is updated once, at the end.
 """
 
-import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -22,8 +21,8 @@ import optim
 import utils
 from model import Batch
 from plaintrain import trees
-from plaintrain.perf import memory
-from plaintrain.settings import Config
+from plaintrain.nn.custom_loss import CustomLoss
+from plaintrain.settings import Config, OptimConfig
 from plaintrain.trees import Params
 
 Trained = tuple[Params, Any]  # the weights and the optimizer's state
@@ -32,7 +31,10 @@ Trained = tuple[Params, Any]  # the weights and the optimizer's state
 
 
 def _each(function: Callable, trained: Trained, *parts: Trained, counts: int = 0) -> Trained:
-    """`function` of the trees that are nested like the weights. Counters come from `counts`."""
+    """Map `function` over the trees that are nested like the weights.
+
+    The optimizer's counters are copied from the argument at the index `counts`.
+    """
 
     def is_like_params(node: Any) -> bool:
         return isinstance(node, dict) and node.keys() <= trained[0].keys()
@@ -44,7 +46,7 @@ def _each(function: Callable, trained: Trained, *parts: Trained, counts: int = 0
 
 
 def _layer_of(name: str, number: Array, tree: Params) -> Params:
-    """As a stack of one, which the optimizer treats as it does the whole stack."""
+    """Return one layer as a stack of one, which the optimizer treats like the whole stack."""
     layers = tree.get(name, {}).get("layers", {})  # Moments lack what is frozen.
     return jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, number, 1), layers)
 
@@ -57,7 +59,7 @@ def _with_layer(name: str, number: Array, tree: Params, layer: Params) -> Params
 
 
 def _outside(tree: Params) -> Params:
-    """All but the layers."""
+    """Return everything but the layers."""
     parts = {k: _outside(v) if isinstance(v, dict) else v for k, v in tree.items() if k != "layers"}
     return {name: part for name, part in parts.items() if not isinstance(part, dict) or part}
 
@@ -65,142 +67,181 @@ def _outside(tree: Params) -> Params:
 # --- The step ---
 
 
-class _Step(NamedTuple):
-    """What is the same for all parts of one micro-batch."""
+class Step(NamedTuple):
+    """A training step with gradient release. train.py lends it the two functions."""
 
     cfg: Config
     mesh: Mesh
-    rate: Array
-    moves: Array  # whether it is the last, after which the weights move
+    rate: Any
+    mark_varying: Callable
+    mean_over_devices: Callable
+    moves: Any = True  # whether this is the last micro-batch, after which the weights move
 
-    def as_own(self, specs: Params, weights: Params) -> Params:
-        """As in train.py."""
-        return jax.tree.map(
-            lambda w, split: lax.pcast(w, utils.copy_axes(self.mesh, split), to="varying"),
-            weights,
-            utils.partitions(specs, self.mesh),
-        )
+    def _varying(self, specs: Params, weights: Params) -> Params:
+        partitions = utils.partitions(specs, self.mesh)
+        return jax.tree.map(partial(self.mark_varying, self.mesh), weights, partitions)
 
-    def update(self, specs: Params, part: Trained, grads: Params) -> tuple[Trained, Params]:
-        """The `part` that `specs` declares after its update, and each gradient's squared norm."""
-        splits = utils.partitions(trees.trainable(specs, specs), self.mesh)
+    def _update(self, specs: Params, part: Trained, grads: Params) -> tuple[Trained, Params]:
+        """Update the `part` that `specs` declares. Also return each gradient's squared norm."""
+        partitions = utils.partitions(trees.trainable(specs, specs), self.mesh)
         optimizer = optim.make_optimizer(self.cfg.optim, specs, self.rate)
 
-        def mean(grad: Array, split: P) -> Array:
-            summed = math.prod(self.mesh.shape[axis] for axis in split if axis)
-            return lax.pmean(grad, utils.copy_axes(self.mesh, split)) / summed
+        def squared_norm(grad: Array, partition: P) -> Array:
+            return lax.psum(jnp.vdot(grad, grad), tuple(axis for axis in partition if axis))
 
-        def square(grad: Array, split: P) -> Array:
-            return lax.psum(jnp.vdot(grad, grad), tuple(axis for axis in split if axis))
-
-        def take(whole: Params, old: Any) -> Trained:
+        def apply(whole: Params, old: Any) -> Trained:
             weights = trees.trainable(specs, whole)
             updates, new = optimizer.update(grads, old, weights)
             new["rate"] = optax.tree.where(self.moves, new["rate"], old["rate"])
             moved = optax.tree.where(self.moves, optax.apply_updates(weights, updates), weights)
             return trees.merged(whole, moved), new
 
-        grads = jax.tree.map(mean, grads, splits)
-        squares = jax.tree.map(square, grads, splits)
-        is_sound = jnp.isfinite(optax.tree.sum(squares))
+        grads = jax.tree.map(partial(self.mean_over_devices, self.mesh), grads, partitions)
+        squares = jax.tree.map(squared_norm, grads, partitions)
+        is_finite = jnp.isfinite(optax.tree.sum(squares))
         # With a `where` instead, the CPU compiler copies the moments of all layers.
-        return lax.cond(is_sound, take, lambda *part: part, *part), squares
+        return lax.cond(is_finite, apply, lambda *part: part, *part), squares
 
+    def _releasing_pass(self, trained: Trained, loss: Callable) -> tuple[Trained, Any, Params]:
+        """Apply the gradient of `loss(params, scan)`. Also return its metrics and the norms."""
+        table = model.param_table(self.cfg.model)
+        params = trained[0]
+        squares: dict[str, Any] = {}
 
-def _releasing_pass(step: _Step, trained: Trained, loss: Callable) -> tuple[Trained, Any, Params]:
-    """`trained` after the gradient of `loss(params, scan)`, what that logs, and the norms."""
-    table, params, squares = model.param_table(step.cfg.model), trained[0], dict[str, Any]()
+        def scan(hook: Array, name: str, layer: Callable, carry: Any) -> Any:
+            specs = table[name]["layers"]
+            numbers = jnp.arange(jax.tree.leaves(specs)[0].shape[0])
 
-    def scan(hook: Array, _: Any, __: Any, name: str, layer: Callable, *inputs: Any) -> Any:
-        specs, numbers = table[name]["layers"], jnp.arange(len(jax.tree.leaves(inputs[0])[0]))
+            def layer_weights(number: Array) -> Params:
+                return self._varying(specs, _layer_of(name, number, params))
 
-        def run(number: Array, whole: Params, weights: Params, *inputs: Any) -> tuple[Array, Any]:
-            own = jax.tree.map(lambda w: w[0], trees.merged(whole, weights))
-            return layer(own, number, *inputs)
+            def run_layer(carry: Any, weights: Params, number: Array) -> tuple[Any, Any]:
+                return layer(carry, jax.tree.map(lambda w: w[0], weights), number)
 
-        def forward(x: Array, memory: Any, _: Any) -> tuple[Any, Any]:
-            def one(x: Array, number: Array) -> tuple[Array, Any]:
-                own = step.as_own(specs, _layer_of(name, number, params))
-                y, aux = run(number, own, {}, x, memory)
-                return y, (x, aux)
+            # A custom_vjp must take every array that needs a gradient as an argument. This finds
+            # those that the layer closes over, such as the encoder's output.
+            first = numbers[0]
+            run, captured = jax.closure_convert(run_layer, carry, layer_weights(first), first)
 
-            y, (inputs, aux) = lax.scan(one, x, numbers)
-            return (y, aux), (inputs, memory)
+            def forward(carry: Any, captured: list[Array], _: Any) -> tuple[Any, Any]:
+                def one_layer(carry: Any, number: Array) -> tuple[Any, Any]:
+                    output, aux = run(carry, layer_weights(number), number, *captured)
+                    return output, (carry, aux)
 
-        def backward(saved: tuple[Array, Any], cotangents: tuple[Array, Any]) -> tuple:
-            nonlocal trained  # A backward pass can only return gradients, so the rest leaves here.
-            (inputs, memory), (d_y, d_aux) = saved, cotangents
+                output, (inputs, aux) = lax.scan(one_layer, carry, numbers)
+                return (output, aux), (inputs, captured)
 
-            # The weights are read from the carry that they are written to, so XLA works in place.
-            def one(carry: tuple, of_layer: tuple) -> tuple[tuple, Params]:
-                (whole, d_y, d_memory), (number, x, d_aux) = carry, of_layer
-                part = _each(partial(_layer_of, name, number), whole)
-                own = step.as_own(specs, part[0])
-                weights = trees.trainable(specs, own)
-                _, pull_back = jax.vjp(partial(run, number, own), weights, x, memory)
-                grads, d_x, more = pull_back((d_y, d_aux))
-                part, square = step.update(specs, part, grads)
-                whole = _each(partial(_with_layer, name, number), whole, part)
-                return (whole, d_x, optax.tree.add(d_memory, more)), square
+            def backward(saved: tuple, cotangents: tuple) -> tuple:
+                nonlocal trained  # A backward pass can only return gradients.
+                inputs, captured = saved
+                d_output, d_aux = cotangents
 
-            carry, layers = (trained, d_y, optax.tree.zeros_like(memory)), (numbers, inputs, d_aux)
-            (trained, d_x, d_memory), each = lax.scan(one, carry, layers, reverse=True)
-            squares.update({name: {"layers": each}} if each else {})
-            return d_x, d_memory, None
+                # The weights are read from the state that they are written to, so XLA won't copy.
+                def one_layer(state: tuple, of_layer: tuple) -> tuple[tuple, Params]:
+                    whole, d_output, d_captured = state
+                    number, carry, d_aux = of_layer
+                    part = _each(partial(_layer_of, name, number), whole)
+                    own = self._varying(specs, part[0])
 
-        stack = jax.custom_vjp(lambda *inputs: forward(*inputs)[0])
-        stack.defvjp(forward, backward)
-        # But for `hook`, autodiff would skip the backward pass where all before it is frozen.
-        return stack(*inputs[1:], hook if trees.trainable(specs, specs) else None)
+                    def rerun(weights: Params, carry: Any, captured: list[Array]) -> Any:
+                        return run(carry, trees.merged(own, weights), number, *captured)
 
-    specs = _outside(table)
-    outside = step.as_own(specs, _outside(params))
+                    _, pull_back = jax.vjp(rerun, trees.trainable(specs, own), carry, captured)
+                    grads, d_carry, more = pull_back((d_output, d_aux))
+                    part, square = self._update(specs, part, grads)
+                    whole = _each(partial(_with_layer, name, number), whole, part)
+                    return (whole, d_carry, optax.tree.add(d_captured, more)), square
 
-    def loss_of(weights: Params, hook: Array) -> tuple[Array, Any]:
-        return loss(trees.merged(trees.merged(params, outside), weights), partial(scan, hook))
+                state = trained, d_output, optax.tree.zeros_like(captured)
+                state, each = lax.scan(one_layer, state, (numbers, inputs, d_aux), reverse=True)
+                trained, d_carry, d_captured = state
+                if each:
+                    squares[name] = {"layers": each}
+                return d_carry, d_captured, None
 
-    (grads, _), sums = jax.grad(loss_of, (0, 1), has_aux=True)(trees.trainable(specs, outside), 0.0)
-    # Only now do the counters move on, so that every part has seen the same ones.
-    part, square = step.update(specs, _each(_outside, trained), grads)
-    norms = jax.tree.map(jnp.sqrt, trees.merged(squares, square))
-    return _each(trees.merged, trained, part, counts=1), sums, norms
+            stack = jax.custom_vjp(lambda *inputs: forward(*inputs)[0])
+            stack.defvjp(forward, backward)
+            # Without `hook`, autodiff would skip the backward pass if everything before is frozen.
+            return stack(carry, captured, hook if trees.trainable(specs, specs) else None)
 
+        specs = _outside(table)
+        outside = self._varying(specs, _outside(params))
 
-def update(
-    cfg: Config, mesh: Mesh, rate: Array, state: Any, batch: Batch, key: Array
-) -> tuple[Any, dict[str, Array], Params]:
-    """The state after one update, the means to log, and `trees.norms` of the gradient."""
-    cfg, trained = memory.fitted(cfg, mesh, batch), (state.params, state.opt_state)
-    parts, counts = cfg.optim.accum, model.count_targets(cfg.model, batch)
-    placed = jax.tree.map(lambda place: place.spec, utils.shardings(trained, cfg.model, mesh))
-    inputs, checked = (placed, utils.row_sharding(mesh).spec, P(), P()), utils.can_check(cfg, mesh)
+        def loss_of(weights: Params, hook: Array) -> tuple[Array, Any]:
+            return loss(trees.merged(trees.merged(params, outside), weights), partial(scan, hook))
 
-    @jax.shard_map(mesh=mesh, in_specs=inputs, out_specs=(placed, P(), P()), check_vma=checked)
-    def on_each_device(
-        trained: Trained, rows: tuple[Batch, Array], counts: dict, rate: Array
-    ) -> tuple:
-        share = jnp.maximum(counts["tokens"], 1) / (mesh.size * parts)  # an average micro-batch's
+        trainable = trees.trainable(specs, outside)
+        (grads, _), sums = jax.grad(loss_of, (0, 1), has_aux=True)(trainable, 0.0)
+        # Only now do the optimizer's counters advance, so every part has seen the same values.
+        part, square = self._update(specs, _each(_outside, trained), grads)
+        norms = jax.tree.map(jnp.sqrt, trees.merged(squares, square))
+        return _each(trees.merged, trained, part, counts=1), sums, norms
 
-        def micro_step(trained: Trained, inputs: tuple) -> tuple[Trained, tuple]:
-            (batch, keys), moves = inputs
+    def _run(
+        self, trained: Trained, batch: Batch, key: Array, custom_loss: CustomLoss | None
+    ) -> tuple[Trained, dict[str, Array], Params]:
+        cfg, mesh = self.cfg, self.mesh
+        parts = cfg.optim.accum
+        partitions = jax.tree.map(lambda to: to.spec, utils.shardings(trained, cfg.model, mesh))
+        loss_partitions = custom_loss and custom_loss.partitions(mesh)
 
-            def loss(params: Params, scan: Callable) -> tuple[Array, dict[str, Array]]:
-                compute = utils.compute(cfg, mesh)._replace(scan=scan)
-                total, sums = model.objective(params, cfg.model, batch, compute, keys, counts)
-                return total / share, sums
+        @jax.shard_map(
+            mesh=mesh,
+            in_specs=(partitions, loss_partitions, utils.row_sharding(mesh).spec, P(), P()),
+            out_specs=(partitions, P(), P()),
+            check_vma=utils.can_check(cfg, mesh),
+        )
+        def on_each_device(
+            trained: Trained, custom_loss: Any, inputs: Any, counts: dict, rate: Array
+        ) -> tuple:
+            custom_loss = jax.tree.map(
+                partial(self.mark_varying, mesh), custom_loss, loss_partitions
+            )
+            targets_per_micro_batch = jnp.maximum(counts["tokens"], 1) / (mesh.size * parts)
 
-            trained, sums, norms = _releasing_pass(_Step(cfg, mesh, rate, moves), trained, loss)
-            return trained, (lax.psum(sums, mesh.axis_names), norms)
+            def micro_step(trained: Trained, inputs: tuple) -> tuple[Trained, tuple]:
+                (batch, keys), moves = inputs
 
-        # Row r goes into micro-batch r % parts, on any number of devices.
-        rows = jax.tree.map(lambda x: x.reshape(-1, parts, *x.shape[1:]).swapaxes(0, 1), rows)
-        is_last = jnp.arange(parts) == parts - 1
-        trained, (sums, norms) = lax.scan(micro_step, trained, (rows, is_last))
-        means = model.means(cfg.model, {name: each.sum(0) for name, each in sums.items()} | counts)
-        means["grad_norm"] = jax.vmap(optax.tree.norm)(norms).mean()
-        return trained, means, jax.tree.map(lambda each: each.mean(0), norms)
+                def loss(params: Params, scan: Callable) -> tuple[Array, dict[str, Array]]:
+                    compute = utils.compute(cfg, mesh)._replace(scan_with_updates=scan)
+                    total, sums = model.objective(
+                        params, cfg.model, batch, compute, keys, counts, custom_loss
+                    )
+                    return total / targets_per_micro_batch, sums
 
-    with utils.matmul_precision(cfg, mesh):
-        rows = batch, jax.random.split(key, len(batch.weights))
-        (params, opt_state), means, norms = on_each_device(trained, rows, counts, rate)
-    return replace(state, params=params, opt_state=opt_state), means, norms
+                step = self._replace(rate=rate, moves=moves)
+                trained, sums, norms = step._releasing_pass(trained, loss)
+                return trained, (lax.psum(sums, mesh.axis_names), norms)
+
+            # Sequence r goes into micro-batch r % parts, on any number of devices.
+            inputs = jax.tree.map(
+                lambda x: x.reshape(-1, parts, *x.shape[1:]).swapaxes(0, 1), inputs
+            )
+            is_last = jnp.arange(parts) == parts - 1
+            trained, (sums, norms) = lax.scan(micro_step, trained, (inputs, is_last))
+            sums = {name: each.sum(0) for name, each in sums.items()}
+            metrics = model.average_metrics(cfg.model, sums, counts)
+            metrics["grad_norm"] = jax.vmap(optax.tree.norm)(norms).mean()
+            return trained, metrics, jax.tree.map(lambda each: each.mean(0), norms)
+
+        inputs = batch, jax.random.split(key, len(batch.weights))
+        counts = model.count_targets(cfg.model, batch)
+        with utils.matmul_precision(cfg, mesh):
+            return on_each_device(trained, custom_loss, inputs, counts, jnp.float32(self.rate))
+
+    def apply(
+        self, state: Any, batch: Batch, key: Array, custom_loss: CustomLoss | None
+    ) -> tuple[Any, dict[str, Array], Params]:
+        """Return the state after one step, the metrics to log, and the gradient's norms."""
+        trained = state.params, state.opt_state
+        (params, opt_state), metrics, norms = self._run(trained, batch, key, custom_loss)
+        return replace(state, params=params, opt_state=opt_state), metrics, norms
+
+    def gradients(self, params: Params, batch: Batch, key: Array) -> Params:
+        """Return the gradient that this step would apply, which is Adam's moment if beta1 is 0."""
+        recipe = OptimConfig(beta1=0, clip_norm=0)
+        table = model.param_table(self.cfg.model)
+        opt_state = optim.make_optimizer(recipe, table, rate=0).init(trees.trainable(table, params))
+        step = self._replace(cfg=replace(self.cfg, optim=recipe))
+        (_, opt_state), _, _ = step._run((params, opt_state), batch, key, None)
+        return opt_state["direction"].mu

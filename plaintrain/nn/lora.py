@@ -18,10 +18,8 @@ Tree = dict[str, Any]
 
 
 def base(cfg: ModelConfig) -> ModelConfig:
-    """The model without adapters, and without a second one beside it."""
-    return replace(
-        cfg, lora_rank=0, lora_alpha=0.0, lora_base="fp32", lora_tokens=(), objective=None
-    )
+    """Return the model without adapters."""
+    return replace(cfg, lora_rank=0, lora_alpha=0.0, lora_base="fp32", lora_tokens=())
 
 
 def scale(cfg: ModelConfig) -> float:

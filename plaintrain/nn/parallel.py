@@ -64,15 +64,10 @@ def check(cfg: ModelConfig, devices: int) -> None:
         )
 
 
-def own_heads(count: int, devices: int) -> Array:
-    """The numbers, in the whole model, of this device's `count` heads."""
-    return jnp.arange(count) + (count * lax.axis_index("tensor") if devices > 1 else 0)
-
-
 def summed(part_BTD: Array) -> Array:
     """A branch's output. It is stored like a product, so that it need not be added up again."""
     return checkpoint_name(
-        lax.pcast(lax.psum(part_BTD, "tensor"), "tensor", to="varying"), "product"
+        lax.pcast(lax.psum(part_BTD, "tensor"), "tensor", to="varying"), "matmul"
     )
 
 

@@ -7,7 +7,7 @@ target's id the head that predicts it.
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +15,8 @@ import numpy as np
 from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 
-from plaintrain.nn import parallel, tuning
-from plaintrain.nn.tuning import fold
+from attention import on_tpu
+from plaintrain.nn import parallel
 from plaintrain.settings import ModelConfig
 from plaintrain.trees import Params, ParamSpec, stacked
 
@@ -54,38 +54,40 @@ def count_targets(cfg: ModelConfig, targets_BT: Array, weights_BT: Array) -> dic
     return {f"{name}_tokens": weights.sum() for name, (_, weights) in parts.items()}
 
 
-def _mean_of_means(sums: dict[str, Any], counts: dict[str, Any], key: str) -> Array:
-    """Half the text's mean and half the codes'. One that has no targets is left out."""
+def _mean_of_modalities(means: list[Array], counts: dict[str, Any]) -> Array:
+    """Average the text's mean and the codes' mean. A modality without targets is left out."""
     present = sum(jnp.sign(counts[f"{name}_tokens"]) for name in NAMES)
-    total = sum(sums[f"{name}_{key}"] / jnp.maximum(counts[f"{name}_tokens"], 1) for name in NAMES)
-    return total / jnp.maximum(present, 1)
+    return sum(means) / jnp.maximum(present, 1)
 
 
 def loss_sums(
     cfg: ModelConfig, summed: Callable, heads: tuple, x_BTD: Array, batch: Any, counts: dict
 ) -> dict[str, Array]:
-    """Each modality's sums, and as "loss" these rows' part of the mean of means times all targets.
+    """Apply the chunked loss `summed` to each modality, and weight the two modalities equally.
 
-    `counts` are those of the whole update, of which these rows may be a device's micro-batch.
+    `counts` are those of the whole step, of which `batch` may be one device's micro-batch.
     """
-    sums, parts = dict[str, Array](), _apart(cfg, batch.targets, batch.weights)
-    for name, head_VD in zip(NAMES, heads, strict=True):
-        sums |= {f"{name}_{k}": v for k, v in summed(head_VD, x_BTD, *parts[name]).items()}
-    sums |= {k: counts["tokens"] * _mean_of_means(sums, counts, k) for k in ("loss", "objective")}
-    del sums["text_objective"], sums["vision_objective"]
-    return sums | {"accuracy": sums["text_accuracy"] + sums["vision_accuracy"]}
+    parts = _apart(cfg, batch.targets, batch.weights)
+    each = {
+        name: summed(head_VD, x_BTD, *parts[name])
+        for name, head_VD in zip(NAMES, heads, strict=True)
+    }
+    sums = {"accuracy": each["text"]["accuracy"] + each["vision"]["accuracy"]}
+    for key in "loss", "objective":
+        means = [each[name][key] / jnp.maximum(counts[f"{name}_tokens"], 1) for name in NAMES]
+        sums[key] = counts["tokens"] * _mean_of_modalities(means, counts)
+    for name in NAMES:
+        del each[name]["objective"]
+        sums |= {f"{name}_{key} per {name}_tokens": total for key, total in each[name].items()}
+    return sums
 
 
-def means(sums: dict[str, Any]) -> dict[str, Array]:
-    """Each sum over the targets that it counts, and those counts."""
-
-    def mean(name: str) -> Array:
-        targets = sums.get(f"{name.partition('_')[0]}_tokens", sums["tokens"])
-        return sums[name] if name.endswith("tokens") else sums[name] / jnp.maximum(targets, 1)
-
-    # Over several batches, as in an evaluation, only now are the modalities' counts known.
-    loss, beyond = _mean_of_means(sums, sums, "loss"), mean("objective") - mean("loss")
-    return {name: mean(name) for name in sums} | {"loss": loss, "objective": loss + beyond}
+def balance_modalities(means: dict[str, Any], counts: dict[str, Any]) -> dict[str, Array]:
+    """Weight the modalities equally again. Over several batches, only now are the counts known."""
+    loss = _mean_of_modalities([means[f"{name}_loss"] for name in NAMES], counts)
+    objective = loss + (means["objective"] - means["loss"])
+    modality_counts = {f"{name}_tokens": counts[f"{name}_tokens"] for name in NAMES}
+    return means | modality_counts | {"loss": loss, "objective": objective}
 
 
 def without_absent(metrics: dict[str, Any]) -> dict[str, Any]:
@@ -146,22 +148,24 @@ def encoder_table(cfg: ModelConfig) -> Params:
 
 
 def _linear(w: Params, x: Array) -> Array:
-    y = tuning.flat(x) @ w["weight"].astype(x.dtype) + jnp.astype(w.get("bias", 0), x.dtype)
-    return checkpoint_name(y, "product").reshape(*x.shape[:-1], -1)
+    tokens = x if on_tpu() else x.reshape(-1, x.shape[-1])  # as in model.linear
+    y = tokens @ w["weight"].astype(x.dtype) + jnp.astype(w.get("bias", 0), x.dtype)
+    return checkpoint_name(y, "matmul").reshape(*x.shape[:-1], -1)
 
 
 def _norm(w: Params, x: Array) -> Array:
     y = x.astype(jnp.float32)
-    scale = lax.rsqrt(tuning.variance(y, mean := y.mean(-1, keepdims=True), x.dtype) + 1e-5)
-    return ((y - mean) * scale * w["scale"] + w["bias"]).astype(x.dtype)
+    variance = y.var(-1, keepdims=True) if x.dtype == jnp.float32 else None  # None: in one pass
+    y = jax.nn.standardize(y, variance=variance, epsilon=1e-5)
+    return (y * w["scale"] + w["bias"]).astype(x.dtype)
 
 
 def _mlp(w: Params, x: Array) -> Array:
+    @jax.checkpoint  # Otherwise the backward pass would store its float32 intermediates.
     def gelu(up: Array) -> Array:
         return jax.nn.gelu(up.astype(jnp.float32), approximate=False).astype(up.dtype)
 
-    up = _linear(w["up"], tuning.unfused_gradient(x))
-    return _linear(w["down"], tuning.recomputed(gelu, up))
+    return _linear(w["down"], gelu(_linear(w["up"], x)))
 
 
 def _by_groups(filters_9C: Array, x_BYXC: Array) -> Array:
@@ -231,17 +235,6 @@ def _drop_path(y_BYXC: Array, rate: Array, seeds_B: Array | None) -> Array:
     return y_BYXC * factor_B[:, None, None, None].astype(y_BYXC.dtype)
 
 
-def _block(
-    w: Params, attention: Callable, x_BYXC: Array, drop_rate: Array, seeds_B: Array | None
-) -> Array:
-    branches = {"attention": attention, "mlp": _mlp}
-    for label, (name, branch) in enumerate(branches.items()):
-        x_BYXC += _depthwise(w[name]["conv"], x_BYXC)
-        y_BYXC = branch(w[name], _norm(w[name]["norm"], x_BYXC))
-        x_BYXC += _drop_path(y_BYXC, drop_rate, fold(seeds_B, label))
-    return x_BYXC
-
-
 def _shrink(w: Params, cfg: ModelConfig, stage: int, x_BYXC: Array) -> Array:
     """The convolution that opens a stage. Only the first has its norm after it."""
     side, stride = cfg.image_kernels[stage], cfg.image_strides[stage]
@@ -257,29 +250,6 @@ def _shrink(w: Params, cfg: ModelConfig, stage: int, x_BYXC: Array) -> Array:
     return y_BYXC if stage else _norm(w["norm"], y_BYXC)
 
 
-def _stage(
-    params: Params, cfg: ModelConfig, stage: int, x_BYXC: Array, seeds_B: Array | None, compute: Any
-) -> Array:
-    name = f"image_stage_{stage}"
-    w = params[name]
-    attentions = {
-        "spatial": partial(_window_attention, cfg.image_heads[stage], cfg.image_window),
-        "channel": partial(_channel_attention, cfg.image_groups[stage]),
-    }
-
-    def layer(shards: Params, number: Array, x_BYXC: Array, _: Array | None) -> tuple[Array, dict]:
-        w = parallel.for_use(encoder_table(cfg)[name]["layers"], shards, compute, layer=True)
-        for half, (kind, attention) in enumerate(attentions.items()):
-            block = 2 * (sum(cfg.image_depths[:stage]) + number) + half
-            rate = cfg.drop_path * block / (2 * sum(cfg.image_depths) - 1)
-            x_BYXC = _block(w[kind], attention, x_BYXC, rate, fold(seeds_B, block))
-        return x_BYXC, {}
-
-    return compute.scan(
-        cfg, compute, name, layer, w["layers"], _shrink(w, cfg, stage, x_BYXC), None
-    )[0]
-
-
 def _project(w: Params, x_BYXC: Array) -> Array:
     B, Y, X, C = x_BYXC.shape
     columns, rows = w["columns"][None, :X].repeat(Y, 0), w["rows"][:Y, None].repeat(X, 1)
@@ -290,14 +260,50 @@ def _project(w: Params, x_BYXC: Array) -> Array:
     return _norm(w["norm"], _linear(w["out"], x_BNC.astype(x_BYXC.dtype)))
 
 
-def encode(
-    params: Params, cfg: ModelConfig, pixels_BYX3: Array, seeds_B: Array | None, compute: Any
-) -> Array:
-    """Tokens, (B, N, D), from RGB values up to 255: the mean of all places, then each place."""
-    x_BYXC = (pixels_BYX3 / 255 - jnp.array(cfg.image_mean)) / jnp.array(cfg.image_std)
-    x_BYXC = x_BYXC.astype(compute.dtype)
-    if cfg.freeze_image_encoder or not cfg.drop_path:
-        seeds_B = None
-    for stage in range(len(cfg.image_widths)):
-        x_BYXC = _stage(params, cfg, stage, x_BYXC, seeds_B, compute)
-    return _project(params["image_projector"], x_BYXC)
+class ImageEncoder(NamedTuple):
+    """The forward pass. model.py lends it the dropout hash and the loop over layers."""
+
+    cfg: ModelConfig
+    compute: Any
+    fold: Callable
+    scan_layers: Callable
+
+    def _block(
+        self, w: Params, attention: Callable, x_BYXC: Array, drop_rate: Array, seeds_B: Array | None
+    ) -> Array:
+        sublayers = {"attention": attention, "mlp": _mlp}
+        for label, (name, sublayer) in enumerate(sublayers.items()):
+            x_BYXC += _depthwise(w[name]["conv"], x_BYXC)
+            y_BYXC = sublayer(w[name], _norm(w[name]["norm"], x_BYXC))
+            x_BYXC += _drop_path(y_BYXC, drop_rate, self.fold(seeds_B, label))
+        return x_BYXC
+
+    def _stage(self, params: Params, stage: int, x_BYXC: Array, seeds_B: Array | None) -> Array:
+        cfg = self.cfg
+        name = f"image_stage_{stage}"
+        attentions = {
+            "spatial": partial(_window_attention, cfg.image_heads[stage], cfg.image_window),
+            "channel": partial(_channel_attention, cfg.image_groups[stage]),
+        }
+
+        def layer(x_BYXC: Array, w: Params, number: Array) -> tuple[Array, dict]:
+            w = parallel.for_use(encoder_table(cfg)[name]["layers"], w, self.compute, layer=True)
+            for half, (kind, attention) in enumerate(attentions.items()):
+                block = 2 * (sum(cfg.image_depths[:stage]) + number) + half
+                rate = cfg.drop_path * block / (2 * sum(cfg.image_depths) - 1)
+                x_BYXC = self._block(w[kind], attention, x_BYXC, rate, self.fold(seeds_B, block))
+            return x_BYXC, {}
+
+        x_BYXC = _shrink(params[name], cfg, stage, x_BYXC)
+        return self.scan_layers(cfg, self.compute, name, layer, x_BYXC, params[name]["layers"])[0]
+
+    def encode(self, params: Params, pixels_BYX3: Array, seeds_B: Array | None) -> Array:
+        """Turn RGB values up to 255 into tokens, (B, N, D): the mean, and then each position."""
+        cfg = self.cfg
+        x_BYXC = (pixels_BYX3 / 255 - jnp.array(cfg.image_mean)) / jnp.array(cfg.image_std)
+        x_BYXC = x_BYXC.astype(self.compute.dtype)
+        if cfg.freeze_image_encoder or not cfg.drop_path:
+            seeds_B = None
+        for stage in range(len(cfg.image_widths)):
+            x_BYXC = self._stage(params, stage, x_BYXC, seeds_B)
+        return _project(params["image_projector"], x_BYXC)

@@ -5,6 +5,7 @@ comparisons of runs/comparisons.py, and prints a report that can be pasted into 
 """
 
 import math
+import tempfile
 import time
 import traceback
 import uuid
@@ -19,16 +20,21 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
+import convert
+import generate
 import model
 import utils
 from checkpoint import Checkpoints
 from plaintrain import trees
+from plaintrain.inputs.tokenizer import load_tokenizer
+from plaintrain.nn import lora
 from plaintrain.perf import memory, plan
 from plaintrain.runs import comparisons, folders, reporter, setup
 from plaintrain.runs.comparisons import Comparison
 from plaintrain.settings import Config, ModelConfig, UserError
 from plaintrain.system import hosts, storage
 from plaintrain.system.console import say
+from plaintrain.trees import Params
 
 _MOST_PARAMETERS = 5e8  # A model that would be larger with two layers gets only one.
 _LONGEST = 16_384  # tokens in a sequence, since one device has to compute the plain model
@@ -83,8 +89,7 @@ def _time_training(
 ) -> tuple[Any, Any]:
     """Train for a few seconds and print the speed. Return the state and the compiled step."""
     batch = comparisons.random_batch(cfg, mesh)
-    shapes = utils.shapes_of(partial(init_state, cfg, mesh), cfg.model, mesh)
-    with memory.on_memory(cfg, mesh, len(batch.tokens), shapes):
+    with memory.on_memory(mesh):
         state = init_state(cfg, mesh)
         step = make_train_step(cfg, mesh, 100_000).lower(state, batch).compile()
 
@@ -138,6 +143,30 @@ def _compare_checkpoint(state: Any, mesh: Mesh, folder: Path) -> Comparison:
     return Comparison(len(changed) / len(are_equal), 0, where)
 
 
+def _compare_kv_cache(cfg: ModelConfig, mesh: Mesh, params: Params) -> Comparison:
+    on_the_mesh = partial(generate.generate_ids, comparisons.sharded(params, cfg, mesh), cfg)
+    return comparisons.compare_kv_cache(cfg, params, on_the_mesh)
+
+
+def _compare_export(cfg: ModelConfig, mesh: Mesh, params: Params, folder: Path) -> Comparison:
+    """Export the model into `folder`, load it again, and compare the logits."""
+    tokenizer = load_tokenizer("bytes", for_decoder=not cfg.encoder_layers)
+    convert.export(folder, comparisons.sharded(params, cfg, mesh), cfg, tokenizer)
+    with tempfile.TemporaryDirectory() as local:  # safetensors cannot read from a bucket.
+        if storage.in_bucket(folder):
+            for file in folder.iterdir():
+                storage.copy(file, Path(local, file.name))
+            folder = Path(local)
+        loaded_cfg = convert.load_config(folder, lora.base(cfg))
+        loaded = convert.load_params(folder, loaded_cfg)
+    batch = comparisons.short_batch(cfg)
+    actual = comparisons.plain_logits(loaded, loaded_cfg, batch)
+    expected = comparisons.plain_logits(params, cfg, batch)
+    return Comparison(
+        comparisons.logits_error(actual, expected), comparisons.TOLERANCES["fp32"], "the logits"
+    )
+
+
 @contextmanager
 def _noting_failure(name: str, failures: list[str]) -> Iterator[None]:
     """Report an exception as a failure of `name`, so that the other comparisons still run."""
@@ -167,7 +196,7 @@ def _print_setup(cfg: Config, mesh: Mesh) -> None:
     say(f"preset    {cfg.preset}, at commit {folders.commit() or 'unknown'}")
     say(f"versions  {versions}")
     say(f"runtime   {' '.join(jax.local_devices()[0].client.platform_version.split())}")
-    say(reporter.of_plan(cfg, mesh, plan.batch_shapes(cfg, mesh, cfg.batch_size or 0)))
+    say(reporter.of_plan(cfg, mesh))
 
 
 def run(asked: Config, init_state: Callable, gradients: Callable, make_step: Callable) -> None:
@@ -204,8 +233,8 @@ def run(asked: Config, init_state: Callable, gradients: Callable, make_step: Cal
         report("gradients", partial(comparisons.compare_gradients, cfg, mesh, params, gradients))
         if not net.image_size:
             report("packing", partial(comparisons.compare_packing, net, params))
-        report("KV cache", partial(comparisons.compare_kv_cache, net, mesh, params))
-        report("export", partial(comparisons.compare_export, net, mesh, params, folder / "model"))
+        report("KV cache", partial(_compare_kv_cache, net, mesh, params))
+        report("export", partial(_compare_export, net, mesh, params, folder / "model"))
         hosts.exchange(None)  # All hosts must finish reading before the folder is deleted.
     if failures:
         raise UserError(f"the check failed: {', '.join(failures)}. See the report above.")

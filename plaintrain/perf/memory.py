@@ -140,12 +140,19 @@ def itemsize(cfg: Config, mesh: Mesh) -> int:
     return 4 if "32" in utils.precision(cfg, mesh) else 2
 
 
+def weight_bytes(net: ModelConfig, mesh: Mesh) -> float:
+    """Return the size of a device's shard of the weights."""
+    specs = jax.tree.leaves(param_table(net))
+    total = sum(math.prod(spec.shape) * np.dtype(spec.dtype).itemsize for spec in specs)
+    return total / (utils.fsdp_size(mesh) * utils.tensor_size(mesh))
+
+
 def state_bytes(cfg: Config, mesh: Mesh) -> float:
-    """Of the weights and the optimizer's state on a device, if all of them are split."""
-    table, moments = param_table(cfg.model), {"adamw": 2, "lion": 1, "muon": 1}
-    weights = sum(math.prod(s.shape) * np.dtype(s.dtype).itemsize for s in jax.tree.leaves(table))
-    optimizer = 4 * moments.get(cfg.optim.name, 0) * trees.size(table, frozen=False)
-    return (weights + optimizer) / (utils.fsdp_size(mesh) * utils.tensor_size(mesh))
+    """Return the size of a device's shard of the weights and the optimizer state."""
+    moments = {"adamw": 2, "lion": 1, "muon": 1}.get(cfg.optim.name, 0)
+    optimizer = 4 * moments * trees.size(param_table(cfg.model), frozen=False)
+    shards = utils.fsdp_size(mesh) * utils.tensor_size(mesh)
+    return weight_bytes(cfg.model, mesh) + optimizer / shards
 
 
 def _stacks(net: ModelConfig, batch: Batch, ring: int) -> dict[str, tuple[int, float]]:
@@ -229,8 +236,11 @@ def _chunks(cfg: Config, mesh: Mesh, batch: Batch, room: float) -> list[int]:
     return [*chunks, min(chunk, _LEAST_CHUNK)]
 
 
-def fitted(cfg: Config, mesh: Mesh, batch: Batch) -> Config:
-    """`cfg` with the fastest unrolling, recomputation and loss chunk that fit. Flags overrule."""
+def fitted(cfg: Config, mesh: Mesh, batch: Batch, reserved: float = 0) -> Config:
+    """Return `cfg` with the fastest unrolling, rematerialization and loss chunk that fit.
+
+    Flags overrule the choice. `reserved` is the bytes that a frozen model takes on each device.
+    """
     net, room = cfg.model, capacity(mesh) or _IF_UNKNOWN
     is_short = 256 < batch.tokens.shape[1] <= net.attention_block == ModelConfig.attention_block
     if mesh.devices.flat[0].platform == "cpu" and is_short and not net.encoder_layers:
@@ -247,7 +257,7 @@ def fitted(cfg: Config, mesh: Mesh, batch: Batch) -> Config:
         layers = replace(net, unroll=unroll, remat=remat)
         for chunk in [net.loss_chunk] if net.loss_chunk else _chunks(cfg, mesh, batch, room):
             tried = replace(cfg, model=replace(layers, loss_chunk=chunk))
-            if needed(tried, mesh, batch) <= _FILLED * room:
+            if needed(tried, mesh, batch) + reserved <= _FILLED * room:
                 return tried
     return tried
 
@@ -270,80 +280,36 @@ def bytes_a_device(shapes: Any) -> int:
     return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
 
 
-def _for_the_state(cfg: Config, mesh: Mesh) -> list[str]:
-    rings, shards = utils.row_groups(mesh), utils.fsdp_size(mesh)
-    mends = {
-        f"--mesh.fsdp {rings}: the weights, gradients and optimizer state split {rings} ways": (
-            shards < rings
-        ),
-        "more devices, with --mesh.fsdp 0": shards == rings,
-        "--gradient-release --optim.clip-norm 0: one layer's gradient at a time": (
-            not cfg.gradient_release and utils.precision(cfg, mesh) != "fp16" and cfg.accum == 1
-        ),
-        "--optim.name adafactor: hardly any optimizer state, but another result": (
-            cfg.optim.name not in ("adafactor", "sgd_agc")
-        ),
-    }
-    return [mend for mend, applies in mends.items() if applies]
-
-
-def _for_activations(cfg: Config, mesh: Mesh, rows: int) -> list[str]:
-    ring, parts = utils.ring_size(mesh), cfg.micro_batches
-    rings = utils.row_groups(mesh)
-    each = rows // rings // parts  # rows that a device has at once
-    factor = next((n for n in range(2, each + 1) if each % n == 0), 0)
-    flag = "--optim.accum" if cfg.gradient_release else "--accum"
-    mends = {
-        f"{flag} {parts * factor}: {each // max(factor, 1)} rows at a time instead of {each}": (
-            factor > 0
-        ),
-        "--model.remat full: only each layer's input is stored": cfg.model.remat != "full",
-        f"--mesh.seq {2 * ring}: each row split over {2 * ring} devices": (
-            each == 1 and not cfg.model.encoder_layers and rings % 2 == 0
-        ),
-        "--precision bf16: activations of half the size": (
-            utils.precision(cfg, mesh) in ("fp32", "tf32")
-        ),
-        "XLA_PYTHON_CLIENT_MEM_FRACTION=0.92 in the environment: JAX takes only 75% of a card": (
-            mesh.devices.flat[0].platform == "gpu" and card_share() == 0.75
-        ),
-        "a lower --batch-size or --seq-len" if each > 1 else "a lower --seq-len": True,
-    }
-    return [mend for mend, applies in mends.items() if applies]
-
-
-def _advice(cfg: Config, mesh: Mesh, rows: int, size: str, held: float, state_first: bool) -> str:
-    """One message, with the settings that would help: first those for the larger part."""
-    mends = [_for_activations(cfg, mesh, rows), _for_the_state(cfg, mesh)]
-    return (
-        f"the step does not fit the memory of a {mesh.devices.flat[0].device_kind} ({size}). The "
-        f"state alone takes {held / 2**30:,.1f} GiB. These would help:"
-        + "".join(f"\n  {mend}" for part in mends[:: -1 if state_first else 1] for mend in part)
-    )
+_ADVICE = """The usual fixes are:
+  --accum N               split each batch into N micro-batches
+  --model.remat full      store only each layer's input
+  --mesh.fsdp 0           shard the weights and the optimizer state over all devices
+  --optim.name adafactor  keep almost no optimizer state, which changes the result
+  a lower --batch-size or --seq-len
+On a GPU, XLA_PYTHON_CLIENT_MEM_FRACTION=0.92 gives JAX more than its default 75% of the memory.
+docs/scale.md lists other options."""
 
 
 class OutOfMemory(UserError):
     """The step does not fit. Its cause, if it has one, is what JAX raised."""
 
 
-def too_large(cfg: Config, mesh: Mesh, rows: int, state: Any, needed: float | str) -> OutOfMemory:
-    """The error for a step that takes `needed` bytes, or of which JAX has said only that text."""
-    held, room = bytes_a_device(state), capacity(mesh) or math.inf
-    size = needed if isinstance(needed, str) else f"it needs {needed / 2**30:.1f} GiB"
-    state_first = held + bytes_a_device(state.params) > room / 2  # with the gradient
-    return OutOfMemory(_advice(cfg, mesh, rows, size, held, state_first))
+def too_large(mesh: Mesh, needed: float | str) -> OutOfMemory:
+    """Return the error for a step that takes `needed` bytes, or with JAX's message."""
+    size = needed if isinstance(needed, str) else f"it needs at least {needed / 2**30:,.1f} GiB"
+    kind = mesh.devices.flat[0].device_kind
+    return OutOfMemory(f"the step does not fit the memory of a {kind} ({size}). {_ADVICE}")
 
 
 @contextmanager
-def on_memory(cfg: Config, mesh: Mesh, rows: int, state: Any) -> Iterator[None]:
-    """Inside, running out of memory gets advice, for a batch of `rows` and `state`'s shapes."""
+def on_memory(mesh: Mesh) -> Iterator[None]:
+    """Turn JAX's out-of-memory errors into one message that names the usual fixes."""
     try:
         yield
     except (jax.errors.JaxRuntimeError, ValueError) as error:
         if not re.search("RESOURCE_EXHAUSTED|Out of memory allocating", str(error)):
             raise
-        needed = bytes_needed(error) or str(error).splitlines()[0][:200]
-        raise too_large(cfg, mesh, rows, state, needed) from error
+        raise too_large(mesh, bytes_needed(error) or str(error).splitlines()[0][:200]) from error
 
 
 def refuse_the_hopeless(cfg: Config, mesh: Mesh, rows: int, length: int) -> None:
@@ -356,8 +322,7 @@ def refuse_the_hopeless(cfg: Config, mesh: Mesh, rows: int, length: int) -> None
     tokens, size = rows * length / (mesh.size * cfg.micro_batches), itemsize(cfg, mesh)
     activations = tokens * (1 if cfg.steps == 0 else vectors) * net.width * size
     if held + activations > room:
-        needs = f"it needs over {(held + activations) / 2**30:,.1f} GiB, of {room / 2**30:,.1f}"
-        raise OutOfMemory(_advice(cfg, mesh, rows, needs, held, held > activations))
+        raise too_large(mesh, held + activations)
 
 
 def wait_for(arrays: Any) -> None:

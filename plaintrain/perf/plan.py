@@ -1,8 +1,4 @@
-"""--plan: the training step through a TPU's or an H100's real compiler, from shapes alone.
-
-An H100 kernel's floor is the longer of its products and its memory traffic, and a launch. It knows
-nothing of tiling, the L2 cache, overlap or the links between cards, and is no measured time.
-"""
+"""--plan: compile the training step for a TPU or for H100s, from shapes alone."""
 
 import importlib.util
 import math
@@ -50,12 +46,6 @@ class Operation(NamedTuple):
     line: str
     caller: str  # the name of the computation that it is in
     times: int = 1  # how often a step runs it
-
-    @property
-    def cycles(self) -> int:
-        """Over all times. The compiler gives none for kernels, collectives, gathers or scatters."""
-        estimate = re.search(r'"estimated_cycles":"(\d+)"', self.line)
-        return int(estimate[1]) * self.times if estimate else 0
 
     @property
     def called(self) -> list[str]:
@@ -136,10 +126,6 @@ def collectives(text: str) -> dict[str, tuple[int, int]]:
 # --- An H100 without one ---
 
 
-_PRODUCTS, _ATTENTION, _BYTES = 750e12, 400e12, 3e12  # a second, as the best kernels reach them
-_LAUNCH = 2e-6
-_FREE = "parameter constant tuple get-tuple-element bitcast after-all partition-id opt-barrier"
-_SLICES, _UPDATES = ("slice", "dynamic-slice", "gather"), {"dynamic-update-slice": 1, "scatter": 2}
 _CARD = """gpu_device_info {
   name: "NVIDIA H100 80GB HBM3" device_memory_size: 84942979072 memory_bandwidth: 3352320000000
   cuda_compute_capability { major: 9 feature_extension: ACCELERATED_FEATURES }
@@ -175,88 +161,6 @@ def _h100s(count: int) -> Iterator[list[Any]]:
         is_cuda_compute_capability_equal=lambda capability: capability == "9.0",
     ):
         yield list(cards.devices)
-
-
-class Kernel(NamedTuple):
-    """One launch, or one in each trip of a loop."""
-
-    seconds: float  # over all trips
-    part: str  # "products", "attention" or "the rest"
-    op: Operation
-
-
-def _product(ops: dict[str, Operation], op: Operation) -> float:
-    """Seconds of arithmetic. Float32 takes twice as long."""
-    width, left = arrays_in(ops[op.inputs[0]].result)[0]
-    axes = re.findall(r'lhs_contracting_dim\w+"?[=:] ?[{\[](.*?)[}\]]', op.line)[0]
-    summed = math.prod(left[int(axis)] for axis in re.findall(r"\d+", axes))
-    return 2 * math.prod(arrays_in(op.result)[0][1]) * summed * (1 + (width == 4)) / _PRODUCTS
-
-
-def _attention(ops: dict[str, Operation], op: Operation) -> float:
-    """Seconds for two products forwards or five backwards, of which a causal mask skips half."""
-    q_BTHK, k_BSGK = (arrays_in(ops[name].result)[0][1] for name in op.inputs[:2])
-    products = (5 if "Backward" in op.line else 2) / (2 if "CAUSAL" in op.line else 1)
-    return 2 * products * math.prod(q_BTHK) * k_BSGK[1] / _ATTENTION
-
-
-def _read(fusion: dict[str, Operation], op: Operation) -> float:
-    """The bytes that `fusion` reads of `op`: only slices, if nothing else uses it."""
-
-    def taken(user: Operation) -> float:
-        if user.kind == "bitcast":
-            return _read(fusion, user)
-        if user.inputs[0] == op.name and user.kind in (*_SLICES, *_UPDATES):
-            return shape_bytes(user.result) * (user.kind in _SLICES)
-        return shape_bytes(op.result)
-
-    each = [taken(user) for user in fusion.values() if op.name in user.inputs]
-    return min(shape_bytes(op.result), sum(each or [math.inf]))
-
-
-def _traffic(fusion: dict[str, Operation]) -> float:
-    """The bytes that it reads and writes. An update in place writes only what it changes."""
-    ops = list(fusion.values())
-    read = sum(_read(fusion, op) for op in ops if op.kind == "parameter")
-    moved = read + shape_bytes(ops[-1].result)
-    for op in (op for op in ops if op.kind in _UPDATES):
-        moved += shape_bytes(fusion[op.inputs[_UPDATES[op.kind]]].result) - shape_bytes(op.result)
-    return moved
-
-
-def _kernel(program: Program, ops: dict, op: Operation, times: int) -> Kernel:
-    written = shape_bytes(re.sub(r"[su]8\[\d+\]", "", op.result))  # without a library's scratch
-    moved = written + sum(shape_bytes(ops[name].result) for name in op.inputs)
-    part, work = "the rest", 0.0
-    if op.kind in ("fusion", "fusion-start"):
-        moved = _traffic(fusion := program[op.called[0]])
-        if dots := [_product(fusion, each) for each in fusion.values() if each.kind == "dot"]:
-            part, work = "products", sum(dots)
-    elif "__cublas" in op.line:
-        part, work = "products", _product(ops, op)
-    elif "fmha" in op.line:
-        part, work = "attention", _attention(ops, op)
-    return Kernel(times * (max(work, moved / _BYTES) + _LAUNCH), part, op)
-
-
-def kernels(program: Program, name: str = "entry", times: int = 1) -> Iterator[Kernel]:
-    """Those of a step, through its loops and the slowest branch of each choice."""
-    for op in program[name].values():
-        if op.kind in ("while", "conditional"):
-            each = [[*kernels(program, way, times * trips(program, op))] for way in op.called]
-            yield from max(each, key=lambda way: sum(kernel.seconds for kernel in way))
-        elif '"dynamic_slice_fusion"' in op.line:  # A library's call on a slice, not on a copy.
-            yield from (k for k in kernels(program, op.called[0], times) if k.part != "the rest")
-        elif op.kind not in _FREE.split() and not op.kind.endswith("-done"):
-            yield _kernel(program, program[name], op, times)
-
-
-def h100_floor(text: str) -> dict[str, float]:
-    """The least seconds of a step's "products", of its "attention" and of "the rest"."""
-    seconds = dict.fromkeys(["products", "attention", "the rest"], 0.0)
-    for kernel in kernels(parse(text)):
-        seconds[kernel.part] += kernel.seconds
-    return seconds
 
 
 _GIB = 2**30
@@ -340,25 +244,16 @@ def _print_work(cfg: Config, mesh: Mesh, batch: Batch, text: str) -> None:
         seconds = work / (chip.flops * mesh.size)
         say(f"least step time: {seconds:.3g} s, or {rows * length / seconds:,.0f} tokens/s")
         say(f"run length: {duration(cfg, rows * length, seconds)}")
-    if device.platform == "gpu":
-        floor = sum((parts := h100_floor(text)).values())
-        speed = f"at most {rows * length / floor:,.0f} tokens/s"
-        say(f"floor: {1000 * floor:,.1f} ms, or {speed}; a bound from the kernels, not a timing")
-        for part, seconds in parts.items():
-            say(f"  {part}: {1000 * seconds:,.1f} ms")
-    else:
-        cycles = sum(op.cycles for op in operations(text))
-        say(f"estimated cycles: {cycles / 1e6:,.1f}M, without attention kernels and collectives")
     each = collectives(text)
     say("collectives: " + ("in a step, with their results on a device" if each else "none"))
     for kind, (count, size) in each.items():
         say(f"  {kind}: {count:,}, {size / _GIB:,.2f} GiB")
 
 
-def _compiled(cfg: Config, mesh: Mesh, rows: int, state: Any, lowered: Any) -> Any:
-    """Print the step's memory, and fail with advice if that is too much."""
+def _compiled(mesh: Mesh, state: Any, lowered: Any) -> Any:
+    """Compile the step and print its memory. Raise if it does not fit."""
     try:
-        with memory.on_memory(cfg, mesh, rows, state):
+        with memory.on_memory(mesh):
             compiled = lowered.compile()
     except memory.OutOfMemory as error:
         if needed := memory.bytes_needed(error.__cause__):
@@ -367,18 +262,20 @@ def _compiled(cfg: Config, mesh: Mesh, rows: int, state: Any, lowered: Any) -> A
     peak = memory.compiled_peak(compiled, mesh)
     _print_memory(peak, state, mesh)
     if mesh.devices.flat[0].platform == "gpu" and peak > (memory.capacity(mesh) or peak):
-        raise memory.too_large(cfg, mesh, rows, state, peak)  # Only a TPU's compiler says so.
+        raise memory.too_large(mesh, peak)  # Only a TPU's compiler raises this by itself.
     return compiled
 
 
-def show(cfg: Config, init_state: Callable, make_step: Callable) -> None:
-    """Print what the step that these two of train.py's functions give would take on `cfg.plan`."""
+def show(cfg: Config, init_state: Callable, make_step: Callable) -> str:
+    """Print what train.py's step would take on `cfg.plan`, and return the compiled step's text."""
     with _stand_ins(str(cfg.plan).lower()) as devices:
         mesh = utils.make_mesh(devices, **vars(cfg.mesh))
         cfg = setup.without_data(cfg, mesh)
-        state = utils.shapes_of(lambda: init_state(cfg, mesh), cfg.model, mesh)
-        batch = batch_shapes(cfg, mesh, rows := cfg.batch_size or 0)
-        say(reporter.of_plan(cfg, mesh, batch))
-        lowered = make_step(cfg, mesh, cfg.steps or 100_000).lower(state, batch)
+        batch = batch_shapes(cfg, mesh, cfg.batch_size or 0)
         cfg = memory.fitted(cfg, mesh, batch)
-        _print_work(cfg, mesh, batch, _compiled(cfg, mesh, rows, state, lowered).as_text())
+        say(reporter.of_plan(cfg, mesh))
+        state = utils.shapes_of(lambda: init_state(cfg, mesh), cfg.model, mesh)
+        lowered = make_step(cfg, mesh, cfg.steps or 100_000).lower(state, batch)
+        text = _compiled(mesh, state, lowered).as_text()
+        _print_work(cfg, mesh, batch, text)
+        return text

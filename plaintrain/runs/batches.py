@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby, islice
-from typing import Any, NoReturn
+from typing import Any
 
 import jax
 import numpy as np
@@ -25,10 +25,6 @@ from plaintrain.settings import UserError
 from plaintrain.system.console import say
 
 Reads = list[tuple[int, np.ndarray, np.ndarray]]  # each with its source, its places and marks
-
-
-class Shown(SystemExit):
-    """There is nothing to train."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -140,8 +136,8 @@ def _spelled(run: Run, ids: np.ndarray, is_scored: np.ndarray) -> str:
     return text.replace("\\", "\\\\").replace("\n", "\\n")
 
 
-def show(run: Run, step: int) -> NoReturn:
-    """Print the rows of the update `step`, and end the program."""
+def show(run: Run, step: int) -> None:
+    """Print the batch of `step` as text."""
     first = max(run.data_start, 0) + 1
     if not first <= step <= run.steps:
         raise UserError(
@@ -173,4 +169,3 @@ def show(run: Run, step: int) -> NoReturn:
             else:
                 ids, scored = np.append(row.tokens[inside][0], ids), np.append(False, scored)
             say(f"  {'target' if row.source else 'text':<8}{_spelled(run, ids, scored)}")
-    raise Shown

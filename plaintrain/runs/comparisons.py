@@ -4,13 +4,11 @@ Every comparison uses random weights and random tokens, so it needs no data. All
 function together.
 """
 
-import tempfile
-from collections import Counter
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -20,25 +18,22 @@ from jax import Array, lax
 from jax.experimental.multihost_utils import process_allgather
 from jax.sharding import Mesh
 
-import convert
 import data
-import generate
 import model
 import utils
 from model import Batch, Source
 from plaintrain import search, trees
-from plaintrain.inputs.tokenizer import load_tokenizer
 from plaintrain.nn import lora
-from plaintrain.settings import Config, ModelConfig
-from plaintrain.system import storage
+from plaintrain.settings import Config, ModelConfig, ModelFree
 from plaintrain.trees import Params, ParamSpec
 
 # B batch, T length, V vocabulary
 
 # The largest relative error that rounding can explain. docs/measurements.md has the errors seen.
-_TOLERANCES = {"fp32": 1e-3, "tf32": 0.02, "fp16": 0.02, "bf16": 0.08}
+TOLERANCES = {"fp32": 1e-3, "tf32": 0.02, "fp16": 0.02, "bf16": 0.08}
 _DISTINCT_SEQUENCES = 3  # A batch repeats these, so one device can afford to compute them all.
-_LONGEST_DENSE = 2048  # Beyond this length, the plain model's attention is in tiles of this size.
+_MOST_SCORES = 2**28  # If a sequence has more attention scores, the plain model uses tiles too.
+_EOS = 0
 _SHORT = 24  # tokens in a sequence whose logits are compared
 
 
@@ -75,6 +70,8 @@ def random_params(cfg: ModelConfig) -> Params:
 
     params = jax.tree.map(draw, model.param_table(cfg))
     for path, weight in trees.by_path(params).items():
+        if path.endswith((".out.weight", ".down.weight")):  # Rounding must not grow with depth.
+            weight *= min(2 / cfg.decoder_layers, 1) ** 0.5
         if path.endswith("lora_b"):  # An adapter is a small change, whatever its alpha.
             weight *= 0.3 / lora.scale(cfg)
         if path.endswith("channel.attention.qkv.weight"):
@@ -137,15 +134,19 @@ def _sequence_numbers(batch_size: int) -> list[int]:
     return np.random.default_rng(0).permutation(numbers).tolist()
 
 
-def random_batch(cfg: Config, mesh: Mesh) -> Batch:
-    """Return a batch of the real shape, on the devices."""
+def _random_sequences(cfg: Config, indexes: Iterable[int]) -> Batch:
     numbers = _sequence_numbers(cfg.batch_size or 0)
     sequences = {n: _random_sequence(cfg.model, cfg.seq_len, n) for n in set(numbers)}
-    own = [sequences[numbers[index]] for index in utils.host_rows(mesh, len(numbers))]
-    return jax.make_array_from_process_local_data(utils.row_sharding(mesh), data.stack_rows(own))
+    return data.stack_rows([sequences[numbers[index]] for index in indexes])
 
 
-def _sharded(params: Params, cfg: ModelConfig, mesh: Mesh) -> Params:
+def random_batch(cfg: Config, mesh: Mesh) -> Batch:
+    """Return a batch of the real shape, on the devices."""
+    own = _random_sequences(cfg, utils.host_rows(mesh, cfg.batch_size or 0))
+    return jax.make_array_from_process_local_data(utils.row_sharding(mesh), own)
+
+
+def sharded(params: Params, cfg: ModelConfig, mesh: Mesh) -> Params:
     def shard(x: np.ndarray, sharding: Any) -> Array:
         return jax.make_array_from_callback(x.shape, sharding, x.__getitem__)
 
@@ -166,28 +167,41 @@ def _on_one_device(params: Params) -> Iterator[None]:
         yield
 
 
-def _plain_logits(params: Params, cfg: ModelConfig, batch: Batch) -> np.ndarray:
+def plain_logits(params: Params, cfg: ModelConfig, batch: Batch) -> np.ndarray:
     with _on_one_device(params):
-        return np.asarray(jax.jit(model.logits, static_argnums=1)(params, cfg, batch))
+        return np.asarray(jax.jit(partial(model.logits, cfg=cfg))(params, batch=batch))
 
 
-def _plain_gradients(params: Params, cfg: Config, counts: dict[str, Any]) -> Params:
-    """Return the gradient of the mean loss of `random_batch`, computed a sequence at a time."""
-    plain = replace(cfg.model, attention_block=_LONGEST_DENSE, remat="full", unroll=False)
-    plain = replace(plain, loss_chunk=0)
+def _plain_gradients(params: Params, cfg: Config, at_once: bool) -> Params:
+    """Return the gradient of the mean loss of `random_batch`.
+
+    Unless the batch is computed `at_once`, each distinct sequence is computed only one time.
+    """
+    longest_dense = math.isqrt(_MOST_SCORES // cfg.model.heads)
+    plain = replace(cfg.model, **vars(ModelFree(attention_block=longest_dense, remat="full")))
     weights = trees.trainable(model.param_table(plain), params)
+    batch_size = cfg.batch_size or 0
+    whole = _random_sequences(cfg, range(batch_size))
+    counts = model.count_targets(plain, whole)
 
     @jax.jit
     @jax.grad
-    def gradient(weights: Params, params: Params, batch: Batch, share: float) -> Array:
+    def gradient(weights: Params, params: Params, batch: Batch, repeats: int) -> Array:
         merged = trees.merged(params, weights)
-        return share * model.objective(merged, plain, batch, model.Compute(), counts=counts)[0]
+        keys = jax.random.split(jax.random.key(0), batch_size) if at_once else None
+        total, _ = model.objective(merged, plain, batch, model.Compute(), keys, counts)
+        return repeats * total / counts["tokens"]
 
+    parts = [(whole, 1)]
+    if not at_once:
+        numbers = _sequence_numbers(batch_size)
+        parts = [
+            (_random_sequences(cfg, [numbers.index(n)]), numbers.count(n)) for n in set(numbers)
+        ]
     total = jax.tree.map(np.zeros_like, weights)
-    for number, repeats in Counter(_sequence_numbers(cfg.batch_size or 0)).items():
-        batch = data.stack_rows([_random_sequence(plain, cfg.seq_len, number)])
+    for batch, repeats in parts:
         with _on_one_device(params):
-            grads = jax.device_get(gradient(weights, params, batch, repeats / counts["tokens"]))
+            grads = jax.device_get(gradient(weights, params, batch, repeats))
         total = jax.tree.map(np.add, total, grads)
     return total
 
@@ -196,33 +210,35 @@ def _norm(x: np.ndarray) -> float:
     return float(np.sqrt(np.square(x).sum(dtype=np.float64)))
 
 
-def _logits_error(actual_BTV: np.ndarray, expected_BTV: np.ndarray) -> float:
+def logits_error(actual_BTV: np.ndarray, expected_BTV: np.ndarray) -> float:
     """Return the largest error at any position, relative to the spread of the logits there."""
     errors_BT = np.sqrt(np.square(actual_BTV - expected_BTV).mean(-1))
     return float((errors_BT / expected_BTV.std(-1)).max())
 
 
-def _short_batch(cfg: ModelConfig) -> Batch:
+def short_batch(cfg: ModelConfig) -> Batch:
     return data.stack_rows([_random_sequence(cfg, min(_SHORT, cfg.max_positions), 0)])
 
 
 # --- The comparisons ---
 
 
-def compare_gradients(cfg: Config, mesh: Mesh, params: Params, gradients: Callable) -> Comparison:
+def compare_gradients(
+    cfg: Config, mesh: Mesh, params: Params, gradients: Callable, *, at_once: bool = False
+) -> Comparison:
     """Compare each parameter's gradient from train.py's `gradients` with the plain model's.
 
     The loss alone would show little: dropping the segment ids moves it by less than 1%.
+    If the model is small, let the plain model compute the whole batch `at_once`, with dropout.
     """
-    # Dropout differs between the copies of a sequence, which the plain model computes only once.
-    cfg = replace(cfg, model=replace(cfg.model, dropout=0.0, drop_path=0.0))
-    batch = random_batch(cfg, mesh)
-    counts = jax.device_get(jax.jit(partial(model.count_targets, cfg.model))(batch))
-    expected = trees.by_path(_plain_gradients(params, cfg, counts))
+    if not at_once:  # Dropout would differ between the copies of a sequence.
+        cfg = replace(cfg, model=replace(cfg.model, dropout=0.0, drop_path=0.0))
+    expected = trees.by_path(_plain_gradients(params, cfg, at_once))
 
+    batch = random_batch(cfg, mesh)
     loss_scale = 1024.0 if utils.is_fp16(cfg, mesh) else 1.0
     real = jax.jit(partial(gradients, cfg, mesh), compiler_options=utils.compiler_options(mesh))
-    grads, _ = real(_sharded(params, cfg.model, mesh), batch, jax.random.key(0), loss_scale)
+    grads = real(sharded(params, cfg.model, mesh), batch, jax.random.key(0), loss_scale)
 
     # Some true gradients are zero, such as that of the keys' bias, and only noise remains of them.
     least_norm = 0.1 * float(np.median([_norm(grad) for grad in expected.values()]))
@@ -231,7 +247,7 @@ def compare_gradients(cfg: Config, mesh: Mesh, params: Params, gradients: Callab
         difference = process_allgather(grad, tiled=True) - expected[path]
         errors[path] = _norm(difference) / max(_norm(expected[path]), least_norm)
     worst = list(errors)[np.argmax(list(errors.values()))]  # argmax prefers a NaN.
-    return Comparison(errors[worst], _TOLERANCES[utils.precision(cfg, mesh)], worst)
+    return Comparison(errors[worst], TOLERANCES[utils.precision(cfg, mesh)], worst)
 
 
 def compare_packing(cfg: ModelConfig, params: Params) -> Comparison:
@@ -243,23 +259,24 @@ def compare_packing(cfg: ModelConfig, params: Params) -> Comparison:
     def changed(inputs: Any) -> Any:
         return replace(inputs, tokens=np.where(inputs.segments == 1, 0, inputs.tokens))
 
-    batch = _short_batch(cfg)
+    batch = short_batch(cfg)
     other = replace(changed(batch), source=batch.source and changed(batch.source))
     later_BT = batch.segments > 1
-    actual, expected = (_plain_logits(params, cfg, each)[later_BT] for each in (other, batch))
-    return Comparison(_logits_error(actual, expected), _TOLERANCES["fp32"], "the logits")
+    actual, expected = (plain_logits(params, cfg, each)[later_BT] for each in (other, batch))
+    return Comparison(logits_error(actual, expected), TOLERANCES["fp32"], "the logits")
 
 
 def _cached_logits(params: Params, cfg: ModelConfig, batch: Batch, start: int) -> Array:
     """Return the logits from position `start - 1` on, a token at a time through the KV cache."""
     params = lora.with_rows(search.unstacked(params))
-    step, cache = search.begin(params, cfg, batch.tokens, start, batch.source, "float32")
+    tokens_BL = jnp.pad(batch.tokens, [(0, 0), (2, 0)], constant_values=-1)  # as prompts are padded
+    step, cache = search.begin(params, cfg, tokens_BL, 2 + start, batch.source, "float32")
 
-    def decode(cache: Any, position: Array) -> tuple[Any, Array]:
-        logits_BV, cache = step(cache, batch.tokens[:, position], position)
+    def decode(cache: Any, index: Array) -> tuple[Any, Array]:
+        logits_BV, cache = step(cache, tokens_BL[:, index], index)
         return cache, logits_BV
 
-    _, logits_TBV = lax.scan(decode, cache, jnp.arange(start - 1, batch.tokens.shape[1]))
+    _, logits_TBV = lax.scan(decode, cache, jnp.arange(2 + start - 1, tokens_BL.shape[1]))
     return logits_TBV.swapaxes(0, 1)
 
 
@@ -268,49 +285,37 @@ def _as_one_document(inputs: Any) -> Any:
     return replace(inputs, positions=positions, segments=np.ones_like(positions))
 
 
-def compare_kv_cache(cfg: ModelConfig, mesh: Mesh, params: Params) -> Comparison:
-    """Generate greedily with the KV cache, and compute the same tokens' logits without it."""
-    batch = _short_batch(cfg)
+def compare_kv_cache(
+    cfg: ModelConfig, params: Params, generate: Callable | None = None
+) -> Comparison:
+    """Compare the logits of a sequence with and without the KV cache.
+
+    With `generate(decoding, prompts, pixels=...)`, the sequence is that function's greedy output,
+    and each of its tokens must also be the plain model's best.
+    """
+    batch = _as_one_document(short_batch(cfg))
     length = batch.tokens.shape[1]
-    prompt = batch.tokens[0, : length // 3].tolist()
-    opening = prompt
-    source = batch.source
-    if source:  # The prompt is the encoder's input, and the decoder starts from an EOS.
-        prompt = source.tokens[0, cfg.image_tokens :].tolist()
-        opening = [0]
-        source = _as_one_document(source)
+    start = length // 3
+    prompt = batch.tokens[0, :start].tolist()
+    pixels = None
+    if batch.source:  # The prompt is the encoder's input, and the decoder starts from an EOS.
+        batch = replace(batch, source=_as_one_document(batch.source))
+        prompt = batch.source.tokens[0, cfg.image_tokens :].tolist()
+        pixels = batch.source.pixels
+        batch.tokens[0, 0] = _EOS
+        start = 1
+    count = length - start
+    if generate:
+        decoding = search.Decoding(min_new_tokens=count, max_new_tokens=count, eos=(_EOS,))
+        with jax.default_matmul_precision("highest"):
+            batch.tokens[0, start:] = generate(decoding, [prompt], pixels=pixels)[0]
 
-    sharded = _sharded(params, cfg, mesh)
-    count = length - len(opening)
-    decoding = search.Decoding(min_new_tokens=count, max_new_tokens=count, eos=(0,))
-    with jax.default_matmul_precision("highest"):
-        (new,) = generate.generate_ids(
-            sharded, cfg, decoding, [prompt], pixels=source.pixels if source else None
-        )
-        batch = _as_one_document(replace(batch, tokens=np.array([opening + new]), source=source))
-        cached = jax.jit(_cached_logits, static_argnums=(1, 3))(sharded, cfg, batch, len(opening))
-    plain_TV = _plain_logits(params, cfg, batch)[0, len(opening) - 1 :, : cfg.vocab_size]
-
-    logits_error = _logits_error(process_allgather(cached, tiled=True)[0], plain_TV)
-    # A chosen token may differ from the plain model's only if the two are almost tied.
-    best_T = plain_TV[:-1, 1:].max(-1)  # Token 0 is the EOS, which was not allowed.
-    shortfall = (best_T - plain_TV[np.arange(count), new]).max() / plain_TV.std()
-    error = float(np.maximum(logits_error, shortfall))
-    return Comparison(error, _TOLERANCES["fp32"], f"{count} generated tokens")
-
-
-def compare_export(cfg: ModelConfig, mesh: Mesh, params: Params, folder: Path) -> Comparison:
-    """Export the model into `folder`, load it again, and compare the logits."""
-    tokenizer = load_tokenizer("bytes", for_decoder=not cfg.encoder_layers)
-    convert.export(folder, _sharded(params, cfg, mesh), cfg, tokenizer)
-    with tempfile.TemporaryDirectory() as local:  # safetensors cannot read from a bucket.
-        if storage.in_bucket(folder):
-            for file in folder.iterdir():
-                storage.copy(file, Path(local, file.name))
-            folder = Path(local)
-        loaded_cfg = convert.load_config(folder, lora.base(cfg))
-        loaded = convert.load_params(folder, loaded_cfg)
-    batch = _short_batch(cfg)
-    actual = _plain_logits(loaded, loaded_cfg, batch)
-    expected = _plain_logits(params, cfg, batch)
-    return Comparison(_logits_error(actual, expected), _TOLERANCES["fp32"], "the logits")
+    with _on_one_device(params):
+        cached_BTV = jax.jit(partial(_cached_logits, cfg=cfg, start=start))(params, batch=batch)
+    plain_TV = plain_logits(params, cfg, batch)[0, start - 1 :, : cfg.vocab_size]
+    error = logits_error(np.asarray(cached_BTV)[0], plain_TV)
+    if generate:  # A chosen token may differ from the plain model's only if they almost tie.
+        best_T = np.delete(plain_TV[:-1], _EOS, axis=1).max(-1)
+        chosen_T = plain_TV[np.arange(count), batch.tokens[0, start:]]
+        error = float(np.maximum(error, (best_T - chosen_T).max() / plain_TV.std()))
+    return Comparison(error, TOLERANCES["fp32"], f"{count} generated tokens")

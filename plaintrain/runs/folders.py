@@ -37,22 +37,19 @@ _EARLY_FILES = "starts.jsonl metrics.jsonl predictions.jsonl loss.png split.json
 _EARLY_FILES += " tokenizer codebook.safetensors init-checkpoint"
 _PACKAGES = "plaintrain jax jaxlib libtpu jax-cuda12-plugin jax-cuda13-plugin"
 _PACKAGES += " optax orbax-checkpoint numpy tokenizers"
-_TOP_LEVEL = "attention checkpoint config convert data generate model optim prepare train utils"
+_TOP_LEVEL = (
+    "attention checkpoint config convert data generate loss model optim prepare train utils"
+)
 _RENEWAL_SECONDS = 10
 _OWN = {"loss": "it has another loss", "frozen": "its frozen model has other weights"}
 
 # --- The settings that define a run ---
 
 
-def _as_json(value: Any, **options: Any) -> str:
-    """A program's own loss becomes null."""
-    return json.dumps(value, default=lambda _: None, **options)
-
-
 def _flat(section: Any) -> dict[str, Any]:
     """As JSON would give them back."""
     flat: dict[str, Any] = {}
-    for name, value in json.loads(_as_json(asdict(section))).items():
+    for name, value in json.loads(json.dumps(asdict(section))).items():
         is_section = isinstance(value, dict)
         flat |= {f"{name}.{key}": value[key] for key in value} if is_section else {name: value}
     return flat
@@ -83,7 +80,7 @@ def differences(cfg: Config, recorded: Config) -> list[str]:
     ]
 
 
-def find(cfg: Config) -> Path:
+def find(cfg: Config, custom_loss: Any = None) -> Path:
     """--out, or else a folder that is named after the settings."""
     if cfg.out == "":
         raise UserError("--out is empty; give a folder on this machine or a gs:// one.")
@@ -94,8 +91,8 @@ def find(cfg: Config) -> Path:
     changed = {name: value for name, value in settings(cfg).items() if value != defaults[name]}
     if cfg.is_idle:  # To evaluate --init, not what grew from it.
         changed["steps"] = 0
-    if own := cfg.model.objective:
-        changed["loss"] = own.name, own.frozen
+    if custom_loss:
+        changed["loss"] = custom_loss.name, custom_loss.frozen
 
     def named(values: dict[str, Any]) -> Path:
         digest = hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()
@@ -218,7 +215,7 @@ def _set_aside(out: Path) -> None:
     say(f"{out} held a different run that had no checkpoint. Its files are now in {aside}.")
 
 
-def claim(out: Path, record: Record, *, is_locked: bool) -> str:
+def claim(out: Path, record: Record, *, is_locked: bool = False) -> str:
     """Write `record` into `out`, unless the same run is there already. Return the run's id."""
     present = read_record(out)
     if present and has_weights(out) and present.id != record.id:
@@ -228,7 +225,7 @@ def claim(out: Path, record: Record, *, is_locked: bool) -> str:
     with held(out) if present and not is_locked else nullcontext():
         if present:
             _set_aside(out)
-        storage.write(out / "run.json", _as_json(asdict(record), indent=2))
+        storage.write(out / "run.json", json.dumps(asdict(record), indent=2))
     return record.id
 
 
@@ -351,7 +348,7 @@ def add_start(out: Path, cfg: Config, command: Sequence[str] | None, **facts: in
     try:
         if diff:
             storage.write(out / "code" / f"{code}.diff", diff)
-        storage.write(out / "starts.jsonl", b"\n".join([*lines, _as_json(start).encode(), b""]))
+        storage.write(out / "starts.jsonl", b"\n".join([*lines, json.dumps(start).encode(), b""]))
     except OSError as error:
         say(f"Warning: this start is not recorded ({error}).")
 

@@ -14,7 +14,7 @@ from jax.sharding import NamedSharding, PartitionSpec, SingleDeviceSharding
 import checkpoint
 import convert
 import model
-from plaintrain import trees
+from plaintrain import fingerprint, trees
 from plaintrain.hf import families
 from plaintrain.inputs import cache
 from plaintrain.inputs.tokenizer import has_tokenizer
@@ -34,8 +34,8 @@ class Exported(NamedTuple):
     folder: Path
     adapted: bool = True  # whether an adapter beside the weights counts
 
-    def config(self, recipe: ModelConfig | None = None) -> ModelConfig:
-        return convert.load_config(self.folder, recipe)
+    def config(self, recipe: ModelConfig | None = None, *, verify: bool = True) -> ModelConfig:
+        return convert.load_config(self.folder, recipe, verify=verify)
 
     def generation(self) -> dict[str, Any]:
         return convert.load_generation(self.folder)
@@ -61,7 +61,11 @@ class Saved(NamedTuple):
     step: int
     record: Record
 
-    def config(self, recipe: ModelConfig | None = None) -> ModelConfig:
+    def config(self, recipe: ModelConfig | None = None, *, verify: bool = True) -> ModelConfig:
+        if verify:
+            progress = checkpoint.header(self.folder / "checkpoints" / str(self.step))["progress"]
+            name = f"{self.folder}@{self.step}"
+            fingerprint.verify(self.record.config.model, progress.get("fingerprint"), name)
         own = {name: getattr(self.record.config.model, name) for name in families.ARCHITECTURE}
         return replace(recipe or ModelConfig(), **own)
 

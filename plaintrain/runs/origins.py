@@ -35,11 +35,13 @@ class Origin:
 def of_init(cfg: Config, record: Record | None = None, *, weights: bool = True) -> Origin:
     """The model of --init, as the run that has this `record` took it."""
     found = models.as_taken(cfg, models.find(str(cfg.init), weights=weights), record)
+    # A run that has begun is checked against its own checkpoint instead.
+    architecture = found.config(cfg.model, verify=weights and record is None)
     words, name = storage.resolved(found.tokenizer()), folders.run_and_step(str(cfg.init))[0]
     return Origin(
         flag="--init",
         folder=found.folder,
-        model=found.config(cfg.model),
+        model=architecture,
         tokenizer=str(words) if has_tokenizer(words) else None,
         generation=found.generation(),
         init=f"{name}@{found.step}" if isinstance(found, models.Saved) else cfg.init,
@@ -141,10 +143,13 @@ def _with_vision(cfg: Config, text: ModelConfig, notes: list[str]) -> ModelConfi
     return replace(text, **changes)
 
 
-def with_teacher(cfg: Config, origin: Origin | None) -> tuple[Config, Origin | None]:
-    """The frozen model of a program's loss. Without an `origin`, it brings the tokenizer."""
-    own, start = cfg.model.objective, cfg.init or (origin and origin.init)
-    if not (name := own and (start if own.frozen is True else own.frozen)):
+def with_teacher(
+    cfg: Config, origin: Origin | None, frozen: str | bool
+) -> tuple[Config, Origin | None]:
+    """Find the `frozen` model of a custom loss. Without an `origin`, it brings the tokenizer."""
+    start = cfg.init or (origin.init if origin else None)
+    name = frozen if isinstance(frozen, str) else start
+    if not (frozen and name):
         return cfg, None
     if name == start and origin and origin.weights:
         return cfg, origin

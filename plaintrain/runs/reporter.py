@@ -9,7 +9,6 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
 from contextlib import ExitStack, nullcontext, suppress
-from dataclasses import replace
 from functools import partial
 from itertools import islice, pairwise
 from pathlib import Path
@@ -29,7 +28,7 @@ from plaintrain.inputs import images, mixtures
 from plaintrain.nn import vision
 from plaintrain.perf import memory
 from plaintrain.runs.setup import Run
-from plaintrain.settings import Config, UserError
+from plaintrain.settings import Config, ModelConfig, UserError
 from plaintrain.system import console, hosts, storage
 from plaintrain.system.console import printable, say, singular
 
@@ -303,7 +302,7 @@ class Reporter:
             losses |= {"perplexity": "perplexity", "bits per byte": "bits_per_byte"}
             said = [f"{name} {metrics[key]:.4f}" for name, key in losses.items() if key in metrics]
             said.append(f"accuracy {metrics['accuracy']:.1%}")
-            if self._run.cfg.model.objective:
+            if self._run.custom_loss:
                 others = metrics.keys() - {*losses.values(), "accuracy", "tokens"}
                 said += [f"{key} {np.mean(metrics[key]):.4f}" for key in sorted(others)]
         said += [f"{name} {value:.1%}" for name, value in (accuracies or {}).items()]
@@ -351,7 +350,7 @@ def _table(lines: dict[str, str]) -> str:
 
 
 def _describe_model(cfg: Config) -> str:
-    model = replace(cfg.model, objective=None)
+    model = cfg.model
     layers = f"{model.encoder_layers}+{model.decoder_layers}".removeprefix("0+")
     parts = [
         f"{trees.size(param_table(model)):,} parameters",
@@ -399,8 +398,7 @@ def _describe_batch(cfg: Config, rows: int, most: str = "") -> str:
     return f"{rows} rows x {most}{cfg.seq_len} tokens{micro}"
 
 
-def _describe_layout(cfg: Config, mesh: Mesh, batch: Batch) -> str:
-    net = memory.fitted(cfg, mesh, batch).model
+def _describe_layout(net: ModelConfig) -> str:
     layers = "unrolled" if net.unroll else "scanned"
     return f"layers {layers}, remat {net.remat}, loss chunk {net.loss_chunk}"
 
@@ -410,11 +408,11 @@ def _scored(counts: dict[str, int]) -> dict[str, str]:
     return {"scored": "; ".join(each)} if each else {}
 
 
-def of_plan(cfg: Config, mesh: Mesh, batch: Batch) -> str:
+def of_plan(cfg: Config, mesh: Mesh) -> str:
     """The part that needs no data."""
     lines = {"devices": describe_devices(cfg, mesh), "model": _describe_model(cfg)}
-    step = f"{_describe_batch(cfg, len(batch.tokens))}, {cfg.optim.name}"
-    return _table(lines | {"a step": step, "layout": _describe_layout(cfg, mesh, batch)})
+    step = f"{_describe_batch(cfg, cfg.batch_size or 0)}, {cfg.optim.name}"
+    return _table(lines | {"a step": step, "layout": _describe_layout(cfg.model)})
 
 
 def summary(run: Run, start: int) -> str:
@@ -438,7 +436,7 @@ def summary(run: Run, start: int) -> str:
         **_scored(counts),
         "steps": f"{run.steps:,} of {_describe_batch(cfg, run.batch_size, most)} "
         f"({epochs:.1f} epochs), {cfg.optim.name} at {cfg.optim.lr:g}",
-        "layout": _describe_layout(cfg, mesh, run.batch_shapes),
+        "layout": _describe_layout(cfg.model),
         "output": str(run.out),
     }
     if cfg.data_weights:
@@ -449,7 +447,7 @@ def summary(run: Run, start: int) -> str:
     notes = list(map(singular, run.notes))
     if run.local != run.out:
         notes.append(f"wandb, jax-smi and --profile keep their files in {run.local}.")
-    if own := cfg.model.objective:
+    if own := run.custom_loss:
         notes.append(f"It minimises {own.name}, which also chooses the best step.")
     if not cfg.data:
         notes.append(f"No --data was given, so this trains on {kind.SAMPLE}.")

@@ -24,7 +24,7 @@ from plaintrain.inputs import text as plain_text
 from plaintrain.inputs.dataset import Prepared
 from plaintrain.inputs.questions import Question
 from plaintrain.inputs.tokenizer import Tokenizer, encode, with_markup
-from plaintrain.nn import long_rows, lora, parallel
+from plaintrain.nn import lora, parallel, ring_attention
 from plaintrain.settings import Config
 from plaintrain.system import console
 from plaintrain.trees import Params
@@ -45,7 +45,7 @@ def _step(cfg: Config, mesh: Mesh) -> Callable[[Params, Batch], Array]:
             is_wrong = logits_V.argmax() != target
             return weight * jnp.array([jax.nn.log_softmax(logits_V)[target], is_wrong])
 
-        batch = long_rows.own_part(batch, compute.seq)
+        batch = ring_attention.own_part(batch, compute.seq)
         params = lora.with_rows(parallel.for_use(table, params, compute, layer=False))
         with utils.matmul_precision(cfg, mesh):
             x_BTD, _ = model.forward(params, cfg.model, batch, None, compute)

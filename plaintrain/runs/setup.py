@@ -28,14 +28,15 @@ import utils
 from config import PRESETS
 from data import Rows
 from model import Batch
+from plaintrain import edits
 from plaintrain.hf import adapters, families
 from plaintrain.inputs import cache, codebook, dataset, questions, sources
 from plaintrain.inputs.dataset import Prepared
 from plaintrain.inputs.tokenizer import Tokenizer, has_tokenizer, load_tokenizer, save_tokenizer
 from plaintrain.nn import lora, parallel
-from plaintrain.nn.objectives import Objective
+from plaintrain.nn.custom_loss import CustomLoss
 from plaintrain.perf import memory
-from plaintrain.runs import earlier, folders, origins, splits
+from plaintrain.runs import earlier, edit_checks, folders, origins, splits
 from plaintrain.runs.folders import Record
 from plaintrain.runs.origins import Origin
 from plaintrain.settings import Config, UserError
@@ -46,15 +47,13 @@ _NEAR = 0.05  # of a usual row's length. SmolLM2's <|im_end|> is at 0.015, and o
 _MOST_WORKERS = 32  # Each has a copy of JAX and of the epoch's order in its memory.
 
 
-class WorkerDied(UserError):
-    """A process that builds batches was killed."""
-
-
 @dataclass(frozen=True, kw_only=True)
 class Run:
-    """What the loop needs. In `cfg`, the model's sizes and the batch's are settled."""
+    """What the loop needs."""
 
-    cfg: Config
+    cfg: Config  # with the model's sizes, the batch size and the memory layout resolved
+    recorded_cfg: Config  # without the memory layout, which every launch chooses for its devices
+    custom_loss: CustomLoss | None  # still without the weights of its frozen model
     mesh: Mesh
     out: Path
     id: str  # the same after a resume
@@ -80,8 +79,9 @@ class Run:
     @property
     def fingerprints(self) -> dict[str, str]:
         """For each setting that names content, a hash of that content."""
-        own = self.cfg.model.objective
-        found = self.text.fingerprints | ({"loss": own.name} if own else {})
+        found = self.text.fingerprints.copy()
+        if self.custom_loss:
+            found["loss"] = self.custom_loss.name
         if self.teacher and self.teacher is not self.origin:
             found["frozen"] = self.teacher.fingerprints["init"]
         return found | (self.origin.fingerprints if self.origin else {})
@@ -119,6 +119,18 @@ class Run:
         """The passes over the data that are whole after `step` updates."""
         return (step - self.data_start) * self.batch_size // self.train_rows.count
 
+    def ends_epoch(self, step: int) -> bool:
+        """Return whether `step` completes a pass over the data."""
+        return self.epoch(step) > self.epoch(step - 1)
+
+    def is_due(self, step: int, every: int | str) -> bool:
+        """Return True at the last step, and after every "epoch" or so many steps (0 is never)."""
+        if step == self.steps:
+            return True
+        if isinstance(every, str):
+            return self.ends_epoch(step)
+        return every > 0 and step % every == 0
+
     def batches(
         self, start: int = 0, end: int | None = None, wait: Callable = Future.result
     ) -> Iterator[Batch]:
@@ -131,7 +143,7 @@ class Run:
             built = workers.in_order(load, steps, count) if count else map(load, steps)
             yield from data.prefetch(built, self.mesh, wait)
         except loky.BrokenProcessPool as error:
-            raise WorkerDied(
+            raise workers.WorkerDied(
                 "a data worker has died. Run the same command to resume. If the host ran out of "
                 f"memory, set --data-workers below {count}."
             ) from error
@@ -154,8 +166,8 @@ class Place(NamedTuple):
     origin: Origin | None
 
 
-def _place(cfg: Config, notes: list[str]) -> Place:
-    record = folders.read_record(out := folders.find(cfg))
+def _place(cfg: Config, out: Path, notes: list[str]) -> Place:
+    record = folders.read_record(out)
     if cfg.show_batch is None and not folders.has_weights(out):
         record = None  # There is nothing to resume, so an earlier launch's settings do not bind.
     done = max(checkpoint.saved_steps(out / "checkpoints"), default=0)
@@ -205,8 +217,6 @@ def _check_model(cfg: Config, mesh: Mesh, in_files: bool = True) -> None:
         raise UserError("--model.freeze-image-encoder needs a model that has one.")
     if cfg.pack and cfg.model.image_size:
         raise UserError("a row has only one picture, so this model takes no --pack; leave it out.")
-    if cfg.model.objective and cfg.model.vision_codes:
-        raise UserError("a program's own loss is for a model without vision codes.")
     if cfg.seq_len > cfg.model.max_positions and in_files:  # A program's rows are checked singly.
         fixed = cfg.init and cfg.model.positions == "learned"
         raise UserError(
@@ -320,27 +330,26 @@ def _with_lora_tokens(cfg: Config, origin: Origin, said: list[int], turn_end: in
     return replace(cfg, model=replace(cfg.model, lora_tokens=tuple(ids)))
 
 
-def _with_second(cfg: Config, mesh: Mesh, teacher: Origin | None, text: Prepared) -> Config:
-    """With the architecture of the frozen model, unless that is LoRA's own base."""
-    own = cfg.model.objective
-    if not (own and own.frozen) or (cfg.model.lora_rank and own.frozen in (True, cfg.init)):
-        return cfg
-    second = lora.base(cfg.model if own.frozen is True or not teacher else teacher.model)
-    if teacher and own.frozen is not True:
-        parallel.check(second, utils.tensor_size(mesh))
-        words = theirs = text.tokenizer
-        if teacher.tokenizer:
-            theirs = load_tokenizer(teacher.tokenizer, for_decoder=words.for_decoder)
-        kinds = {(not m.encoder_layers, m.image_size, m.vision_codes) for m in (second, cfg.model)}
-        if len(kinds) > 1 or theirs.backend.get_vocab() != words.backend.get_vocab():
-            raise UserError(
-                f"{own.frozen} is of another kind than the run, or has another tokenizer."
-            )
-        is_short = text.kind and second.max_positions < cfg.seq_len
-        if is_short or second.vocab_size < _vocab_size(cfg, text):
-            raise UserError(f"{own.frozen} has too few ids or positions for these rows.")
-    objective = Objective(own.loss, own.frozen, second)
-    return replace(cfg, model=replace(cfg.model, objective=objective))
+def _with_frozen_cfg(
+    loss: CustomLoss, cfg: Config, mesh: Mesh, teacher: Origin | None, text: Prepared
+) -> CustomLoss:
+    """Give a custom loss the architecture of its frozen model, unless that is LoRA's own base."""
+    if not loss.frozen or (cfg.model.lora_rank and loss.frozen in (True, cfg.init)):
+        return loss
+    if loss.frozen is True or not teacher:
+        return replace(loss, frozen_cfg=lora.base(cfg.model))
+    frozen_cfg = lora.base(teacher.model)
+    parallel.check(frozen_cfg, utils.tensor_size(mesh))
+    ours = theirs = text.tokenizer
+    if teacher.tokenizer:
+        theirs = load_tokenizer(teacher.tokenizer, for_decoder=ours.for_decoder)
+    kinds = {(not m.encoder_layers, m.image_size, m.vision_codes) for m in (frozen_cfg, cfg.model)}
+    if len(kinds) > 1 or theirs.backend.get_vocab() != ours.backend.get_vocab():
+        raise UserError(f"{loss.frozen} is of another kind than the run, or has another tokenizer.")
+    is_short = text.kind and frozen_cfg.max_positions < cfg.seq_len
+    if is_short or frozen_cfg.vocab_size < _vocab_size(cfg, text):
+        raise UserError(f"{loss.frozen} has too few ids or positions for these rows.")
+    return replace(loss, frozen_cfg=frozen_cfg)
 
 
 # --- The length ---
@@ -394,25 +403,36 @@ def _with_length(run: Run, place: Place) -> Run:
 # --- The run ---
 
 
-def _settle(asked: Config, mesh: Mesh, own: tuple[Any, Any, Any], to_train: bool) -> Run:
+def _settle(
+    asked: Config,
+    mesh: Mesh,
+    out: Path,
+    own: tuple[Any, Any, Any],
+    custom_loss: CustomLoss | None,
+    to_train: bool,
+) -> Run:
     """The run that is `asked` for, with nothing written yet. The quick checks come first."""
     notes = list[str]()
-    out, record, done, origin = place = _place(asked, notes)
-    taught, teacher = origins.with_teacher(asked, origin)
-    shaped, book = _before_data(taught, mesh, place, notes, in_files=not own[0])
+    _, record, done, origin = place = _place(asked, out, notes)
+    frozen = custom_loss.frozen if custom_loss else False
+    cfg, teacher = origins.with_teacher(asked, origin, frozen)
+    cfg, book = _before_data(cfg, mesh, place, notes, in_files=not own[0])
+    if custom_loss and cfg.model.vision_codes:
+        raise UserError("a custom loss needs a model without vision codes.")
     if to_train:  # Before hours of tokenising. Only the data will say how long rows are.
-        memory.refuse_the_hopeless(shaped, mesh, shaped.batch_size, length=4)
-    benchmarks = questions.find_benchmarks(shaped)
+        memory.refuse_the_hopeless(cfg, mesh, cfg.batch_size, length=4)
+    benchmarks = questions.find_benchmarks(cfg)
 
     if own[0]:
-        text, split = dataset.of_rows(shaped, *own), splits.Facts()
+        text, split = dataset.of_rows(cfg, *own), splits.Facts()
     else:
-        text, split = splits.open_data(shaped, out, record, origin, has_begun=done > 0)
+        text, split = splits.open_data(cfg, out, record, origin, done > 0, frozen)
     folders.refuse_other_content(out, record, text.fingerprints)
-    cfg = _sized(shaped, None, _vocab_size(shaped, text))
-    cfg = _with_second(cfg, mesh, teacher, text)
+    cfg = _sized(cfg, None, _vocab_size(cfg, text))
+    if custom_loss:
+        custom_loss = _with_frozen_cfg(custom_loss, cfg, mesh, teacher, text)
     if to_train and not text.paired:
-        memory.refuse_the_hopeless(cfg, mesh, shaped.batch_size, cfg.seq_len)
+        memory.refuse_the_hopeless(cfg, mesh, cfg.batch_size or 0, cfg.seq_len)
     if to_train and convert.exported_type(cfg.model) == "plaintrain":
         notes.append(
             "transformers has no class that computes this model; only plaintrain reads it."
@@ -434,6 +454,8 @@ def _settle(asked: Config, mesh: Mesh, own: tuple[Any, Any, Any], to_train: bool
         split = split._replace(is_mended=True)
     run = Run(
         cfg=cfg,
+        recorded_cfg=cfg,
+        custom_loss=custom_loss,
         mesh=mesh,
         out=out,
         id=record.id if record else uuid.uuid4().hex,
@@ -460,10 +482,18 @@ def _settle(asked: Config, mesh: Mesh, own: tuple[Any, Any, Any], to_train: bool
     return _with_length(run, place)
 
 
+def _with_layout(run: Run, cfg: Config) -> Run:
+    """Give the run `cfg`, with the fastest memory layout that fits its devices."""
+    if run.only_evaluates:  # There is no training batch, and no backward pass to lay out.
+        return replace(run, cfg=cfg)
+    frozen_cfg = run.custom_loss and run.custom_loss.frozen_cfg
+    frozen_bytes = memory.weight_bytes(frozen_cfg, run.mesh) if frozen_cfg else 0
+    return replace(run, cfg=memory.fitted(cfg, run.mesh, run.batch_shapes, frozen_bytes))
+
+
 def _check_hosts_agree(run: Run) -> None:
     """JAX trusts hosts to hold the same values, and would train on silently if they did not."""
-    cfg = memory.fitted(run.cfg, run.mesh, run.batch_shapes)
-    ours = folders.settings(cfg, without=folders.PER_HOST) | run.fingerprints
+    ours = folders.settings(run.cfg, without=folders.PER_HOST) | run.fingerprints
     ours |= {"branch": run.origin and run.origin.step, "data": ours["data"] + run.split.name}
     first, *others = hosts.exchange(ours)
     for index, theirs in enumerate(others, 1):
@@ -480,7 +510,7 @@ def _claim(run: Run, holding: ExitStack | None) -> str:
         holding.enter_context(folders.held(run.out))
     record = Record(
         id=run.id,
-        config=run.cfg,
+        config=run.recorded_cfg,
         fingerprints=run.fingerprints,
         generation=run.generation,
         rows=run.train_rows.count,
@@ -550,11 +580,13 @@ def open_run(
     rows: Rows | None = None,
     eval_rows: Rows | None = None,
     tokenizer: Tokenizer | None = None,
+    custom_loss: CustomLoss | None = None,
+    gradients: Callable | None = None,
 ) -> Run:
     """Join the hosts, and start the run that `cfg` describes or find it again.
 
     With `holding`, the run's folder is locked until that stack closes. `rows` and `eval_rows` stand
-    in for --data and --eval-data.
+    in for --data and --eval-data. `gradients` is the function to check if the code is edited.
     """
     if cfg.plan is not None or cfg.check:
         flag = "--check" if cfg.check else "--plan"
@@ -564,19 +596,26 @@ def open_run(
     if cfg.steps is None and cfg.epochs is None and cfg.tokens is None:
         raise UserError("the run has no length; give --steps, --epochs or --tokens.")
     hosts.connect(cfg.hosts)
+    if len(set(hosts.exchange(edits.hash_of_files()))) > 1:
+        raise UserError("the hosts have different code; copy your edits to every host.")
     mesh = mesh or utils.make_mesh(**vars(cfg.mesh))
     with hosts.failing_together(slow=True):
         asked = dataset.named_after(cfg, rows, eval_rows) if rows or eval_rows else cfg
-        out = folders.find(asked)
+        out = folders.find(asked, custom_loss)
     if cfg.show_batch is None:  # These come before hours of tokenizing.
         refuse_cpu_fallback(cfg, mesh)
         folders.check_usable(out)
     with hosts.failing_together(slow=True):
-        run = _settle(asked, mesh, (rows, eval_rows, tokenizer), to_train=holding is not None)
+        own = rows, eval_rows, tokenizer
+        to_train = holding is not None and cfg.show_batch is None
+        run = _settle(asked, mesh, out, own, custom_loss, to_train)
+        run = _with_layout(run, run.cfg)
     if cfg.show_batch is not None:
         return run
     if jax.process_count() > 1:
         _check_hosts_agree(run)
+    if gradients and edit_checks.needs_dense_attention(run.cfg, mesh, gradients):
+        run = _with_layout(run, edit_checks.with_dense_attention(run.recorded_cfg))
     with hosts.failing_together():
         id = _claim(run, holding) if hosts.is_first() else None
     _use_compilation_cache(run, holding)

@@ -185,7 +185,12 @@ def _resumed(cfg: Config, out: Path, record: Record, whole: Split) -> Split:
 
 
 def open_data(
-    cfg: Config, out: Path, record: Record | None, origin: Origin | None, has_begun: bool
+    cfg: Config,
+    out: Path,
+    record: Record | None,
+    origin: Origin | None,
+    has_begun: bool,
+    frozen: str | bool = False,
 ) -> tuple[dataset.Prepared, Facts]:
     """For the run in `out`, which has this `record` unless it is new."""
     is_old = record is not None and record.format == 1
@@ -214,7 +219,7 @@ def open_data(
         split, inherited, is_mended = _of_branch(cfg, files, words, whole, origin)
     else:
         whole = dataset.tokenise(cfg, files, words)
-        model = cfg.init or (cfg.model.objective and cfg.model.objective.frozen)  # or a teacher
+        model = cfg.init or frozen  # A teacher has also trained on some of the data.
         found = _of_init(cfg, model, whole) if isinstance(model, str) else None
         split, inherited = found or (dataset.draw(cfg, whole, pasts), None)
     text = replace(dataset.prepared(cfg, then, words, split), fingerprints=fingerprints)

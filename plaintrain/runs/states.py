@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import jax
+from jax.sharding import Mesh
 
 import checkpoint
 import convert
@@ -15,10 +16,11 @@ import model
 import optim
 import utils
 from checkpoint import Checkpoints
-from plaintrain import trees
+from plaintrain import fingerprint, trees
 from plaintrain.hf import adapters
 from plaintrain.inputs.tokenizer import save_tokenizer
 from plaintrain.nn import lora
+from plaintrain.nn.custom_loss import CustomLoss
 from plaintrain.perf import memory
 from plaintrain.runs import folders, models
 from plaintrain.runs.setup import Run
@@ -42,6 +44,7 @@ class Counters:
     evaluation_due: bool | None = None
     peak: list[Any] | None = None  # the highest loss since the last logged row, and its step
     split: str | None = None  # a hash of the one that the losses are of
+    fingerprint: list[float] | None = None  # of what the code computed; see fingerprint.py
 
     @classmethod
     def from_json(cls, counters: dict[str, Any]) -> Self:
@@ -78,33 +81,45 @@ class Counters:
 
 
 def stored(cfg: Config, state: Any) -> Any:
-    """What a checkpoint holds of `state`: no second model, and no weights that LoRA freezes."""
+    """Return what a checkpoint holds of `state`: everything but the weights that LoRA freezes."""
     if not cfg.model.lora_rank:
-        return replace(state, params={k: v for k, v in state.params.items() if k != "frozen"})
+        return state
     return replace(state, params=trees.trainable(model.param_table(cfg.model), state.params))
 
 
 # --- The start ---
 
 
+def _load(weights: models.Named, net: ModelConfig, mesh: Mesh) -> Any:
+    """Load `weights` into their shards. A text model lacks the vision tables."""
+    shardings = utils.shardings(model.param_table(net), net, mesh)
+    codes = weights.config(net, verify=False).vision_codes and net.vision_codes
+    return weights.params(replace(net, vision_codes=codes), shardings)
+
+
 def _fresh(run: Run, init_state: Callable) -> Any:
-    """With the weights of --init, and of a second model. A text model lacks the vision tables."""
-
-    def loaded(weights: models.Named, net: ModelConfig) -> Any:
-        places = utils.shardings(model.param_table(net), net, run.mesh)
-        codes = weights.config(net).vision_codes and net.vision_codes
-        return weights.params(replace(net, vision_codes=codes), places)
-
-    net, params, weights = run.cfg.model, {}, run.origin and run.origin.weights
-    if weights:
-        params = loaded(weights, net)
+    """Return the state at step 0, with the weights of --init if there are any."""
+    net = run.cfg.model
+    weights = run.origin and run.origin.weights
+    params = _load(weights, net, run.mesh) if weights else {}
     if weights and net.lora_rank and _needs_a_copy(run, weights):
         extras = run.text.tokenizer, run.generation, run.codebook
         convert.export(run.out / models.BASE, params, lora.base(net), *extras)
-    if run.teacher and run.teacher.weights and net.objective.second:
-        params["frozen"] = loaded(run.teacher.weights, net.objective.second)
-    memory.wait_for(state := init_state(run.cfg, run.mesh, params))
+    state = init_state(run.cfg, run.mesh, params)
+    memory.wait_for(state)
     return state
+
+
+def with_frozen_model(run: Run, init_state: Callable) -> CustomLoss | None:
+    """Return the run's custom loss, with the weights of its frozen model on the devices."""
+    loss = run.custom_loss
+    if loss is None or loss.frozen_cfg is None:
+        return loss
+    if run.teacher and run.teacher.weights:
+        params = _load(run.teacher.weights, loss.frozen_cfg, run.mesh)
+    else:  # The run starts from random weights, and the same seed gives them again.
+        params = jax.jit(lambda: init_state(run.cfg, run.mesh).params)()
+    return replace(loss, frozen_params=params)
 
 
 def _needs_a_copy(run: Run, base: models.Named) -> bool:
@@ -124,12 +139,13 @@ def _copy_from_parent(run: Run, into: Checkpoints, like: Any) -> None:
                 storage.write(run.out / name, (folder / name).read_bytes())
 
     state, counters = checkpoint.restore(folder / "checkpoints" / str(step), like, run.mesh)
+    fingerprint.verify(record.config.model, counters.get("fingerprint"), f"{folder}@{step}")
     cfg = replace(run.cfg, branch=record.config.branch, init=record.config.init)
     has_other_rows = run.fingerprints != record.fingerprints or run.split.is_mended
     if has_other_rows or folders.differences(cfg, record.config):
         kept = ["tokens"] + ["epoch_loss_sum", "epoch_tokens"] * (run.data_start != step)
         counters = {name: counters[name] for name in kept if name in counters}
-        counters["split"] = run.split.name
+        counters |= {"split": run.split.name, "fingerprint": fingerprint.of_this_code(cfg.model)}
     if run.steps and Counters.from_json(counters).out_of_patience(cfg):
         raise UserError(f"{folder} stopped early at step {step:,}; give more --patience.")
     best = counters.get("best_step")
@@ -167,7 +183,8 @@ def _start(
             "for. Ask for more to extend it, or give another --out for a new run."
         )
     state, counters = checkpoints.restore_latest(like, run.mesh)
-    if cfg.model.lora_rank or (cfg.model.objective and cfg.model.objective.second):
+    fingerprint.verify(cfg.model, counters.get("fingerprint"), str(run.out))
+    if cfg.model.lora_rank:
         state = replace(state, params=trees.merged(_fresh(run, init_state).params, state.params))
     scale = state.loss_scale or jax.device_put(scale, state.step.sharding)
     state = replace(state, loss_scale=scale if utils.is_fp16(cfg, run.mesh) else None)
@@ -178,10 +195,14 @@ def _start(
 def opened(run: Run, init_state: Callable) -> Iterator[tuple[Checkpoints, Any, Counters]]:
     """The run's checkpoints, and where it goes on. Inside, a lack of memory gets advice."""
     shapes = utils.shapes_of(partial(init_state, run.cfg, run.mesh), run.cfg.model, run.mesh)
-    advice = memory.on_memory(run.cfg, run.mesh, run.batch_size, shapes)
     kept_every = folders.kept_every(run.out, run.cfg)
-    with advice, Checkpoints(run.out / "checkpoints", kept_every) as checkpoints:
-        yield checkpoints, *_start(run, checkpoints, init_state, shapes)
+    with (
+        memory.on_memory(run.mesh),
+        Checkpoints(run.out / "checkpoints", kept_every) as checkpoints,
+    ):
+        state, counters = _start(run, checkpoints, init_state, shapes)
+        counters.fingerprint = fingerprint.of_this_code(run.cfg.model)
+        yield checkpoints, state, counters
 
 
 # --- The end ---

@@ -15,6 +15,7 @@ from typing import Any
 import cloudpickle
 import loky
 
+from plaintrain.settings import UserError
 from plaintrain.system import console
 
 # The signals on which a run saves and stops: a closed terminal, Ctrl-C and a scheduler's request.
@@ -22,6 +23,10 @@ STOP_SIGNALS = signal.SIGHUP, signal.SIGINT, signal.SIGTERM
 
 _POLL_SECONDS = 0.5
 _function: Any = None  # in a worker of `in_order`
+
+
+class WorkerDied(UserError):
+    """A process that builds batches was killed."""
 
 
 def _begin(parent: int, function: bytes) -> None:

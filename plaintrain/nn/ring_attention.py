@@ -1,12 +1,12 @@
-"""Long rows in linear memory: exact attention in tiles, on one device or around a ring of them.
+"""Long context in linear memory: exact attention in tiles, on one device or around a ring.
 
-Queries and keys are cut into blocks, and each pair of blocks that can see anything is one tile. An
-online softmax merges the tiles, and the backward pass computes them again from the stored
-log-sum-exp, so memory is linear in a device's length both ways.
+Queries and keys are cut into blocks, and each pair of blocks that is not fully masked is one tile.
+As in FlashAttention, an online softmax merges the tiles, and the backward pass recomputes them from
+the stored log-sum-exp.
 
-In a ring, queries stay and keys and values travel. A row is cut into twice as many pieces as there
-are devices, and each takes one from the front and its mirror image from the back. Under a causal
-mask, all then have the same work in every turn:
+In a ring, the queries stay and the keys and values travel. A sequence is cut into twice as many
+pieces as there are devices, and each device takes one from the front and its mirror image from the
+back. Under a causal mask, all devices then have the same work in every turn:
 
     pieces   0 1 2 3 4 5 6 7
     device   0 1 2 3 3 2 1 0
@@ -34,8 +34,8 @@ MASKED = -1e30  # Not -inf: a query may see no key at all, and its softmax would
 _product = partial(jnp.einsum, preferred_element_type=jnp.float32)
 
 
-class Reach(NamedTuple):
-    """`model.visible` and `model.score`, and what the first comes to within a document."""
+class Pattern(NamedTuple):
+    """An attention pattern: `model.visible`, `model.score`, and which distances are visible."""
 
     mask: Callable  # from whether query and key share a document, and their distance
     in_numpy: Callable  # from the distance alone
@@ -46,7 +46,7 @@ class Reach(NamedTuple):
 
 
 class Mask(NamedTuple):
-    """Of one tile. Under a plain mask the first three say it all."""
+    """One tile's mask. If the pattern is plain, the first three fields determine it."""
 
     q_segments_T: Any
     k_segments_S: Any
@@ -108,26 +108,26 @@ PLAIN = Kernel(_tile_forward, _tile_backward)  # XLA's own operations, for any d
 
 # B batch, T a device's length, M its blocks, C tokens in a block, H heads, K head width
 
-# --- A device's part of a row ---
+# --- A device's part of a sequence ---
 
 
 def _pieces(ring: int) -> Array:
-    """The numbers of this device's pieces."""
+    """Return the numbers of this device's pieces of the sequence."""
     if ring == 1:
         return jnp.zeros(1, int)
     device = lax.axis_index("seq")
     return jnp.stack([device, 2 * ring - 1 - device])
 
 
-def places(count: int, ring: int) -> Array:
-    """Where in the whole row each of this device's `count` tokens lies."""
+def indexes(count: int, ring: int) -> Array:
+    """Return the index, in the whole sequence, of each of this device's `count` tokens."""
     pieces = _pieces(ring)
     each = count // len(pieces)
     return (pieces[:, None] * each + jnp.arange(each)).ravel()
 
 
 def own_part(rows: Any, ring: int) -> Any:
-    """This device's tokens of whole rows. Padding fills a row that does not divide."""
+    """Return this device's tokens of whole sequences, padded if the length does not divide."""
 
     def take(x_BT: Array) -> Array:
         x_BT = jnp.pad(x_BT, [(0, 0), (0, -x_BT.shape[1] % (2 * ring))])
@@ -137,9 +137,9 @@ def own_part(rows: Any, ring: int) -> Any:
 
 
 def in_chunks(function: Callable[..., Array], chunk: int, *rows: Array) -> Array:
-    """`function` of each token of `rows`, which are (B, T, ...), `chunk` places at a time.
+    """Apply a per-token `function` to arrays of shape (B, T, ...), `chunk` positions at a time.
 
-    The backward pass computes each chunk again, so what is inside exists for one chunk only.
+    The backward pass recomputes each chunk, so only one chunk's activations exist at once.
     """
     B, T = rows[0].shape[:2]
     if chunk >= T:
@@ -159,7 +159,7 @@ def in_chunks(function: Callable[..., Array], chunk: int, *rows: Array) -> Array
 
 
 class _Plan(NamedTuple):
-    reach: Reach
+    pattern: Pattern
     ring: int
     kernel: Kernel
 
@@ -172,8 +172,8 @@ class _Labels(NamedTuple):
     heads_H: Array | None = None  # in the whole model
 
 
-def _needed(queries: _Labels, keys: _Labels, reach: Reach) -> Array:
-    """For each row, block of queries and block of keys, whether any real query may see a key."""
+def _needed(queries: _Labels, keys: _Labels, pattern: Pattern) -> Array:
+    """Return, for each sequence and pair of blocks, whether any real query may see a key."""
 
     def bounds(segments_BMC: Array) -> tuple[Array, Array]:
         return jnp.where(segments_BMC > 0, segments_BMC, 2**31 - 1).min(-1), segments_BMC.max(-1)
@@ -182,24 +182,24 @@ def _needed(queries: _Labels, keys: _Labels, reach: Reach) -> Array:
     overlap_BMM = (q_low[:, :, None] <= k_high[:, None]) & (k_low[:, None] <= q_high[:, :, None])
     most_MM = queries.places_MC[:, -1:] - keys.places_MC[:, 0]
     least_MM = queries.places_MC[:, :1] - keys.places_MC[:, -1]
-    return overlap_BMM & (most_MM >= reach.nearest) & (least_MM <= reach.farthest)
+    return overlap_BMM & (most_MM >= pattern.nearest) & (least_MM <= pattern.farthest)
 
 
-def _each_tile(queries: _Labels, keys: _Labels, reach: Any, visit: Callable, carry: Any) -> Any:
-    """`carry` after `visit` has had every tile that is not wholly masked."""
-    needed_BMM = _needed(queries, keys, reach)
+def _each_tile(queries: _Labels, keys: _Labels, pattern: Any, visit: Callable, carry: Any) -> Any:
+    """Pass `carry` through `visit` for every tile that is not fully masked."""
+    needed_BMM = _needed(queries, keys, pattern)
     listed = jnp.nonzero(needed_BMM, size=needed_BMM.size)
 
     def step(n: Array, carry: Any) -> Any:
         row, i, j = (index[n] for index in listed)
         q_segments_C, k_segments_C = queries.segments_BMC[row, i], keys.segments_BMC[row, j]
         distance_CC = queries.places_MC[i][:, None] - keys.places_MC[j]
-        visible_CC = reach.mask(q_segments_C[:, None] == k_segments_C, distance_CC)
-        diagonal = reach.nearest >= 0 and queries.places_MC[i, 0] == keys.places_MC[j, 0]
+        visible_CC = pattern.mask(q_segments_C[:, None] == k_segments_C, distance_CC)
+        diagonal = pattern.nearest >= 0 and queries.places_MC[i, 0] == keys.places_MC[j, 0]
         mask = Mask(q_segments_C, k_segments_C, diagonal, visible_CC)
-        if reach.score and queries.heads_H is not None:
+        if pattern.score and queries.heads_H is not None:
             heads_H11 = queries.heads_H[:, None, None]
-            mask = mask._replace(score=lambda each: reach.score(each, heads_H11, distance_CC))
+            mask = mask._replace(score=lambda each: pattern.score(each, heads_H11, distance_CC))
         return visit(carry, (row, i), (row, j), mask)
 
     return lax.fori_loop(0, needed_BMM.sum(), step, carry)
@@ -212,7 +212,7 @@ def _pass_on(travelling: Any, ring: int) -> Any:
 
 
 def _forward(plan: _Plan, q: Array, k: Array, v: Array, *labels: _Labels) -> tuple[Array, tuple]:
-    """The output, and what the backward pass needs. The arrays are (B, M, H, C, K)."""
+    """Return the output and the saved values. The arrays are (B, M, H, C, K)."""
     queries, keys = labels
 
     def turn(_: Array, state: tuple) -> tuple:
@@ -226,7 +226,7 @@ def _forward(plan: _Plan, q: Array, k: Array, v: Array, *labels: _Labels) -> tup
 
         # The blocks for the next turn do not wait for this one's tiles, so they can move meanwhile.
         coming = _pass_on((k, v, keys), plan.ring)
-        return _each_tile(queries, keys, plan.reach, merge, merged), coming
+        return _each_tile(queries, keys, plan.pattern, merge, merged), coming
 
     nothing = jnp.zeros_like(q, jnp.float32), jnp.full_like(q[..., 0], MASKED, jnp.float32)
     (out, lse), _ = lax.fori_loop(0, plan.ring, turn, (nothing, (k, v, keys)))
@@ -247,7 +247,7 @@ def _backward(plan: _Plan, saved: tuple, d_out: Array) -> tuple:
             return tuple(grad.at[at].set(grad[at] + part) for grad, at, part in parts)
 
         coming = _pass_on((k, v, keys), plan.ring)
-        d_q, d_k, d_v = _each_tile(queries, keys, plan.reach, add, grads)
+        d_q, d_k, d_v = _each_tile(queries, keys, plan.pattern, add, grads)
         return (d_q, *_pass_on((d_k, d_v), plan.ring)), coming
 
     zeros = tuple(jnp.zeros_like(x, jnp.float32) for x in (q, k, v))
@@ -263,13 +263,15 @@ def _attend_blocks(plan: _Plan, q: Array, k: Array, v: Array, *labels: _Labels) 
 _attend_blocks.defvjp(_forward, _backward)
 
 
-# --- Rows in, rows out ---
+# --- Whole sequences ---
 
 
-def attend(reach: Reach, *arrays: Array, block: int, ring: int, kernel: Kernel = PLAIN) -> Array:
-    """Attention for q, k, v, the segments of queries and of keys, and the heads' numbers.
+def attend(
+    pattern: Pattern, *arrays: Array, block: int, ring: int, kernel: Kernel = PLAIN
+) -> Array:
+    """Attend in tiles, given q, k, v, their segment ids and the head numbers.
 
-    Blocks have about `block` places. With a `ring`, this is inside a shard_map, on `own_part`.
+    Blocks have about `block` tokens. With a `ring`, this is inside a shard_map, on `own_part`.
     """
     (B, T, H, K), pieces = arrays[0].shape, min(ring, 2)
 
@@ -284,20 +286,20 @@ def attend(reach: Reach, *arrays: Array, block: int, ring: int, kernel: Kernel =
         return x.reshape(len(x), -1, C, *rest)
 
     def labels(segments_BT: Array) -> _Labels:
-        places_1T = places(segments_BT.shape[1], ring)[None]
+        places_1T = indexes(segments_BT.shape[1], ring)[None]
         return _Labels(cut(segments_BT.astype(jnp.int32)), cut(places_1T, "edge")[0])
 
     q, k, v = (cut(x).swapaxes(2, 3) for x in (arrays[0] * K**-0.5, *arrays[1:3]))
     queries, keys = labels(arrays[3])._replace(heads_H=arrays[5]), labels(arrays[4])
-    out = _attend_blocks(_Plan(reach, ring, kernel), q, k, v, queries, keys)
+    out = _attend_blocks(_Plan(pattern, ring, kernel), q, k, v, queries, keys)
     return out.swapaxes(2, 3).reshape(B, pieces, -1, H, K)[:, :, : T // pieces].reshape(B, T, H, K)
 
 
-# --- Rows that are longer than those of a model's pretraining ---
+# --- Extending the context of a pretrained model ---
 
 
 def scaled_rope(cfg: ModelConfig, frequencies: np.ndarray) -> tuple[np.ndarray, float]:
-    """RoPE's frequencies, all slowed or only the low ones; and a gain on queries and keys."""
+    """Return RoPE's frequencies after scaling, and a gain for the queries and keys."""
     pairs, kept, gain = np.arange(len(frequencies)), 0.0 * frequencies, 1.0
     turns = frequencies * cfg.rope_original_positions / (2 * np.pi)
     bounds = np.array([cfg.rope_low_turns, cfg.rope_high_turns])
