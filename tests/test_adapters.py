@@ -86,6 +86,7 @@ FINETUNE += " --seq-len 64 --no-jax-smi --predictions 0 --data data.jsonl --out 
 FINETUNE += " --lora.rank 3"
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 def test_lora_on_top_of_an_adapter_exports_one_that_has_both(corpus_file):
     adapt(target_modules=["q_proj", "lm_head"])
@@ -101,6 +102,7 @@ def test_a_trained_head_in_a_config_that_says_tied_stays_its_own():
     assert_same_logits("base", AutoModelForCausalLM.from_pretrained("base"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "tied"])
 def test_lora_learns_to_stop_at_a_token_whose_row_is_that_of_others(family):
     words = load_tokenizer("bytes", for_decoder=True)
@@ -130,6 +132,7 @@ def test_lora_learns_to_stop_at_a_token_whose_row_is_that_of_others(family):
     train.main(["--branch", "run", "--steps", "61", "--out", "branch"])
 
 
+@pytest.mark.slow
 def test_a_flag_that_repeats_the_presets_value_overrules_init(corpus_file):
     net = replace(NETS["llama"], rope_base=500.0)
     convert.export(Path("base"), random_params(net), net, WORDS)

@@ -2,9 +2,13 @@
 
 from pathlib import Path
 
+import pytest
+
 from benchmarks import recipes
 from config import parse_args
 from helpers import SMALL_GPT, metrics_of
+
+pytestmark = pytest.mark.slow
 
 
 def test_a_recipes_result_is_that_of_its_run(corpus_file):

@@ -43,6 +43,7 @@ def ids_of(corpus):
     return corpus.read(0, len(corpus))[0].tolist()
 
 
+@pytest.mark.slow
 def test_all_three_layouts_are_read_as_one_stream_in_the_order_of_their_names():
     Path("shards").mkdir()
     Path("shards/1.bin").write_bytes(bare([0, 0, 65535, 7]))
@@ -74,6 +75,7 @@ def test_without_eval_data_the_end_is_held_out():
     assert len(text.held_out) == 10
 
 
+@pytest.mark.slow
 def test_a_large_file_is_neither_loaded_nor_copied_nor_checked_twice(monkeypatch):
     with open("train.bin", "wb") as file:
         file.write(bare(range(300)))
@@ -112,6 +114,7 @@ def test_a_wrong_file_is_named(content, flags, message):
         prepared("--data", "train.bin", *flags)
 
 
+@pytest.mark.slow
 def test_a_run_on_ids_alone_learns_resumes_and_notices_other_ids():
     Path("train.bin").write_bytes(shard([0, 1, 2, 3, 0, 4] * 500))
     flags = ("--data", "train.bin", "--tokenizer", "bpe", "--optim.schedule", "constant")
@@ -126,6 +129,7 @@ def test_a_run_on_ids_alone_learns_resumes_and_notices_other_ids():
         run_gpt(*flags, "--steps", 50, "--out", "resumed")
 
 
+@pytest.mark.slow
 def test_bart_finds_words_and_sentences_in_ids_and_trains_on_them():
     Path("short.bin").write_bytes(bare(BYTES.backend.encode("Go on. Yes").ids))
     marks = ids_files.open_corpus(
@@ -139,6 +143,7 @@ def test_bart_finds_words_and_sentences_in_ids_and_trains_on_them():
     assert last["eval_loss"] < first["eval_loss"]
 
 
+@pytest.mark.slow
 def test_one_held_out_target_is_enough_for_a_run_and_none_is_refused():
     save_tokenizer(BYTES, Path("tokenizer"))
     Path("train.bin").write_bytes(bare(range(5, 100)))

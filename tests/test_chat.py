@@ -104,6 +104,7 @@ def test_the_ids_are_those_of_transformers_and_the_answers_are_the_targets(name)
     assert spelled(tokenizer, row.targets[row.weights > 0]) == targets
 
 
+@pytest.mark.slow
 def test_a_published_template_gives_the_ids_and_the_answer_of_transformers(capsys):
     folder = published("HuggingFaceTB/SmolLM2-135M-Instruct")
     tokenizer, theirs = (
@@ -183,6 +184,7 @@ def test_a_bad_conversation_or_template_gets_one_message(template, turns, messag
         rows_of([{"messages": turns}])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("template", [None, TEMPLATES["plain"][0]], ids=["ours", "its own"])
 def test_the_export_has_the_loss_the_tokenizer_and_the_answer_of_transformers(template, capsys):
     model_folder(template, eos_token_id=[2, 7], repetition_penalty=1.5)

@@ -20,6 +20,8 @@ from plaintrain.nn import ring_attention
 from plaintrain.perf import check
 from plaintrain.runs import comparisons, setup
 
+pytestmark = pytest.mark.slow
+
 COMPARISONS = ["checkpoint", "gradients", "packing", "KV cache", "export"]
 
 

@@ -40,6 +40,7 @@ def flipped(content, rng):
     return bytes(changed)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")  # Of the reads that Orbax abandons when one fails.
 @pytest.mark.parametrize(
     "harm",
@@ -95,6 +96,7 @@ def flip_a_weight(step):
     largest[0].write_bytes(content)
 
 
+@pytest.mark.slow
 def test_a_run_says_that_it_falls_back_keeps_what_is_damaged_and_ends_the_same(corpus_file, capsys):
     flags = ("--steps", 4, "--save-every", 1, "--model.width", 64, "--out", "run")
     state, rows = run_gpt(*flags), untimed(metrics_of("run"))

@@ -31,6 +31,7 @@ def test_a_flag_replaces_what_it_makes_stale_in_the_preset():
     assert (cfg.optim.lr, cfg.optim.schedule, cfg.steps) == (0.5, "constant", None)
 
 
+@pytest.mark.slow
 def test_every_setting_is_a_flag_with_help(capsys):
     with pytest.raises(SystemExit) as stop:
         parse_args(["--help-all"])
@@ -42,6 +43,7 @@ def test_every_setting_is_a_flag_with_help(capsys):
             assert folders.flag(name) in text or name == "repeated"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
@@ -109,6 +111,7 @@ def test_a_folder_with_a_model_of_the_users_is_not_written_over(corpus_file):
         train.main([*SMALL, "--out", "mine"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "message"), [([], "--preset is missing"), ([*SMALL, "--stepz", 3], "--stepz")]
 )

@@ -125,6 +125,7 @@ def test_a_row_is_laid_out_as_bart_expects():
     assert row.source.segments.tolist() == [1, 1, 1, 2, 2, 2, 0, 0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [{}, {"whole": True}, {"full": True}], ids=str)
 @pytest.mark.parametrize("seq_len", [4, 5, 17, 64, 256])
 def test_packing_loses_and_repeats_no_token(seq_len, kind):

@@ -146,6 +146,7 @@ def test_logits_and_gradients_match_on_random_weights(variant, tmp_path):
     np.testing.assert_allclose(their_output(reloaded("out"), documents)[1], their_logits, atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variant", ["mistral", "qwen2", "qwen3"])
 def test_generation_matches_on_random_weights(variant):
     (theirs := random_model(variant)).save_pretrained("in")
@@ -179,6 +180,7 @@ def test_load_balance_is_the_mean_of_transformers_over_layers_and_rows(tmp_path)
     assert sums["load_balance_loss"] == pytest.approx(expected, rel=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M", "Qwen/Qwen3-0.6B"]
 )
@@ -208,6 +210,7 @@ def loss_of_transformers(theirs, tokenizer, texts):
         return their_output(theirs, [ends[0] + ids + ends[1] for ids in encoded])[0].item()
 
 
+@pytest.mark.slow
 def test_init_gpt2_with_no_steps_gives_the_loss_of_transformers():
     folder = published("openai-community/gpt2")
     texts = ["The river runs through the old town and reaches the sea a few miles to the north."]
@@ -225,6 +228,7 @@ def test_init_gpt2_with_no_steps_gives_the_loss_of_transformers():
     assert metrics_of("run")[0]["eval_loss"] == pytest.approx(expected, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_init_with_no_steps_gives_the_loss_of_transformers_on_random_weights(corpus_file, tmp_path):
     theirs = random_model("gpt2")
     theirs.save_pretrained("gpt")

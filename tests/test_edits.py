@@ -134,11 +134,13 @@ def exported_type(folder):
 # --- Unedited code ---
 
 
+@pytest.mark.slow
 def test_the_recorded_hash_is_that_of_this_code():
     """In a fork with edits, this fails by design. Maintainers copy the new hash to RELEASED."""
     assert edits.version() == edits.RELEASED
 
 
+@pytest.mark.slow
 def test_unedited_code_pays_nothing(monkeypatch):
     monkeypatch.setattr(edits, "RELEASED", edits.version())
     monkeypatch.setattr(comparisons, "random_params", None)
@@ -180,6 +182,7 @@ def test_a_program_that_replaces_a_function_counts_as_an_edit(monkeypatch):
 # --- The fast paths ---
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("diff", "flags"),
     [
@@ -199,6 +202,7 @@ def test_attention_that_skips_an_edit_falls_back_to_dense_and_is_checked_once(
         assert cfg.attention == "xla" and cfg.model.attention_block > 10**6
 
 
+@pytest.mark.slow
 def test_a_run_with_dense_attention_records_what_was_asked_and_gives_the_dense_loss(edited):
     fork = edited(SINKS)
     run(fork, "--steps", 1, "--out", "dense")
@@ -207,6 +211,7 @@ def test_a_run_with_dense_attention_records_what_was_asked_and_gives_the_dense_l
     assert parse_args(["--out", "tiles"]).model.attention_block == 16
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("diff", "flag"),
     [(SECOND_HEAD, "--mesh.tensor"), (TOKEN_SHIFT, "--mesh.seq"), (SINKS, "--mesh.seq")],
@@ -219,6 +224,7 @@ def test_an_edit_that_a_mesh_would_change_stops_the_run(edited, diff, flag):
     assert not Path("runs").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "diff", [RECIPES["State from layer to layer"], EMBEDDING_SKIP], ids=["carry", "closure"]
 )
@@ -229,6 +235,7 @@ def test_state_between_layers_passes_with_gradient_release_and_the_kv_cache(edit
     assert "is compared with" in output.out and "Warning" not in output.out + output.err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("diff", [ALIBI_BY_ARANGE, TOKEN_SHIFT], ids=["alibi", "token shift"])
 def test_generation_is_right_after_an_edit_that_breaks_the_kv_cache(edited, diff, capsys):
     fork = edited(diff)
@@ -241,6 +248,7 @@ def test_generation_is_right_after_an_edit_that_breaks_the_kv_cache(edited, diff
     assert [best[0, 19:31].tolist(), best[1, 2:14].tolist()] == new
 
 
+@pytest.mark.slow
 def test_beam_search_gives_the_same_tokens_without_the_cache(monkeypatch):
     net, prompts = FAMILIES["bart"], [[*range(5, 25)], [7, 8, 9]]
     arguments = random_params(net), net, generate.Decoding(max_new_tokens=8, beams=3, eos=(2,))
@@ -249,6 +257,7 @@ def test_beam_search_gives_the_same_tokens_without_the_cache(monkeypatch):
     assert generate.generate_ids(*arguments, prompts) == expected
 
 
+@pytest.mark.slow
 def test_scalar_parameters_are_exported_and_a_scalar_metric_is_logged_for_each_layer(edited):
     fork = edited(SCALARS)
     params = run(fork, "--model.decoder-layers", 3, "--steps", 1, "--out", "run").params
@@ -271,6 +280,7 @@ def test_an_edit_that_a_small_probe_would_miss_is_not_exported_as_llama(edited, 
         convert.load_config(Path("model"))
 
 
+@pytest.mark.slow
 def test_a_parallel_block_without_a_second_norm_exports_and_loads(edited):
     fork = edited(OTHER_WEIGHTS)
     net = settings(fork, LLAMA)
@@ -280,6 +290,7 @@ def test_a_parallel_block_without_a_second_norm_exports_and_loads(edited):
     assert_trees_close(fork.generate.weights("model")[0], params, 0)
 
 
+@pytest.mark.slow
 def test_an_edit_in_a_file_of_its_own_changes_the_version(edited):
     diff = "--- model.py\n+from capped import head_matmul\n from plaintrain import trees\n"
     versions = {edits.version()}
@@ -289,6 +300,7 @@ def test_an_edit_in_a_file_of_its_own_changes_the_version(edited):
     assert len(versions) == 3
 
 
+@pytest.mark.slow
 def test_on_request_old_weights_load_beside_a_new_one(edited, monkeypatch, capsys):
     params = random_params(LLAMA)
     convert.export(Path("model"), params, LLAMA, BYTES)
@@ -300,6 +312,7 @@ def test_on_request_old_weights_load_beside_a_new_one(edited, monkeypatch, capsy
     assert_trees_close(loaded, params, 0)
 
 
+@pytest.mark.slow
 def test_the_trained_weights_decide_the_type_of_an_export(edited):
     fork, params = edited(CLIP.replace("LIMIT", "500")), random_params(LLAMA)
     fork.convert.export(Path("small"), params, settings(fork, LLAMA), BYTES)
@@ -326,6 +339,7 @@ def ways_to_load(train, generate):
     ]
 
 
+@pytest.mark.slow
 def test_unedited_code_does_not_load_a_run_of_edited_code(edited):
     run(edited(RECIPES["ALiBi"]), "--steps", 1, "--out", "run")
     before = snapshot("run")
@@ -335,6 +349,7 @@ def test_unedited_code_does_not_load_a_run_of_edited_code(edited):
     assert snapshot("run") == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first", ["", RECIPES["ALiBi"]], ids=["unedited", "another edit"])
 def test_edited_code_loads_other_weights_only_on_request(edited, first, monkeypatch):
     run(edited(first), "--steps", 1, "--out", "run")
@@ -350,6 +365,7 @@ def test_edited_code_loads_other_weights_only_on_request(edited, first, monkeypa
     assert exported_type("from-model/model") == "plaintrain"
 
 
+@pytest.mark.slow
 def test_a_run_resumes_after_a_harmless_edit(edited):
     run_gpt("--steps", 1, "--out", "run")
     fork = edited(RECIPES["A metric"] + RECIPES["Each layer's activations"] + RECIPES["A z-loss"])

@@ -58,6 +58,7 @@ def test_blocks_give_the_ragged_products_result_however_uneven_the_load(skew):
     np.testing.assert_allclose(jax.jit(mix)(x, probs, chosen), ragged, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_the_extra_loss_is_added_once_and_the_loss_stays_plain_cross_entropy():
     params, batch = random_params(MOE), uneven_batch(MOE)
     total, sums = jax.jit(model.objective, static_argnums=(1, 3))(
@@ -69,6 +70,7 @@ def test_the_extra_loss_is_added_once_and_the_loss_stays_plain_cross_entropy():
     assert total == pytest.approx(float(plain + 0.25 * sums["load_balance_loss"]), rel=1e-6)
 
 
+@pytest.mark.slow
 def test_a_researchers_own_loss_is_averaged_over_both_stacks_trained_and_reported(monkeypatch):
     block = model.block
 
@@ -98,6 +100,7 @@ def test_a_researchers_own_loss_is_averaged_over_both_stacks_trained_and_reporte
     )
 
 
+@pytest.mark.slow
 def test_a_run_logs_the_balance_in_training_and_evaluation(corpus_file):
     flags = (
         "--preset moe_tiny --model.init-std 1 --model.dropout 0 --optim.lr 0 --steps 2 --out run"

@@ -69,6 +69,7 @@ WHOLE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error:model")
 @pytest.mark.parametrize("recipe", WHOLE)
 def test_a_recipe_reaches_training_every_mesh_generation_and_the_export(edited, recipe):
@@ -124,6 +125,7 @@ def test_the_ema_of_the_best_step_is_evaluated_and_exported(edited, corpus_file)
     assert_trees_close(exported, then.average, 1e-6)
 
 
+@pytest.mark.slow
 def test_an_edit_is_stored_and_a_resume_under_other_code_says_so(edited, corpus_file, capsys):
     fork = edited("")
     for command in "init -q", "add .", "-c user.name=a -c user.email=a@localhost commit -qm.":
@@ -143,6 +145,7 @@ GELU = """--- model.py
 """
 
 
+@pytest.mark.slow
 def test_an_activation_is_never_left_out_and_leaves_the_image_encoder_alone(edited):
     fork, params = edited(GELU), random_params(ONE_STAGE)
     with pytest.raises(NotImplementedError, match="no case for 'relu'"):
@@ -157,6 +160,7 @@ def test_an_activation_is_never_left_out_and_leaves_the_image_encoder_alone(edit
     assert fork.convert.exported_type(settings(fork, LLAMA)) == "llama"
 
 
+@pytest.mark.slow
 def test_what_is_minimised_is_logged_beside_the_plain_loss(edited, corpus_file):
     run(edited(RECIPES["A z-loss"]), "--model.z-loss", 0.1, "--steps", 1, "--out", "z")
     run_gpt("--steps", 1, "--out", "plain")
@@ -185,6 +189,7 @@ def form_of(fork, cfg, kernel="xla"):
     return attend
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error:model")  # No form may fall back to the dense one.
 def test_a_window_and_an_edited_mask_reach_every_form_of_attention(edited, monkeypatch):
     fork, mask = edited(RECIPES["A mask"]), {"window": 9, "near": 3}
@@ -205,6 +210,7 @@ def test_a_window_and_an_edited_mask_reach_every_form_of_attention(edited, monke
                 assert_trees_close(output_and_gradients(form, PACKED, PACKED), expected, 1e-5)
 
 
+@pytest.mark.slow
 def test_an_edited_mask_reaches_cached_decoding_and_the_export(edited):
     fork, prompts = edited(RECIPES["A mask"]), [[*range(5, 25)], [7, 8, 9]]
     cfg, params = settings(fork, FAMILIES["llama"], near=3), random_params(FAMILIES["llama"])
@@ -226,6 +232,7 @@ def test_an_edited_mask_reaches_cached_decoding_and_the_export(edited):
         assert fork.convert.load_config(Path(kind)).near == near
 
 
+@pytest.mark.slow
 def test_fused_kernels_step_aside_for_an_edited_score_and_a_ring_follows_it(edited):
     fork, of = (
         edited(RECIPES["ALiBi"]),
@@ -270,6 +277,7 @@ def test_a_second_copy_of_the_model_is_still_causal_on_our_batches(edited):
 # --- Weights ---
 
 
+@pytest.mark.slow
 def test_a_new_weight_learns_and_is_exported_as_our_own_type(edited, corpus_file):
     fork = edited(RECIPES["A weight"])
     flags = "--preset llama_tiny --model.v-norm --steps 2 --mesh.fsdp 2 --out run"
@@ -281,6 +289,7 @@ def test_a_new_weight_learns_and_is_exported_as_our_own_type(edited, corpus_file
     assert_trees_close(fork.convert.load_params(Path("run/model"), cfg), params, 0)
 
 
+@pytest.mark.slow
 def test_one_nested_leaf_alone_trains_with_gradient_release_too(edited):
     fork, params, batch = edited(RECIPES["Freezing"]), random_params(GPT), uneven_batch(GPT)
     recipe, states = fork.config.OptimConfig(warmup_steps=0, clip_norm=0, eps=0.01), []
@@ -313,6 +322,7 @@ def smoothed(logits, targets):
     return optax.softmax_cross_entropy(logits, labels)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("diff", "changes", "losses"),
     [(RECIPES["A z-loss"], {"z_loss": 0.1}, z_loss), (RECIPES["Label smoothing"], {}, smoothed)],
@@ -348,6 +358,7 @@ REWRITTEN = """--- model.py
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("factor", [1, 1e-3, 1e3])
 def test_fp16_keeps_small_and_large_gradients_after_an_edit_of_the_loss(edited, factor):
     fork, head = edited(REWRITTEN.replace("FACTOR", str(factor))), np.zeros((3, 2), "f")
@@ -364,6 +375,7 @@ CAPPED = """--- model.py
 """
 
 
+@pytest.mark.slow
 def test_an_edit_of_the_logits_reaches_the_gradient_in_bf16(edited):
     fork, rng = edited(CAPPED), np.random.default_rng(0)
     head, x = (
@@ -388,6 +400,7 @@ def test_an_edited_loss_has_no_whole_logits(edited):
     assert lowered.compile().memory_analysis().temp_size_in_bytes < 32 * 64 * 20_000 * 4 / 4
 
 
+@pytest.mark.slow
 def test_a_recipe_setting_is_the_commands_under_init_and_no_part_of_the_export(edited, corpus_file):
     fork = edited(RECIPES["A z-loss"])
     fork.convert.export(Path("first"), random_params(GPT), settings(fork, GPT, z_loss=0.5), BYTES)
@@ -406,6 +419,7 @@ def test_a_setting_without_a_role_is_refused(edited):
         edited(diff)
 
 
+@pytest.mark.slow
 def test_an_extra_loss_is_trained_and_reported_beside_the_plain_one(edited):
     fork, moe = edited(RECIPES["An extra loss"]), replace(FAMILIES["moe"], decoder_layers=1)
     params, batch = random_params(moe), uneven_batch(moe)
@@ -428,6 +442,7 @@ LAYER_SUMS = """--- model.py
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("more", ["", "--gradient-release --optim.clip-norm 0"])
 def test_a_metric_may_have_a_value_for_each_layer(edited, more, corpus_file, monkeypatch):
     fork, sent = edited(RECIPES["A metric"] + LAYER_SUMS), []
@@ -453,6 +468,7 @@ def test_an_objective_changes_a_tenth_of_a_runs_inputs_and_no_target(edited, cor
     assert np.array_equal(ours.targets, theirs.targets)
 
 
+@pytest.mark.slow
 def test_a_preset_a_rate_and_each_layers_activations(edited, corpus_file):
     fork = edited(
         RECIPES["A preset"] + RECIPES["A weight's own rate"] + RECIPES["Each layer's activations"]

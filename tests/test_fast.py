@@ -73,6 +73,7 @@ def test_a_shifted_key_is_that_of_the_place_before_within_its_document():
         replace(BART, encoder_layers=0)
 
 
+@pytest.mark.slow
 def test_an_export_with_shifted_keys_generates_what_its_logits_say():
     params = random_params(BART)
     convert.export(Path("model"), params, BART, BYTES)
@@ -87,6 +88,7 @@ def test_an_export_with_shifted_keys_generates_what_its_logits_say():
     assert unshifted.argmax(-1)[0].tolist() != outputs[0] + outputs[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("cfg", "mesh"),
     [(BART, {"fsdp": 2, "tensor": 2}), (GPT, {"fsdp": 2, "seq": 2})],

@@ -29,7 +29,7 @@ from helpers import (
 from plaintrain.runs import folders
 from test_hosts import on_two_hosts
 
-pytestmark = pytest.mark.usefixtures("corpus_file")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("corpus_file")]
 # A constant rate, so that a run which was to be endless can be compared with a short one.
 FLAGS = [*SMALL_GPT, "--optim.schedule", "constant", "--no-keep-best"]
 ENDLESS = ["--steps", 10**6, "--eval-every", 0, "--save-every", 0]

@@ -59,6 +59,7 @@ def opened(*flags):
     return open_run(parse_args(list(map(str, flags))), utils.make_mesh())
 
 
+@pytest.mark.slow
 def test_processes_build_the_batches_of_every_kind_bit_for_bit():
     for sample in "format-1", "931027e":
         unpack(sample, "old")
@@ -107,6 +108,7 @@ def builders(run):
     ]
 
 
+@pytest.mark.slow
 def test_a_signal_to_all_its_processes_saves_a_run_and_so_does_a_dead_worker():
     flags = *ENDLESS, "--data-workers", 1
     with started(*flags) as run:
@@ -129,6 +131,7 @@ def test_a_signal_to_all_its_processes_saves_a_run_and_so_does_a_dead_worker():
     assert_as_the_reference()
 
 
+@pytest.mark.slow
 def test_a_dead_worker_on_one_host_makes_both_save_the_same_step():
     with two_hosts(*ENDLESS, "--data-workers", 1) as hosts:
         wait_for(lambda: rows_so_far() > 5, hosts[0])
@@ -137,6 +140,7 @@ def test_a_dead_worker_on_one_host_makes_both_save_the_same_step():
     assert saved_steps() == [metrics_of("run", "loss")[-1]["step"]]
 
 
+@pytest.mark.slow
 def test_a_signal_while_the_workers_start_is_an_ordinary_stop():
     with started(*ENDLESS, "--data-workers", 1) as run:
         wait_for(lambda: "Compiling the training" in run.log.read_text() and builders(run), run)
@@ -160,6 +164,7 @@ def test_many_shards_stay_mapped_without_open_files():
     assert corpus.read(0, len(corpus))[0].tolist() == tokens.tolist()
 
 
+@pytest.mark.slow
 def test_a_fault_in_a_worker_reaches_the_user_as_itself():
     rows = counting()
     bad = replace(
@@ -173,6 +178,7 @@ def test_a_fault_in_a_worker_reaches_the_user_as_itself():
         own("--steps", 2, "--data-workers", 1, rows=bad)
 
 
+@pytest.mark.slow
 def test_waiting_for_slow_rows_is_logged_and_said_once(capsys):
     rows = counting()
 

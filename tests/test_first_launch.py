@@ -46,6 +46,7 @@ def to_a_tpu(monkeypatch):
     return move
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("again", [GPT2, "--out run"], ids=["same command", "only --out"])
 def test_a_launch_on_the_cpu_does_not_bind_the_next_one_on_a_tpu(again, to_a_tpu):
     first = launched(GPT2)
@@ -61,12 +62,14 @@ def test_a_launch_on_the_cpu_does_not_bind_the_next_one_on_a_tpu(again, to_a_tpu
         assert Path("run/replaced/0", name).read_bytes() == before[Path("run", name)]
 
 
+@pytest.mark.slow
 def test_a_batch_size_that_the_user_chose_stays_with_the_folder(to_a_tpu):
     launched(f"{GPT2} --batch-size 24")
     to_a_tpu()
     assert launched("--out run").batch_size == 24
 
 
+@pytest.mark.slow
 def test_the_same_launch_again_is_the_same_run():
     assert launched(GPT2).id == launched(GPT2).id and not Path("run/replaced").exists()
 
@@ -81,6 +84,7 @@ def test_any_weights_bind_a_folder_to_its_settings(weights):
     assert snapshot("run") == before
 
 
+@pytest.mark.slow
 def test_a_live_run_is_not_replaced_before_its_first_checkpoint():
     with ExitStack() as stack:
         setup.open_run(parse_args(GPT2.split()), holding=stack)
@@ -91,6 +95,7 @@ def test_a_live_run_is_not_replaced_before_its_first_checkpoint():
         assert snapshot("run") == before
 
 
+@pytest.mark.slow
 def test_a_replacement_trains_and_resumes_as_a_run_in_a_new_folder():
     write_jsonl(Path("other.jsonl"), prose(50, seed=1))
     launched("--preset llama_tiny --data other.jsonl --tokenizer bpe:280 --out run")
@@ -109,6 +114,7 @@ def platforms(value):
         jax.config.update("jax_platforms", "cpu")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("detector", "extra"), [("tpu_chips", "tpu"), ("has_nvidia_gpu", "cuda")])
 def test_a_full_size_preset_refuses_the_cpu_beside_an_accelerator(detector, extra, monkeypatch):
     monkeypatch.setattr(hosts, "tpu_chips", lambda: 0)
@@ -130,6 +136,7 @@ def test_a_folder_that_is_not_writable_is_refused_before_tokenizing():
     assert not Path("cache").exists()
 
 
+@pytest.mark.slow
 def test_a_metric_that_is_only_logged_never_stops_a_run(monkeypatch, capsys):
     monkeypatch.setattr(train.model, "is_right", lambda logits, _: logits.sum() * jnp.nan)
     assert run_gpt("--steps", 3, "--out", "run").step == 3

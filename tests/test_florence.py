@@ -71,6 +71,7 @@ def their_inputs(cfg, batch):
     }
 
 
+@pytest.mark.slow
 def test_logits_and_gradients_match_and_the_export_reloads(tmp_path):
     theirs = random_model()
     theirs.save_pretrained(tmp_path / "in")
@@ -99,6 +100,7 @@ def test_logits_and_gradients_match_and_the_export_reloads(tmp_path):
     np.testing.assert_array_equal(again(**their_inputs(cfg, batch)).logits.detach()[real], expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("beams", [1, 3])
 def test_the_exported_processor_and_model_generate_what_we_do(beams, tmp_path):
     cfg = replace(FLORENCE, vocab_size=IMAGE + 1, max_positions=128, image_mean=(0.1, 0.5, 0.9))
@@ -149,6 +151,7 @@ def test_the_exported_processor_parses_every_tasks_answer_and_keeps_a_bases_sett
     )
 
 
+@pytest.mark.slow
 def test_the_published_model_matches():
     folder = published("florence-community/Florence-2-base")
     Image.radial_gradient("L").convert("RGB").save("picture.png")
@@ -216,6 +219,7 @@ def test_drop_path_skips_whole_branches_at_a_rate_that_grows_with_depth():
     assert sorted(counts / 2000) == pytest.approx([1 / 16, 3 / 16, 3 / 16, 9 / 16], abs=0.035)
 
 
+@pytest.mark.slow
 def test_a_frozen_encoder_has_no_update_decay_or_state_and_the_projector_learns():
     network = replace(FLORENCE, freeze_image_encoder=True)
     cfg = Config(model=network, optim=OptimConfig(weight_decay=1, warmup_steps=0))

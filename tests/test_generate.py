@@ -69,6 +69,7 @@ def random_prompts():
     return [rng.integers(0, SMALL_VOCABULARY, length).tolist() for length in lengths]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "settings"),
     [(family, settings) for family in FAMILIES for settings in (GREEDY, BEAMS)]
@@ -83,6 +84,7 @@ def test_a_batch_gives_what_transformers_gives_for_each_prompt_alone(family, set
     assert len(set(map(tuple, ours))) > 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "prompts", "beams"),
     [
@@ -122,6 +124,7 @@ def test_draws_follow_the_distribution_of_transformers(top_k, top_p):
     np.testing.assert_allclose(shares, expected, atol=0.03)  # four standard errors
 
 
+@pytest.mark.slow
 def test_a_prompt_draws_the_same_alone_and_in_a_batch_and_otherwise_with_another_seed():
     cfg, decoding = FAMILIES["llama"], Decoding(temperature=1.0, max_new_tokens=8)
     params = random_params(cfg)
@@ -139,6 +142,7 @@ def test_generation_ends_with_the_models_positions():
 # --- The command line ---
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("family", "prompt"), [("bart", "A <mask> ran."), ("gpt", "Grüß")])
 def test_the_script_prints_only_the_new_text(family, prompt):
     exported(family, "run/model")

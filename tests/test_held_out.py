@@ -181,6 +181,7 @@ def test_a_bpe_learns_nothing_that_is_held_out(kind, monkeypatch):
     assert len(apart) > 2 and apart <= unlearned and len(unlearned) < 25
 
 
+@pytest.mark.slow
 def test_a_branch_holds_out_nothing_that_its_ancestors_trained_on():
     write("data.jsonl", notes(range(100)))
     run_gpt("--steps", 1, "--out", "first")
@@ -201,6 +202,7 @@ def test_a_branch_holds_out_nothing_that_its_ancestors_trained_on():
         opened("--branch second --steps 3 --eval-data mine.jsonl")
 
 
+@pytest.mark.slow
 def test_a_run_from_anothers_model_holds_out_what_that_has_not_seen():
     write("data.jsonl", notes(range(100)))
     run_gpt("--tokenizer", "bpe:300", "--steps", 1, "--out", "first")
@@ -222,6 +224,7 @@ def test_a_run_never_goes_on_without_its_split(corpus_file):
             opened("--out run")
 
 
+@pytest.mark.slow
 def test_memory_grows_with_what_is_held_out_and_not_with_the_corpus():
     def peak(count):
         np.random.default_rng(0).integers(2**63, size=count).tofile(f"{count}.keys")

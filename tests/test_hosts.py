@@ -61,6 +61,7 @@ def assert_same_run(folder, state, reference):
     assert_trees_close(convert.load_params(model, convert.load_config(model)), state.params, 1e-6)
 
 
+@pytest.mark.slow
 def test_two_hosts_train_evaluate_save_and_resume_as_one_process_does(capsys):
     state = run_gpt(*FLAGS, "--steps", 6, "--out", "one")
     held_out = next(line for line in capsys.readouterr().out.splitlines() if "held out" in line)
@@ -78,6 +79,7 @@ def test_two_hosts_train_evaluate_save_and_resume_as_one_process_does(capsys):
     assert_same_run("two", state, "one")
 
 
+@pytest.mark.slow
 def test_a_ring_across_two_hosts_trains_as_one_process_does():
     flags = "--steps", 3, "--mesh.seq", 4, "--out", "two"
     first, _ = succeeded(on_two_hosts(*flags, JAX_COMPILATION_CACHE_DIR=""))
@@ -100,6 +102,7 @@ data.train_batch = train_batch
 """
 
 
+@pytest.mark.slow
 def test_a_nan_on_one_host_stops_both_and_the_checkpoint_before_it_goes_on():
     flags = ("--steps", 6, "--save-every", 2, "--out", "two")
     for host in on_two_hosts(*flags, command=patched(PLANT)):
@@ -112,6 +115,7 @@ def test_a_nan_on_one_host_stops_both_and_the_checkpoint_before_it_goes_on():
     assert_same_run("two", run_gpt(*FLAGS, "--steps", 6, "--out", "one"), "one")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("second", "message"),
     [
@@ -127,6 +131,7 @@ def test_a_mistake_on_one_host_stops_both_with_its_message(second, message):
     assert not Path("run").exists()
 
 
+@pytest.mark.slow
 def test_hosts_with_different_code_are_refused():
     command = patched("from plaintrain import edits\nedits.hash_of_files = lambda: sys.argv[-1]")
     for host in on_two_hosts(command=command):
@@ -160,6 +165,7 @@ def test_a_checkpoint_opens_when_the_replicas_on_two_hosts_differ():
     succeeded(on_two_hosts(command=patched(DRIFT)))
 
 
+@pytest.mark.slow
 def test_two_hosts_pass_the_check_in_a_bucket_and_leave_nothing_there(bucket):
     flags = "--check", "--mesh.fsdp", 2, "--out", "gs://bucket/run"
     first, _ = succeeded(on_two_hosts(*flags, **bucket.env))
@@ -183,6 +189,7 @@ def download(bucket, folder):
             Path(folder, name).write_bytes(content)
 
 
+@pytest.mark.slow
 def test_a_run_in_a_bucket_saves_resumes_logs_and_exports_there(bucket, tmp_path):
     flags = ("--tokenizer", "bpe:300", "--save-every", 1, "--out", "gs://bucket/runs/a")
     for name in ("first", "second"):  # The run goes on on machines that have nothing of it.
@@ -227,6 +234,7 @@ def test_a_missing_or_read_only_bucket_gets_one_message(bucket, out, message):
     assert not Path("cache").exists()  # Nothing was tokenized.
 
 
+@pytest.mark.slow
 def test_a_new_vm_replaces_a_run_without_a_checkpoint_and_reuses_its_compiled_step(bucket):
     flags = *SMALL_GPT, "--steps", 1, "--out", "gs://bucket/a"
     env = bucket.env | {"JAX_COMPILATION_CACHE_DIR": "", "JAX_LOG_COMPILES": "1"}
@@ -246,6 +254,7 @@ def test_a_new_vm_replaces_a_run_without_a_checkpoint_and_reuses_its_compiled_st
         assert bool(tokenizer["model"]["merges"]) == has_merges
 
 
+@pytest.mark.slow
 def test_a_damaged_checkpoint_in_a_bucket_is_set_aside_whole(bucket):
     flags = *SMALL_GPT, "--steps", 2, "--save-every", 1, "--out", "gs://bucket/a"
 
@@ -269,6 +278,7 @@ generate.main("lwm-run --prompts a.txt --out gs://bucket/a.jsonl --max-new-token
 """
 
 
+@pytest.mark.slow
 def test_the_other_commands_write_into_a_bucket_too(bucket):
     unpack("format-1")
     Path("a.txt").write_text("blue")

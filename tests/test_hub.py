@@ -148,6 +148,7 @@ def hub(tmp_path, monkeypatch):
 # --- Data ---
 
 
+@pytest.mark.slow
 def test_data_wikipedia_fetches_the_english_files_alone_and_trains(hub, capsys):
     train.main([*SMALL, "--data", "wikipedia", "--steps", "2", "--out", "run"])
     out, errors = capsys.readouterr()

@@ -41,6 +41,7 @@ PACKED = segments_of([301, 0], [13, 150, 1, 129, 8])
 SOURCES = segments_of([77, 0], [9, 2, 35, 28, 3])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("causal", "keys", "longest", "block"),
     [(True, PACKED, 4096, 128), (False, SOURCES, 4096, 512), (True, PACKED, 128, 512)],
@@ -56,6 +57,7 @@ def test_splash_equals_dense_attention_on_packed_rows(causal, keys, longest, blo
     assert_trees_close(fused, dense, 1e-5)
 
 
+@pytest.mark.slow
 def test_splash_in_a_ring_equals_dense_attention():
     dense = output_and_gradients(partial(attend, causal=True), PACKED, PACKED)
     fused = output_and_gradients(around_a_ring(4, SPLASH, check_vma=False), PACKED, PACKED)
@@ -68,6 +70,7 @@ def gradients(cfg, **mesh):
     return jax.jit(partial(train.gradients, cfg, mesh)), arguments
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "mesh"), [("bart", {}), ("llama", {"fsdp": 2, "seq": 2})], ids=["unrolled", "ring"]
 )
@@ -105,6 +108,7 @@ def an_ampere_card(monkeypatch):
     monkeypatch.setattr(library, "check_compute_capability", lambda version: version == "8.0")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("platform", ["tpu", "cuda"])
 @pytest.mark.parametrize(
     ("network", "layout"),
@@ -205,6 +209,7 @@ def test_the_precision_follows_the_card(kind, flags, expected):
     assert utils.precision(cfg, SimpleNamespace(devices=np.array([device]))) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["bart", "moe"])
 def test_the_forms_for_a_tpu_compute_what_the_others_do(family, monkeypatch):
     cfg = Config(model=replace(FAMILIES[family], decoder_layers=1, dropout=0.1))
@@ -261,6 +266,7 @@ def test_equal_logits_share_the_point_for_a_right_guess():
     assert summed_loss(ModelConfig(), head, x, targets, weights)[1] == 0.5 + 0.5 + 0
 
 
+@pytest.mark.slow
 def test_gpt2s_published_weights_keep_their_loss_in_a_bf16_step():
     folder = published("openai-community/gpt2")
     net, words = convert.load_config(folder), load_tokenizer(str(folder), for_decoder=True)
@@ -279,6 +285,7 @@ def test_gpt2s_published_weights_keep_their_loss_in_a_bf16_step():
     assert 2 < (exact := loss("fp32")) < 5 and abs(loss("bf16") - exact) < 0.008
 
 
+@pytest.mark.slow
 def test_in_bf16_matrices_are_gathered_in_bf16_and_their_gradients_added_in_float32():
     cfg = Config(model=FAMILIES["moe"], precision="bf16")
     (sharded, arguments), (whole, _) = gradients(cfg, fsdp=4), gradients(cfg)

@@ -52,6 +52,7 @@ def weights(out):
 # --- Resuming ---
 
 
+@pytest.mark.slow
 def test_the_folder_alone_resumes_with_the_latest_length_from_anywhere(monkeypatch):
     run_gpt("--steps", 2, "--out", "run")
     train.main(["--out", "run", "--steps", "6", "--save-every", "4"])
@@ -118,6 +119,7 @@ def test_a_wrong_step_in_the_metrics_erases_no_other_row_and_is_not_silent(steps
 # --- --init ---
 
 
+@pytest.mark.slow
 def test_init_is_known_by_its_content_and_is_not_needed_to_resume(capsys):
     params = random_params(GPT)
     convert.export(Path("first"), params, GPT, BYTES, {"num_beams": 3})
@@ -154,6 +156,7 @@ def test_pretrained_weights_never_get_a_fresh_bpe():
 # --- Branches ---
 
 
+@pytest.mark.slow
 def test_a_branch_with_nothing_changed_is_the_run_going_on_and_outlives_it():
     flags = "--steps 6 --save-every 4 --eval-every 2 --optim.lr 1 --optim.warmup-steps 0 --out run"
     straight = run_gpt(*flags.split())
@@ -169,6 +172,7 @@ def test_a_branch_with_nothing_changed_is_the_run_going_on_and_outlives_it():
     assert_trees_close(go("--branch run@4 --out branch"), straight, 0)
 
 
+@pytest.mark.slow
 def test_a_branch_takes_another_rate_precision_and_data_and_runs_are_compared(capsys):
     first = run_gpt("--tokenizer", "bpe:300", "--precision", "fp16", "--steps", 2, "--out", "run")
     write_jsonl(Path("other.jsonl"), [text.upper() for text in prose(60, seed=1)])
@@ -203,6 +207,7 @@ def test_a_branch_takes_another_rate_precision_and_data_and_runs_are_compared(ca
     assert {(31, 119, 180), (255, 127, 14)} <= colours
 
 
+@pytest.mark.slow
 def test_a_branch_needs_steps_and_counts_the_epochs_of_new_data_from_its_start(capsys):
     run_gpt("--steps", 3, "--optim.lr", 0.03, "--optim.warmup-steps", 0, "--out", "run")
     with pytest.raises(UserError, match="starts at step 3, and the run would end at 3"):

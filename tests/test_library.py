@@ -53,6 +53,7 @@ def python(code, executable=sys.executable, **env):
 # --- The source ---
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernel", ["xla", "splash", "cudnn"])
 @pytest.mark.parametrize("flags", [SMALL, SMALL_GPT], ids=["bart", "gpt"])
 def test_a_plain_step_runs_only_top_level_code(corpus_file, flags, kernel, monkeypatch):
@@ -72,6 +73,7 @@ def test_a_plain_step_runs_only_top_level_code(corpus_file, flags, kernel, monke
     assert {path.name for path in ours if path.parent != ROOT} == {"settings.py", "trees.py"}
 
 
+@pytest.mark.slow
 def test_the_minimal_example_learns_from_a_text_file(capsys):
     Path("book.txt").write_text("\n\n".join(prose(60)))
     state = minimal.main("book.txt", steps=30)
@@ -90,6 +92,7 @@ def test_no_name_with_an_underscore_is_used_from_another_module():
                 assert ast.unparse(node.value) not in ours, (path, node.attr)
 
 
+@pytest.mark.slow
 def test_the_loop_that_the_last_release_showed_still_runs():
     cfg = parse_args("--preset gpt_tiny --tokenizer bytes --model.vocab-size 261".split())  # noqa: SIM905
     text, mesh = prepare.prepare(cfg), utils.make_mesh()
@@ -148,6 +151,7 @@ def users_files():
         Path(f"{name}.py").write_text("raise SystemExit('a file of the user was imported')")
 
 
+@pytest.mark.slow
 def test_the_wheel_has_one_name_and_imports_that_run_one_way(site):
     assert {path.name.split("-")[0] for path in site.iterdir()} == {"bin", "plaintrain"}
     assert not list(site.glob("plaintrain/_[!_]*"))
@@ -159,6 +163,7 @@ def test_the_wheel_has_one_name_and_imports_that_run_one_way(site):
     python(f"{given}\n{UNCHANGED}", PYTHONPATH=str(site))
 
 
+@pytest.mark.slow
 def test_a_git_url_installs_the_same_files(checkout, site, tmp_path):
     call("git", "init", "-q", cwd=checkout)
     call("git", "add", ".", cwd=checkout)
@@ -185,6 +190,7 @@ def test_a_git_url_installs_the_same_files(checkout, site, tmp_path):
     assert files(Path("site")) == files(site) and Path("bin/plaintrain-prepare") in files(site)
 
 
+@pytest.mark.slow
 def test_the_installed_commands_run_the_same_training(site, corpus_file, users_files):
     def installed(name, *flags):
         done = run_script(*flags, command=[site / "bin" / name], PYTHONPATH=str(site))
@@ -196,6 +202,7 @@ def test_the_installed_commands_run_the_same_training(site, corpus_file, users_f
     assert metrics_of("installed")[-1] == metrics_of("here")[-1]
 
 
+@pytest.mark.slow
 def test_the_code_of_the_manual_runs_beside_a_users_files_and_has_types(site, users_files):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/library.md").read_text(), re.DOTALL)
     printed = python("\n".join(blocks), PYTHONPATH=str(site))
@@ -213,6 +220,7 @@ def test_the_code_of_the_manual_runs_beside_a_users_files_and_has_types(site, us
 # --- In a clone ---
 
 
+@pytest.mark.slow
 def test_an_editable_install_has_one_copy_of_each_module_and_working_commands(checkout):
     venv.create("env", symlinks=True)
     (packages,) = Path("env").resolve().glob("lib/*/site-packages")
@@ -253,6 +261,7 @@ def own(*flags, **rows):
     return train.train(replace(cfg, data=()), **rows)
 
 
+@pytest.mark.slow
 def test_a_run_on_a_callers_rows_resumes_and_knows_them(capsys):
     straight = own("--steps", 4, "--out", "straight", rows=counting())
     assert "38 rows of the caller's" in capsys.readouterr().out

@@ -25,6 +25,7 @@ def prepared(*flags):
     return prepare(parse_args([*SMALL_GPT, *flags]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "cause"),
     [
@@ -42,6 +43,7 @@ def test_a_template_that_runs_away_is_stopped_and_the_next_one_works(source, cau
     assert templates.Template(BYTES).scored(TURNS)[1].sum() == 4
 
 
+@pytest.mark.slow
 def test_a_conversation_of_very_many_turns_has_all_its_targets():
     assert templates.Template(BYTES).scored(TURNS * 20_000)[1].sum() == 4 * 20_000
 

@@ -47,6 +47,7 @@ def their_loss(theirs, batch):
     return torch.nn.functional.cross_entropy(logits, torch.tensor(batch.targets).long()[real])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "targets"),
     [("llama", ()), ("bart", ()), ("gpt", ()), ("gpt", ("k", "v", "down")), ("moe", ())],
@@ -93,6 +94,7 @@ def test_generation_uses_the_adapters():
     assert new[0] == new[1]
 
 
+@pytest.mark.slow
 def test_gradient_release_moves_the_same_weights():
     net, states = replace(FAMILIES["gpt"], decoder_layers=1, lora_rank=2, lora_base="bf16"), []
     mesh = utils.make_mesh(jax.devices()[:1])
@@ -107,6 +109,7 @@ def test_gradient_release_moves_the_same_weights():
     assert states[0]["decoder"]["layers"]["mlp"]["up"]["lora_b"].any()
 
 
+@pytest.mark.slow
 def test_a_run_starts_at_the_base_stores_only_adapters_and_resumes_bit_for_bit(corpus_file):
     net, words = (
         replace(FAMILIES["llama"], decoder_layers=1),
@@ -155,6 +158,7 @@ def test_wrong_flags_are_named():
         model.param_table(replace(FAMILIES["gpt"], lora_rank=1, lora_targets=("gate",)))
 
 
+@pytest.mark.slow
 def test_adapters_need_a_base_which_they_name_and_which_may_move(corpus_file, monkeypatch):
     with pytest.raises(UserError, match="give it as --init"):
         run_gpt("--lora.rank", 2)

@@ -67,6 +67,7 @@ def test_raw_gradients_are_the_same_on_every_mesh_with_and_without_accumulation(
         assert_trees_close(result, without_a_mesh(cfg), 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("cfg", "fsdp", "seq"),
     [
@@ -83,6 +84,7 @@ def test_raw_gradients_are_the_same_with_rows_split_over_a_ring(cfg, fsdp, seq):
     assert_trees_close(result, without_a_mesh(cfg), 1e-5)
 
 
+@pytest.mark.slow
 def test_an_encoder_decoders_gradients_are_the_same_in_blocks():
     cfg = with_dropout("bart")
     in_blocks = replace(cfg, attention_block=10, mlp_chunk=7)
@@ -91,12 +93,14 @@ def test_an_encoder_decoders_gradients_are_the_same_in_blocks():
     )
 
 
+@pytest.mark.slow
 def test_florences_gradients_with_drop_path_are_the_same_on_a_mixed_mesh():
     cfg = replace(ONE_STAGE, drop_path=0.3)
     result = on_a_mesh(Config(model=cfg, accum=2), utils.make_mesh(fsdp=4))
     assert_trees_close(result, without_a_mesh(cfg), 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("devices", "fsdp", "accum", "changes"),
     [
@@ -110,6 +114,7 @@ def test_rematerialisation_changes_no_gradient(devices, fsdp, accum, changes):
     assert_trees_close(result, without_a_mesh(cfg), 1e-5)
 
 
+@pytest.mark.slow
 def test_weights_of_which_no_axis_divides_stay_whole_and_get_the_same_gradient():
     cfg = replace(with_dropout("gpt"), width=20)  # Of 20, 48, 64 and 261, 8 divides two.
     grads, metrics = on_a_mesh(Config(model=cfg), utils.make_mesh(fsdp=8))
@@ -118,11 +123,13 @@ def test_weights_of_which_no_axis_divides_stay_whole_and_get_the_same_gradient()
     assert_trees_close((grads, metrics), without_a_mesh(cfg), 1e-5)
 
 
+@pytest.mark.slow
 def test_a_mesh_of_the_callers_with_only_a_data_axis_works():
     cfg, mesh = with_dropout("gpt"), jax.sharding.Mesh(np.array(jax.devices()), ("data",))
     assert_trees_close(on_a_mesh(Config(model=cfg), mesh), without_a_mesh(cfg), 1e-5)
 
 
+@pytest.mark.slow
 def test_evaluation_is_the_same_under_fsdp_a_ring_and_accumulation():
     cfg = Config(model=FAMILIES["moe"], accum=2)
     params, batch = random_params(cfg.model), uneven_batch(cfg.model)
@@ -144,6 +151,7 @@ def share_of_each_device(tree):
     return [sum(parts[n].data.nbytes for parts in shards) / size(tree) for n in range(8)]
 
 
+@pytest.mark.slow
 def test_each_device_holds_an_eighth_of_the_state_with_gpt2s_vocabulary():
     cfg, mesh = Config(model=replace(FAMILIES["gpt"], vocab_size=50257)), utils.make_mesh(fsdp=8)
     state = train.init_state(cfg, mesh)
@@ -159,6 +167,7 @@ def deep(family, **changes):
     return Config(model=replace(FAMILIES[family], **sizes | changes))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "cfg",
     [
@@ -189,6 +198,7 @@ def test_fresh_weights_never_exist_whole():
     assert memory.output_size_in_bytes < 0.13 * whole and memory.temp_size_in_bytes < 0.1 * whole
 
 
+@pytest.mark.slow
 def test_rematerialisation_and_accumulation_each_lower_the_memory():
     def temporaries(remat, accum=1):
         cfg = Config(model=replace(FAMILIES["gpt"], decoder_layers=16, remat=remat), accum=accum)

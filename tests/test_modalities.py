@@ -59,6 +59,7 @@ def by_hand(params, batch):
     return metrics | {f"{name}_accuracy": mean[1] for name, mean in means.items()}
 
 
+@pytest.mark.slow
 def test_the_loss_is_half_of_each_mean_with_uneven_counts_on_devices_and_micro_batches():
     params, batch = random_params(LWM), uneven_batch(LWM)
     for place, target in enumerate(model.logits(params, LWM, batch)[14, :4, LWM.vocab_size :]):
@@ -93,6 +94,7 @@ def test_lwm_7b_has_the_published_vision_sizes():
     assert count_params(cfg) == 6_738_415_616 + 2 * 8448 * 4096
 
 
+@pytest.mark.slow
 def test_a_text_llama_gets_vision_tables_and_its_export_loads_here_and_in_transformers(tmp_path):
     params = random_params(LLAMA)
     convert.export(tmp_path / "llama", params, LLAMA, BYTES)
@@ -130,6 +132,7 @@ def test_a_text_llama_gets_vision_tables_and_its_export_loads_here_and_in_transf
         generate.main(["run", "--prompt", "x", "--out", "x.png"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("flags", "base"), [("", 5e7), ("--model.rope-base 1e4", 1e4)])
 def test_lwm_7b_stretches_the_text_model_that_it_starts_from(flags, base):
     convert.export(Path("llama"), random_params(LLAMA), LLAMA, BYTES)
@@ -138,6 +141,7 @@ def test_lwm_7b_stretches_the_text_model_that_it_starts_from(flags, base):
     assert (ours.width, ours.max_positions, ours.rope_base) == (32, 2**20, base)
 
 
+@pytest.mark.slow
 def test_a_text_model_learns_only_the_fields_without_brackets(tmp_path):
     record = {"fields": "[question],answer", "question": "Two and two?", "answer": "Four."}
     Path("data.jsonl").write_text((json.dumps(record) + "\n") * 40)
@@ -156,6 +160,7 @@ def describe(frames):
     return "?"
 
 
+@pytest.mark.slow
 def test_lwm_tiny_learns_to_caption_and_to_draw(capsys):
     flags = "--preset", "lwm_tiny", "--steps", 600, "--eval-every", 0, "--out", "run"
     done = run_script(*flags, devices=1, XLA_FLAGS=OPTIMISED)
@@ -194,6 +199,7 @@ def test_drawing_that_cannot_work_is_refused(flags, message):
         generate.main(["llama", *flags.split()])
 
 
+@pytest.mark.slow
 def test_a_long_prompt_in_blocks_is_continued_as_it_is_densely():
     prompts, decoding = [[*range(5, 45)], [7, 8, 9]], generate.Decoding(max_new_tokens=8)
     dense, in_blocks = (

@@ -68,6 +68,7 @@ def test_fresh_weights_follow_their_roles():
     assert not np.allclose(*attention["q"]["weight"][:2])
 
 
+@pytest.mark.slow
 def test_a_packed_row_gives_the_losses_of_its_documents_alone():
     documents = pairs((7, 11), (12, 5), (3, 9))
     packed = batch_of([documents], 32)
@@ -96,6 +97,7 @@ def test_the_first_prediction_sees_the_end_of_its_source():
     assert np.abs(logits(batch) - logits(changed))[0, 0].max() > 1e-3
 
 
+@pytest.mark.slow
 def test_what_lies_in_the_padding_changes_neither_loss_nor_gradient():
     batch = batch_of([pairs((10, 12)), pairs((32, 3)), []], 32)
     noisy = replace(
@@ -111,6 +113,7 @@ def test_what_lies_in_the_padding_changes_neither_loss_nor_gradient():
     assert_trees_close(loss_and_grads(MODEL, noisy), clean, 0)
 
 
+@pytest.mark.slow
 def test_the_pad_id_inside_a_document_is_an_ordinary_token():
     document = [BYTES.bos, 9, BYTES.pad, 9, BYTES.eos]
     batch = batch_of([[(document, document)]], 8)
@@ -118,6 +121,7 @@ def test_the_pad_id_inside_a_document_is_an_ordinary_token():
     assert total == pytest.approx(float(token_losses(PARAMS, batch)[0, :5].sum()), rel=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", [{"loss_chunk": 7}, {"loss_chunk": 10_000, "unroll": True}])
 def test_the_chunked_loss_equals_the_loss_of_whole_logits(change):
     batch = batch_of([pairs((7, 11), (12, 5)), pairs((20, 32), seed=1)], 32)
@@ -158,6 +162,7 @@ def test_accuracy_counts_right_guesses_outside_the_padding():
     assert loss_sums(PARAMS, MODEL, replace(batch, targets=guesses))["accuracy"] == 7
 
 
+@pytest.mark.slow
 def test_no_array_of_all_logits_exists_in_the_gradient():
     cfg = replace(MODEL, vocab_size=20_000, loss_chunk=64)
     batch = batch_of([pairs((60, 60))] * 32, 64)
@@ -183,6 +188,7 @@ def test_dropout_keeps_the_mean_and_has_no_pattern():
     assert dropped.sum(2).var() == pytest.approx(768 * 0.09, rel=0.15)
 
 
+@pytest.mark.slow
 def test_every_dropout_in_the_model_has_a_seed_of_its_own(monkeypatch):
     seen = []
 
@@ -197,6 +203,7 @@ def test_every_dropout_in_the_model_has_a_seed_of_its_own(monkeypatch):
     assert len(set(seen)) == len(seen) == 2 + 2 * MODEL.encoder_layers + 3 * MODEL.decoder_layers
 
 
+@pytest.mark.slow
 def test_bf16_is_close_to_float32_and_gives_float32_gradients():
     batch = batch_of([pairs((7, 11), (12, 5)), pairs((20, 32), seed=1)], 32)
     loss, grads = loss_and_grads(MODEL, batch)

@@ -90,6 +90,7 @@ def test_a_decoders_tokenizer_gains_no_ids(vocabulary, declared, controls):
     assert (tokenizer.bos, tokenizer.eos) == controls and tokenizer.vocab_size == len(vocabulary)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("run", [run_gpt, run_small], ids=["gpt", "bart"])
 def test_a_budget_of_tokens_is_met_within_an_update_and_can_be_raised(run, corpus_file):
     for budget in (3000, 9e3):

@@ -76,6 +76,7 @@ def by_whole_logits(params, net, second, batch):
     return objective, means | {"objective": objective}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layout", "accum", "rank"),
     [({"fsdp": 2}, 2, 0), ({"seq": 2, "tensor": 2}, 1, 0), ({"fsdp": 2}, 1, 2)],
@@ -95,6 +96,7 @@ def test_the_gradient_on_any_mesh_is_that_of_whole_logits(layout, accum, rank):
     assert_trees_close({name: metrics[name] for name in means}, means, 1e-5)
 
 
+@pytest.mark.slow
 def test_gradient_release_takes_the_same_step():
     net, loss = LLAMA, with_frozen(mixed, TEACHER)
     cfg = Config(model=net, optim=OptimConfig(clip_norm=0, warmup_steps=0, eps=1, lr=0.1))
@@ -111,6 +113,7 @@ def test_gradient_release_takes_the_same_step():
     assert_trees_close(*steps, 1e-5)
 
 
+@pytest.mark.slow
 def test_no_whole_logits_exist():
     net = replace(LLAMA, vocab_size=20_000, loss_chunk=16)
     loss = with_frozen(mixed, replace(TEACHER, vocab_size=20_000))
@@ -143,6 +146,7 @@ def write(records, name="data.jsonl"):
     Path(name).write_text("".join(json.dumps(record) + "\n" for record in records))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("as_chat", [False, True])
 def test_dpo_has_the_loss_and_the_gradients_of_trl(as_chat):
@@ -225,6 +229,7 @@ DPO += " --optim.lr 0.003 --optim.warmup-steps 5"
 DPO += " --optim.schedule constant --eval-fraction 0.2 --no-jax-smi --predictions 0"
 
 
+@pytest.mark.slow
 def test_dpo_learns_a_held_out_preference_for_real_text_over_its_reverse():
     texts = [text for text in readers.sample_documents() if len(text) > 50][:400]
     write({"prompt": t[:20], "chosen": t[20:40], "rejected": t[40:20:-1]} for t in texts)
@@ -243,6 +248,7 @@ def test_dpo_learns_a_held_out_preference_for_real_text_over_its_reverse():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", ["", "--lora.rank 2"])
 def test_dpo_resumes_bit_for_bit_and_stores_no_reference(flags):
     write({"prompt": f"Item {n}:", "chosen": " good", "rejected": " bad"} for n in range(100))
@@ -273,6 +279,7 @@ def test_dpo_resumes_bit_for_bit_and_stores_no_reference(flags):
 # --- Distillation and span corruption ---
 
 
+@pytest.mark.slow
 def test_a_student_takes_its_teachers_tokenizer_and_comes_closer_to_it_than_alone(corpus_file):
     quick = "--optim.lr", 0.02, "--optim.warmup-steps", 3, "--model.dropout", 0, "--steps", 30
     teacher = run_gpt(
@@ -301,6 +308,7 @@ def test_span_corruption_hides_spans_that_its_target_gives_back():
         assert len(target) - len(spans) + 1 == (max(round(0.15 * length), 1) if length > 1 else 0)
 
 
+@pytest.mark.slow
 def test_span_corruption_trains_and_exports_its_sentinels(corpus_file):
     command = sys.executable, ROOT / "examples/span_corruption.py"
     done = run_script(

@@ -20,6 +20,7 @@ def rates(cfg, steps):
     return optim.learning_rate(cfg, optim.schedule(cfg, steps), np.arange(steps)).tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("schedule", "after"),
     [
@@ -80,6 +81,7 @@ def reference(optimizer, names):
     }[optimizer]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["adamw", "sgd_agc", "lion", "adafactor", "muon"])
 def test_stacked_and_sharded_weights_get_the_update_of_separate_layers_on_one_device(name):
     # Wide enough for Adafactor to factor, with experts, biases and every other role.
@@ -132,6 +134,7 @@ def muon_step(mesh, bf16=False):
     return compiled, compiled(*inputs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", [{}, {"fsdp": 8}, {"fsdp": 2, "tensor": 2}], ids=str)
 def test_devices_divide_muons_products_and_get_the_same_update(layout):
     (alone, expected), (shared, actual) = muon_step(None), muon_step(utils.make_mesh(**layout))
@@ -140,6 +143,7 @@ def test_devices_divide_muons_products_and_get_the_same_update(layout):
     assert shared.cost_analysis()["flops"] < alone.cost_analysis()["flops"] / 4
 
 
+@pytest.mark.slow
 def test_muon_in_bf16_points_where_it_does_in_float32():
     exact, rounded = (muon_step(None, bf16)[1]["decoder"]["layers"] for bf16 in (False, True))
     assert 0 < norm(optax.tree.sub(rounded, exact)) < 0.05 * norm(exact)

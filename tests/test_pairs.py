@@ -41,6 +41,7 @@ def texts(run, part):
 PAIRS = [(text, text.split()[1].upper()) for text in prose(21, (1, 1))]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["bart", "gpt"])
 def test_the_loss_is_that_of_transformers_on_the_targets_alone(family):
     cfg, decoder = FAMILIES[family], family == "gpt"
@@ -148,6 +149,7 @@ def test_a_mistake_in_the_pairs_is_named(second, flags, message):
         opened(*flags)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("base", "swapped"), [(SMALL, False), (SMALL, True), (SMALL_GPT, False)])
 def test_packed_rows_are_full_and_have_each_example_once_with_its_own_loss(base, swapped):
     pairs = [(text[: 3 + n % 30], str(n)) for n, text in enumerate(prose(120))] + [("a" * 60, "b")]

@@ -83,6 +83,7 @@ def plain_marks(text, encoding):
     return found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["bpe", "qwen", "markup", "facebook/bart-base"])
 def test_the_quick_encoder_gives_the_ids_and_marks_of_the_plain_one(name):
     own = words(name)
@@ -135,6 +136,7 @@ def test_pieces_join_to_the_tokens_and_the_split_of_one_store(name, between, mon
     assert len(stores()) > 5
 
 
+@pytest.mark.slow
 def test_workers_make_the_same_tokens_and_name_a_faults_line(corpus_file, monkeypatch):
     alone = prepare(replace(CFG, cache_dir="other"))
     monkeypatch.setattr(readers, "PART_BYTES", 1000)
@@ -159,6 +161,7 @@ def test_a_new_file_costs_one_new_piece(count):
     assert len(stores() - before) == 1 and len(before) < 20
 
 
+@pytest.mark.slow
 def test_processes_that_share_a_cache_divide_the_pieces_and_outlive_a_kill():
     for number in range(8):
         write_jsonl(Path(f"d/{number}.jsonl"), prose(5, seed=number))
@@ -225,6 +228,7 @@ def test_training_finds_what_was_prepared_ahead(corpus_file, monkeypatch, capsys
     assert prepare(replace(CFG, tokenizer="bpe:300", eval_fraction=0.05)).train.documents > 50
 
 
+@pytest.mark.slow
 def test_data_a_model_and_the_cache_may_lie_in_a_bucket(corpus_file):
     with serve_bucket() as bucket:
         stored = {f"run/model/{name}": content for name, content in stored_model().items()}

@@ -62,6 +62,7 @@ def on_h100s(flags, **env):
     return done, "".join(texts)
 
 
+@pytest.mark.slow
 @needs_nvidias
 @pytest.mark.parametrize(
     ("flags", "expected"),
@@ -89,6 +90,7 @@ def test_a_small_model_of_each_family_compiles_for_h100s_without_data(flags, exp
     assert [path.name for path in Path().iterdir()] == ["dump"]
 
 
+@pytest.mark.slow
 @needs_nvidias
 def test_in_a_scan_cudnn_runs_forwards_once_and_gives_the_mask_no_gradient():
     done, text = on_h100s("gpt_tiny --model.decoder-layers 3 --model.no-unroll --plan h100:1")
@@ -101,6 +103,7 @@ def test_in_a_scan_cudnn_runs_forwards_once_and_gives_the_mask_no_gradient():
     assert [axes for _, axes in plan.arrays_in(backwards.result)][:-1] == [[4, 4, 128, 16]] * 3
 
 
+@pytest.mark.slow
 @needs_nvidias
 def test_a_plan_that_does_not_fit_a_card_fails_with_one_message_and_its_advice_works():
     flags = "gpt_tiny --model.vocab-size 4194304 --model.width 1024 --seq-len 8 --plan h100:4"
@@ -263,6 +266,7 @@ def test_a_loops_collectives_count_once_for_each_trip():
     assert plan.collectives(text) == {"all-gather": (5, 5 * 24 * 4)}
 
 
+@pytest.mark.slow
 def test_a_real_run_that_is_out_of_memory_gets_the_same_advice(corpus_file):
     flags = "--batch-size 4096 --model.vocab-size 500000 --model.loss-chunk 1000000 --steps 1"
     limited = patched(LIMIT.format("AS", 100 * 10**9))
@@ -291,6 +295,7 @@ def test_only_the_experts_that_a_token_goes_to_count():
     assert count_params(moe) > 2 * count_params(dense)
 
 
+@pytest.mark.slow
 def test_mfu_counts_real_targets_and_appears_only_where_the_peak_is_known(corpus_file, monkeypatch):
     run_gpt("--steps", 2, "--out", "unknown")
     assert not metrics_of("unknown", "mfu")
@@ -303,6 +308,7 @@ def test_mfu_counts_real_targets_and_appears_only_where_the_peak_is_known(corpus
     assert list(Path("known/profile").rglob("*.xplane.pb"))
 
 
+@pytest.mark.slow
 def test_a_restart_takes_its_step_from_the_cache(corpus_file):
     flags, own = (*SMALL_GPT, "--steps", 1), {"JAX_COMPILATION_CACHE_DIR": ""}
     assert run_script(*flags, "--out", "first", devices=1, **own).returncode == 0

@@ -174,6 +174,7 @@ def test_the_cache_goes_by_content_and_tokenizer(corpus_file, monkeypatch):
     assert len(stores()) == 3
 
 
+@pytest.mark.slow
 def test_a_large_file_is_hashed_once_and_again_when_it_changes_behind_its_old_time(monkeypatch):
     path, cfg = Path("data.txt"), replace(CFG, data=("data.txt",))
     path.write_text("first\nsecond\n" + " " * 2**20)

@@ -91,6 +91,7 @@ def given_to_the_model(monkeypatch, prompt, **options):
     return seen[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["text", "pair", "chat", "templated", "templated pair"])
 @pytest.mark.parametrize(
     ("name", "flag"),

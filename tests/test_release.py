@@ -25,6 +25,8 @@ from helpers import (
     uneven_batch,
 )
 
+pytestmark = pytest.mark.slow
+
 # With this eps, the rounding of a gradient near 0 stays small in Adam's update.
 RECIPE = OptimConfig(lr=0.01, warmup_steps=2, weight_decay=0.1, clip_norm=0, eps=1e-2)
 

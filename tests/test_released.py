@@ -65,6 +65,7 @@ def losses_of(family):
     return [row[name] for row in rows for name in ("loss", "grad_norm", "eval_loss") if name in row]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", RUNS)
 def test_a_family_has_its_released_losses(family, corpus_file, monkeypatch):
     monkeypatch.setattr(token_store, "CODE", 0)  # The release parted a clip's two records.

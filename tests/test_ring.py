@@ -32,6 +32,8 @@ from helpers import (
 )
 from plaintrain.nn import ring_attention
 
+pytestmark = pytest.mark.slow
+
 
 def attend(*arrays, causal, block=10**6, ring=1, kernel="xla"):
     cfg, kind = ModelConfig(attention_block=block), "causal" if causal else "bidirectional"

@@ -59,6 +59,7 @@ def their_scores(theirs, words, context, text):
     ).sum().item()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("family", "mesh"), [("llama", "--mesh.seq 2"), ("bart", "--mesh.fsdp 2")])
 def test_every_continuation_scores_as_in_transformers(family, mesh):
     _, theirs, words = exported(family)

@@ -36,6 +36,7 @@ def mesh_of(devices):
     return utils.make_mesh(jax.devices()[:devices])
 
 
+@pytest.mark.slow
 def test_a_step_donates_its_state_and_reports_the_norm_before_clipping():
     cfg = replace(CFG, model=replace(MODEL, dropout=0), optim=OptimConfig(clip_norm=0.01))
     mesh, batch = mesh_of(8), uneven_batch()
@@ -48,6 +49,7 @@ def test_a_step_donates_its_state_and_reports_the_norm_before_clipping():
     assert metrics["param_norm"] == pytest.approx(norm(after.params), rel=1e-6)
 
 
+@pytest.mark.slow
 def test_each_step_draws_new_dropout():
     cfg, mesh = replace(CFG, optim=OptimConfig(lr=0)), mesh_of(1)
     step, state = train.make_train_step(cfg, mesh, 10), train.init_state(cfg, mesh, random_params())
@@ -56,6 +58,7 @@ def test_each_step_draws_new_dropout():
     assert first["param_norm"] == second["param_norm"] and first["loss"] != second["loss"]
 
 
+@pytest.mark.slow
 def test_eos_is_learned_and_padding_is_not():
     cfg, mesh = replace(CFG, optim=OptimConfig(lr=5e-3, warmup_steps=5)), mesh_of(1)
     rng = np.random.default_rng(0)
@@ -86,6 +89,7 @@ def test_the_precision_reaches_every_product_with_a_weight(precision, marks):
     assert len(products) > 20 and all(marks in line for line in products)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("precision", "error"), [("bf16", 0.05), ("fp16", 0.005)])
 def test_half_precision_gradients_are_close_and_unscaled(precision, error):
     # Every token goes to every expert, so that rounding cannot pick another.
@@ -133,6 +137,7 @@ def nan_loss(w):
     return w + jnp.nan
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("precision", "poison"), [("fp32", infinite_gradient), ("fp16", nan_loss)])
 def test_what_is_not_finite_on_one_device_reaches_no_weight(precision, poison, monkeypatch):
     _, bad = poisoned(monkeypatch, poison)
@@ -145,6 +150,7 @@ def test_what_is_not_finite_on_one_device_reaches_no_weight(precision, poison, m
     assert not metrics.get("overflowed")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("platform", ["cpu", "gpu"])
 def test_an_fp16_overflow_on_one_device_is_skipped_on_all_and_the_scale_recovers(
     monkeypatch, platform

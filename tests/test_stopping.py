@@ -12,7 +12,7 @@ import generate
 from helpers import BYTES, assert_trees_close, metrics_of, run_gpt, run_small, snapshot
 from plaintrain.runs import progress
 
-pytestmark = pytest.mark.usefixtures("corpus_file")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("corpus_file")]
 EVERY_STEP = ("--eval-every", 1, "--save-every", 0, "--optim.schedule", "constant")
 
 

@@ -76,6 +76,7 @@ def validation_numbers(run):
     return set(map(int, re.findall(r"N(\d+)x", text)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", THIRD)
 def test_a_run_of_the_third_release_opens_whole_and_continues_with_the_same_losses(
     name, monkeypatch, capsys
@@ -121,6 +122,7 @@ def test_a_run_of_the_second_release_opens_whole_and_goes_on_as_it_would_have(
     assert "not as they were" not in capsys.readouterr().out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "trained", "held_out"),
     [
@@ -156,6 +158,7 @@ def test_a_run_that_leaked_goes_on_mended_and_says_so_once(name, trained, held_o
         go_on(6, f"--out {name}")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", REREAD)
 def test_a_run_whose_data_is_now_read_otherwise_keeps_what_it_held_out(name, capsys):
     """Those that had the same rows as today have the loss that their release gave at step 2."""
@@ -169,6 +172,7 @@ def test_a_run_whose_data_is_now_read_otherwise_keeps_what_it_held_out(name, cap
         assert metrics_of(run.out, "loss")[-1]["loss"] == pytest.approx(stored["loss"], rel=1e-5)
 
 
+@pytest.mark.slow
 def test_a_run_of_format_2_goes_on_with_its_split_and_its_branch_knows_what_it_trained_on(capsys):
     """Made by the command in its starts.jsonl."""
     unpack("mended")
@@ -185,6 +189,7 @@ def test_a_run_of_format_2_goes_on_with_its_split_and_its_branch_knows_what_it_t
     )
 
 
+@pytest.mark.slow
 def test_a_run_with_nothing_left_to_hold_out_goes_on_and_exports_its_last_step(capsys):
     state = go_on(3, LWM_FLAGS)
     assert "nothing is left to hold out" in capsys.readouterr().out
@@ -220,6 +225,7 @@ def test_a_token_store_of_format_1_opens():
     assert corpus.read(0, 11)[1].tolist() == [3, 0, 0, 0, 0, 2, 0, 0, 0, 1, 0]
 
 
+@pytest.mark.slow
 def test_a_run_of_format_1_opens_whole_and_goes_on():
     folder, before = Path("run/model"), metrics_of("run")
     weights = convert.load_params(folder, convert.load_config(folder))
@@ -236,6 +242,7 @@ def test_a_run_of_format_1_opens_whole_and_goes_on():
     assert 0 < third["tokens"] - second["tokens"] <= 8 * 16
 
 
+@pytest.mark.slow
 def test_a_checkpoint_with_checksums_of_format_1_opens_whole_and_is_checked(monkeypatch):
     flags, folder = f"{FLAGS} --predictions 0 --out checked-run", Path("checked-run/model")
     weights = convert.load_params(folder, convert.load_config(folder))
@@ -257,6 +264,7 @@ def test_a_decoders_run_of_format_1_opens_whole_and_goes_on():
     assert go_on(3, DECODER_FLAGS).loss_scale.streak == 3
 
 
+@pytest.mark.slow
 def test_a_captioning_run_of_format_1_opens_whole(capsys):
     folder = Path("florence-run/model")
     weights = convert.load_params(folder, convert.load_config(folder))

@@ -47,6 +47,7 @@ from plaintrain.system import console
 # --- Checkpoints are models ---
 
 
+@pytest.mark.slow
 def test_kept_checkpoints_are_models_and_can_be_averaged(corpus_file, capsys):
     second = run_gpt("--steps", 2, "--keep-every", 2, "--out", "run")
     last = run_gpt(
@@ -73,6 +74,7 @@ def test_kept_checkpoints_are_models_and_can_be_averaged(corpus_file, capsys):
         generate.load("run@3")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", [(), ("--lora.rank", 2)], ids=["whole", "lora"])
 def test_a_run_from_an_unfinished_one_outlives_its_checkpoint(flags, corpus_file):
     run_gpt("--steps", 1, "--out", "run")
@@ -99,6 +101,7 @@ def shown(capsys, step, *flags):
     return re.findall(r"document \d+: (.*)\n(?:  source .*\n)?  \w+ +(.*)", capsys.readouterr().out)
 
 
+@pytest.mark.slow
 def test_a_spike_between_logged_steps_is_seen_and_traced_to_its_line(capsys):
     texts = [f"{'river stone ' * 3}{n % 7}" for n in range(400)]
     texts[250] = "Qzx#Wk=Jy_Vf+Hq~Zb%Lp&Cg?Dm!Xu^"
@@ -162,6 +165,7 @@ def test_each_shown_document_names_its_file_and_line(kind, flags, capsys):
 # --- Sweeps ---
 
 
+@pytest.mark.slow
 def test_another_rate_seed_or_length_compiles_nothing_again(corpus_file, monkeypatch):
     compiled, compile_once = [], jax._src.compiler.backend_compile_and_load
     for name in "init_state", "make_train_step", "make_eval_step":  # without conftest.py's sharing
@@ -230,6 +234,7 @@ def moved(width, mup):
     return np.array([np.std(a - b) for a, b in zip(coordinates(state.params), before, strict=True)])
 
 
+@pytest.mark.slow
 def test_under_mup_activations_move_as_far_at_any_width():
     with_it, without = (moved(256, mup) / moved(64, mup) for mup in (64, 0))
     assert (np.maximum(with_it, 1 / with_it) < 1.5).all() and (without > 2).all()
@@ -265,6 +270,7 @@ def test_thirty_runs_are_compared_by_rows_and_over_seeds(corpus_file, capsys):
 # --- Files in and out ---
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("family", "flags"), [("llama", "--temperature 1"), ("bart", "--beams 2")])
 def test_each_answer_in_a_file_is_that_of_its_prompt_alone(family, flags, monkeypatch, capsys):
     convert.export(Path("model"), random_params(net := FAMILIES[family]), net, BYTES)
@@ -330,6 +336,7 @@ def test_the_help_is_one_screen_of_flags_that_exist(capsys):
     assert all(name in text for name in PRESETS)
 
 
+@pytest.mark.slow
 def test_the_summary_has_heads_and_singulars_and_no_idle_note(capsys):
     Path("data.jsonl").write_text('{"instruction": "a", "output": "b"}')
     flags = "--preset gpt_tiny --tokenizer bytes --data data.jsonl"

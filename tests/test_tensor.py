@@ -34,6 +34,7 @@ from test_mesh import KEY, on_a_mesh, with_dropout, without_a_mesh
 ADAPTED = {"lora_rank": 4, "lora_alpha": 8}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("cfg", "mesh", "settings"),
     [
@@ -50,12 +51,14 @@ def test_raw_gradients_are_those_of_one_device(cfg, mesh, settings):
     assert_trees_close(result, without_a_mesh(cfg), 1e-5)
 
 
+@pytest.mark.slow
 def test_rows_that_do_not_divide_lose_no_token():
     cfg = replace(with_dropout("gpt"), width=24, heads=3, decoder_layers=1)  # Rows have 32 places.
     result = on_a_mesh(Config(model=cfg), utils.make_mesh(jax.devices()[:3], tensor=3))
     assert_trees_close(result, without_a_mesh(cfg), 1e-5)
 
 
+@pytest.mark.slow
 def test_gradient_release_takes_the_same_step():
     cfg = Config(model=with_dropout("gpt"), optim=OptimConfig(clip_norm=0, warmup_steps=0, eps=1))
 
@@ -67,6 +70,7 @@ def test_gradient_release_takes_the_same_step():
     assert_trees_close(released, stepped(cfg, utils.make_mesh(jax.devices()[:1])), 1e-5)
 
 
+@pytest.mark.slow
 def test_a_branch_takes_one_all_reduce_each_way_and_no_weight_is_gathered():
     cfg = Config(model=replace(FAMILIES["llama"], decoder_layers=5))
     mesh = utils.make_mesh(jax.devices()[:2], tensor=2)
@@ -110,6 +114,7 @@ def test_what_does_not_divide_or_combine_is_refused(flags, message, corpus_file)
     assert not Path("run").exists()
 
 
+@pytest.mark.slow
 def test_two_hosts_split_each_layer_and_one_process_resumes_them(corpus_file):
     flags = [*FLAGS, "--model.heads", "4", "--predictions", "1"]
     first, _ = succeeded(on_two_hosts(*flags, "--steps", 3, "--mesh.tensor", 4, "--out", "two"))
@@ -123,6 +128,7 @@ def test_the_split_is_no_part_of_a_runs_name():
     assert folders.find(split) == folders.find(PRESETS["gpt_tiny"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["bart", "moe"])
 def test_a_split_model_generates_the_same_text_and_is_never_gathered(family, monkeypatch, capsys):
     cfg = replace(FAMILIES[family], decoder_layers=1)

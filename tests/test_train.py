@@ -56,6 +56,7 @@ def test_ten_steps_equal_five_a_resume_and_five_more():
     assert len(set(weights)) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", ["adamw", "sgd_agc"])
 def test_a_run_cut_off_between_checkpoints_ends_as_an_unbroken_one(optimizer):
     flags = ("--epochs", 2, "--save-every", 15, "--eval-every", 10, "--optim.warmup-steps", 3)
@@ -73,6 +74,7 @@ def test_a_run_cut_off_between_checkpoints_ends_as_an_unbroken_one(optimizer):
     assert untimed(metrics_of("cut")) == untimed(metrics_of("straight"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", ["lion", "adafactor", "muon"])
 def test_a_run_resumes_on_another_mesh_and_with_other_accumulation(optimizer):
     flags = ("--optim.name", optimizer, "--batch-size", 16, "--model.width", 128)
@@ -87,6 +89,7 @@ def test_a_run_resumes_on_another_mesh_and_with_other_accumulation(optimizer):
     assert_trees_close(resumed.params, straight.params, 1e-5)
 
 
+@pytest.mark.slow
 def test_an_fp16_run_skips_its_overflows_learns_and_resumes_with_its_scale(capsys):
     flags = ("--precision", "fp16", "--optim.loss-scale", 2**26, "--mesh.fsdp", 2)
     flags += ("--optim.loss-scale-interval", 8, "--optim.warmup-steps", 5, "--steps", 30)
@@ -104,6 +107,7 @@ def test_an_fp16_run_skips_its_overflows_learns_and_resumes_with_its_scale(capsy
     assert untimed(metrics_of("run", "loss")) == untimed(rows)
 
 
+@pytest.mark.slow
 def test_a_run_of_8_devices_goes_on_on_2_with_another_mesh_its_batch_size_and_its_data():
     flags = [flag for flag in SMALL if flag not in ("--batch-size", "8")] + ["--rows-on-cpu", "2"]
     train.main([*flags, "--steps", "3", "--mesh.fsdp", "4", "--out", "moved"])
@@ -115,6 +119,7 @@ def test_a_run_of_8_devices_goes_on_on_2_with_another_mesh_its_batch_size_and_it
         np.testing.assert_allclose(*values, rtol=0, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_finished_run_is_left_as_it_is(capsys):
     state = run_small("--steps", 4, "--out", "run")
     rows = metrics_of("run")
@@ -175,6 +180,7 @@ def test_a_diverged_step_is_never_saved():
 # --- Reporting ---
 
 
+@pytest.mark.slow
 def test_metrics_are_filed_under_the_step_that_made_them():
     flags = ("--steps", 7, "--log-every", 3, "--eval-every", 4, "--out", "run")
     run_small(*flags)
@@ -202,6 +208,7 @@ def test_metrics_are_filed_under_the_step_that_made_them():
             assert row == pytest.approx(expected | {"step": number, "tokens": tokens})
 
 
+@pytest.mark.slow
 def test_an_epochs_loss_is_the_mean_over_its_tokens():
     run_small("--epochs", 2, "--out", "run")
     rows, epochs = metrics_of("run", "loss"), metrics_of("run", "epoch_loss")
@@ -213,6 +220,7 @@ def test_an_epochs_loss_is_the_mean_over_its_tokens():
         assert epoch["epoch_loss"] == pytest.approx(np.average(losses[part], weights=tokens[part]))
 
 
+@pytest.mark.slow
 def test_evaluation_counts_each_held_out_token_once_whatever_the_batch_size():
     for rows in (8, 24):
         state = run_small("--steps", 0, "--batch-size", rows, "--eval-fraction", 0.3, "--out", rows)
@@ -225,6 +233,7 @@ def test_evaluation_counts_each_held_out_token_once_whatever_the_batch_size():
         assert row["eval_loss"] == pytest.approx(float(sums["loss"] / everything.weights.sum()))
 
 
+@pytest.mark.slow
 def test_the_first_command_learns_from_the_sample_and_says_what_it_does():
     flags = ("--preset", "bart_tiny", "--steps", 200, "--wandb", "offline")
     done = run_script(*flags, devices=1, HF_HUB_OFFLINE="1", XLA_FLAGS="")
@@ -251,6 +260,7 @@ def test_the_first_command_learns_from_the_sample_and_says_what_it_does():
 # --- Starting from a model ---
 
 
+@pytest.mark.slow
 def test_init_brings_architecture_weights_and_tokenizer_and_the_preset_the_recipe():
     trained = run_small("--steps", 3, "--tokenizer", "bpe:300", "--out", "first")
     flags = "--preset bart_base --init first --data data.jsonl --seq-len 48 --steps 0 --no-jax-smi"
@@ -265,6 +275,7 @@ def test_init_brings_architecture_weights_and_tokenizer_and_the_preset_the_recip
         train.train(replace(cfg, out="third", model=replace(cfg.model, width=24)))
 
 
+@pytest.mark.slow
 def test_bart_base_as_init_already_denoises(bart_base):
     text = "The river runs through the old town and reaches the sea a few miles to the north."
     write_jsonl(Path("valid.jsonl"), [text])
@@ -276,6 +287,7 @@ def test_bart_base_as_init_already_denoises(bart_base):
     assert row["eval_loss"] < 3 and row["eval_accuracy"] > 0.5
 
 
+@pytest.mark.slow
 def test_under_auto_a_run_goes_on_from_a_card_with_bf16_to_one_without_and_back(monkeypatch):
     def on(precision, steps, *flags):
         monkeypatch.setattr(utils, "precision", lambda *_: precision)

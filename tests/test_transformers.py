@@ -93,6 +93,7 @@ def test_logits_and_gradients_match_on_random_weights(tmp_path):
     assert_trees_close(ours, theirs, 1e-5)
 
 
+@pytest.mark.slow
 def test_logits_match_on_bart_base(bart_base):
     theirs = transformers.AutoTokenizer.from_pretrained(bart_base)
     texts = [
@@ -109,6 +110,7 @@ def test_logits_match_on_bart_base(bart_base):
     np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_trained_model_loads_in_transformers_with_the_same_logits(corpus_file, tmp_path):
     state = run_small("--steps", 3, "--out", "run")
     bart, report = Bart.from_pretrained("run/model", output_loading_info=True)
@@ -149,6 +151,7 @@ def test_transformers_encodes_as_training_did(size, tmp_path):
     assert theirs("a <mask> b").input_ids[1:-1] == [*ours("a"), tokenizer.mask, *ours(" b")]
 
 
+@pytest.mark.slow
 def test_init_with_no_steps_gives_the_loss_of_transformers(corpus_file, tmp_path):
     bart = random_bart()
     bart.save_pretrained("bart")

@@ -70,6 +70,7 @@ def codes_in(folder):
     return [json.loads(line)["vision"] for line in lines]
 
 
+@pytest.mark.slow
 def test_codes_are_equal_and_pixels_close_to_diffusers(theirs):
     ours, frames = vqgan.load(Path("vq"), grid=4), noise(70, 16, 16)  # Eight devices take 64.
     codes = their_codes(theirs, frames / 127.5 - 1)
@@ -91,6 +92,7 @@ def test_the_large_world_models_shape_makes_16_by_16_codes_of_256_pixels():
     assert vqgan.VQGAN(weights, vqgan.shape_of(sizes), grid=16).side == 256
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("pipeline", "flag", "black"),
     [("LDM", "", -1), ("Amused", "", 0), ("Amused", "--black -1", -1)],
@@ -112,6 +114,7 @@ def test_pictures_are_cropped_to_their_middle_and_each_keeps_its_codes(
     assert captioned[::2] == captioned[1::2] == stills and film == first + second
 
 
+@pytest.mark.slow
 def test_a_trained_model_draws_and_sees_through_its_own_copy_of_the_vqgan(theirs):
     prepare.main("film --out clips --vqgan vq --grid 2 --frames 1".split())  # noqa: SIM905
     shutil.rmtree("vq")
