@@ -28,9 +28,11 @@ for name in ("STATS", "META", "MACHINE_INFO"):
     os.environ[f"WANDB_X_DISABLE_{name}"] = "true"
 os.environ["WANDB_ERROR_REPORTING"] = "false"
 
-# Under nohup, our child processes would inherit an ignored SIGHUP. They do not inherit a handler.
-if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
-    signal.signal(signal.SIGHUP, lambda *_: None)
+# Under nohup or in the background, child processes would inherit ignored signals. They do not
+# inherit a handler.
+for number in signal.SIGHUP, signal.SIGINT:
+    if signal.getsignal(number) == signal.SIG_IGN:
+        signal.signal(number, lambda *_: None)
 
 import pytest  # noqa: E402
 
@@ -50,8 +52,9 @@ def compile_once(tmp_path_factory, worker_id):
     import jax
 
     own = tmp_path_factory.getbasetemp()
+    temporary = (own if worker_id == "master" else own.parent) / "xla"
     settings = {
-        "jax_compilation_cache_dir": str((own if worker_id == "master" else own.parent) / "xla"),
+        "jax_compilation_cache_dir": jax.config.jax_compilation_cache_dir or str(temporary),
         "jax_persistent_cache_min_compile_time_secs": 0,
     }
     for name, value in settings.items():
@@ -156,13 +159,16 @@ def bart_base():
 
 @pytest.fixture
 def edited(monkeypatch):
-    """From a diff to the modules of a copy that has it. Ours are back after the test."""
+    """From a diff to the modules of a copy that has it. Ours are back after the test.
+
+    With `checked=False`, the copy's runs skip the seconds of comparing it with the plain model.
+    """
 
     def forget():
         names = [name for name in sys.modules if name.split(".")[0] in (*TOP_LEVEL, "plaintrain")]
         return {name: sys.modules.pop(name) for name in names}
 
-    def load(diff, new_files=None):
+    def load(diff, new_files=None, checked=True):
         forget()
         copy = Path("fork").resolve()
         shutil.rmtree(copy, ignore_errors=True)
@@ -175,6 +181,8 @@ def edited(monkeypatch):
         monkeypatch.syspath_prepend(copy)
         fork = SimpleNamespace(**{name: importlib.import_module(name) for name in TOP_LEVEL})
         assert Path(fork.model.__file__).parent == copy
+        if not checked:
+            fork.train.setup.edit_checks.needs_dense_attention = lambda *_: False
         return fork
 
     ours = forget()

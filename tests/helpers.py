@@ -34,7 +34,8 @@ from plaintrain.inputs.tokenizer import load_tokenizer
 ROOT = Path(__file__).parent.parent
 STORED = ROOT / "tests/stored"
 SOURCES = [*ROOT.glob("*.py"), *ROOT.glob("plaintrain/**/*.py")]
-OPTIMISED = os.environ["XLA_FLAGS"].replace("level=0", "level=1")
+# The environment of a script that computes much. A second thread would take another worker's core.
+OPTIMISED = {"XLA_FLAGS": os.environ["XLA_FLAGS"].replace("level=0", "level=1"), "PJRT_NPROC": "1"}
 BYTES = load_tokenizer("bytes")
 MODEL = ModelConfig(
     vocab_size=BYTES.vocab_size,

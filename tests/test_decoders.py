@@ -218,7 +218,7 @@ def test_init_gpt2_with_no_steps_gives_the_loss_of_transformers():
     write_jsonl(Path("valid.jsonl"), texts)
     flags = "--preset gpt2_small --init openai-community/gpt2 --steps 0 --eval-data valid.jsonl"
     flags += " --data valid.jsonl --seq-len 24 --predictions 0 --out run"
-    done = run_script(*flags.split(), devices=1, XLA_FLAGS=OPTIMISED)
+    done = run_script(*flags.split(), devices=1, **OPTIMISED)
     assert "124,439,808 parameters" in done.stdout, done.stderr
     expected = loss_of_transformers(
         reloaded("run/model"), AutoTokenizer.from_pretrained(folder), texts

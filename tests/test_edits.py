@@ -341,7 +341,7 @@ def ways_to_load(train, generate):
 
 @pytest.mark.slow
 def test_unedited_code_does_not_load_a_run_of_edited_code(edited):
-    run(edited(RECIPES["ALiBi"]), "--steps", 1, "--out", "run")
+    run(edited(RECIPES["ALiBi"], checked=False), "--steps", 1, "--out", "run")
     before = snapshot("run")
     for load in ways_to_load(train, generate):
         with pytest.raises(UserError, match=r"different logits.*PLAINTRAIN_NEW_ARCHITECTURE=1"):
@@ -352,8 +352,8 @@ def test_unedited_code_does_not_load_a_run_of_edited_code(edited):
 @pytest.mark.slow
 @pytest.mark.parametrize("first", ["", RECIPES["ALiBi"]], ids=["unedited", "another edit"])
 def test_edited_code_loads_other_weights_only_on_request(edited, first, monkeypatch):
-    run(edited(first), "--steps", 1, "--out", "run")
-    fork = edited(RECIPES["A cap on the logits"])
+    run(edited(first, checked=False), "--steps", 1, "--out", "run")
+    fork = edited(RECIPES["A cap on the logits"], checked=False)
     loads = ways_to_load(fork.train, fork.generate)
     for load in loads:
         with pytest.raises(fork.config.UserError, match="computes different logits"):

@@ -114,8 +114,9 @@ def test_a_recipe_reaches_training_every_mesh_generation_and_the_export(edited, 
     assert [best[0, 19:31].tolist(), best[1, 2:14].tolist()] == new
 
 
+@pytest.mark.slow
 def test_the_ema_of_the_best_step_is_evaluated_and_exported(edited, corpus_file):
-    fork = edited(WHOLE["ema"].replace("0.01", "0.9"))
+    fork = edited(WHOLE["ema"].replace("0.01", "0.9"), checked=False)
     flags = "--eval-every 1 --optim.lr 1 --optim.warmup-steps 0 --optim.schedule constant".split()  # noqa: SIM905
     run(fork, *flags, "--steps", 4, "--out", "run")
     best = min(metrics_of("run", "eval_loss")[1:], key=lambda row: row["eval_loss"])["step"]
@@ -162,7 +163,8 @@ def test_an_activation_is_never_left_out_and_leaves_the_image_encoder_alone(edit
 
 @pytest.mark.slow
 def test_what_is_minimised_is_logged_beside_the_plain_loss(edited, corpus_file):
-    run(edited(RECIPES["A z-loss"]), "--model.z-loss", 0.1, "--steps", 1, "--out", "z")
+    fork = edited(RECIPES["A z-loss"], checked=False)
+    run(fork, "--model.z-loss", 0.1, "--steps", 1, "--out", "z")
     run_gpt("--steps", 1, "--out", "plain")
     for name in "loss", "eval_loss":
         z, plain = (metrics_of(out, name)[0] for out in ("z", "plain"))
@@ -402,7 +404,7 @@ def test_an_edited_loss_has_no_whole_logits(edited):
 
 @pytest.mark.slow
 def test_a_recipe_setting_is_the_commands_under_init_and_no_part_of_the_export(edited, corpus_file):
-    fork = edited(RECIPES["A z-loss"])
+    fork = edited(RECIPES["A z-loss"], checked=False)
     fork.convert.export(Path("first"), random_params(GPT), settings(fork, GPT, z_loss=0.5), BYTES)
     flags = "--preset gpt_tiny --data data.jsonl --init first --model.z-loss 0.25 --seq-len 16"
     opened = fork.train.open_run(fork.config.parse_args(flags.split()), fork.utils.make_mesh())
@@ -445,7 +447,7 @@ LAYER_SUMS = """--- model.py
 @pytest.mark.slow
 @pytest.mark.parametrize("more", ["", "--gradient-release --optim.clip-norm 0"])
 def test_a_metric_may_have_a_value_for_each_layer(edited, more, corpus_file, monkeypatch):
-    fork, sent = edited(RECIPES["A metric"] + LAYER_SUMS), []
+    fork, sent = edited(RECIPES["A metric"] + LAYER_SUMS, checked=False), []
     logger = SimpleNamespace(log=sent.append, finish=lambda **_: None)
     monkeypatch.setattr(fork.utils, "start_wandb", lambda *_, **__: logger)
     run(fork, *f"--model.decoder-layers 3 --steps 1 --wandb offline --out run {more}".split())
@@ -471,7 +473,8 @@ def test_an_objective_changes_a_tenth_of_a_runs_inputs_and_no_target(edited, cor
 @pytest.mark.slow
 def test_a_preset_a_rate_and_each_layers_activations(edited, corpus_file):
     fork = edited(
-        RECIPES["A preset"] + RECIPES["A weight's own rate"] + RECIPES["Each layer's activations"]
+        RECIPES["A preset"] + RECIPES["A weight's own rate"] + RECIPES["Each layer's activations"],
+        checked=False,
     )
     assert fork.config.parse_args(["--preset", "gpt_deep"]).model.decoder_layers == 8
     flags = "--model.decoder-layers", 2, "--optim.warmup-steps", 0, "--optim.weight-decay", 0
@@ -485,6 +488,6 @@ def test_a_preset_a_rate_and_each_layers_activations(edited, corpus_file):
 
 
 def test_a_checkpoint_gives_the_final_weights(edited, corpus_file):
-    fork = edited(WHOLE["ema"])
+    fork = edited(WHOLE["ema"], checked=False)
     average = run(fork, "--steps", 2, "--out", "run").average
     assert_trees_close(fork.generate.weights("run@2")[0], average, 0)

@@ -181,11 +181,11 @@ def test_a_signal_to_either_of_two_hosts_makes_both_save_the_same_step():
 
 @pytest.mark.parametrize(("index", "save_every"), [(0, 20), (1, 1)])
 def test_when_one_host_dies_the_other_exits_soon_after_the_heartbeat_timeout(index, save_every):
-    command = patched('train.hosts._PATIENCE["heartbeat_timeout_seconds"] = 20')
+    command = patched('train.hosts._PATIENCE["heartbeat_timeout_seconds"] = 10')
     with two_hosts(*ENDLESS, "--save-every", save_every, command=command) as hosts:
         wait_for(lambda: rows_so_far() > 2.5 * save_every + 3, hosts[0])
         hosts[index].kill()
-        assert hosts[1 - index].wait(30) != 0
+        assert hosts[1 - index].wait(20) != 0
     assert "Resuming" in finished("--steps", 0, "--out", "run")
 
 

@@ -221,7 +221,7 @@ def test_a_missing_or_broken_file_is_named_before_the_run_starts(folder, harm, m
 @pytest.mark.slow
 def test_florence_tiny_learns_to_name_drawn_shapes_and_goes_on_from_its_export(capsys):
     flags = ("--preset", "florence_tiny", "--steps", 150, "--eval-every", 0, "--wandb", "offline")
-    done = run_script(*flags, "--out", "run", devices=1, HF_HUB_OFFLINE="1", XLA_FLAGS=OPTIMISED)
+    done = run_script(*flags, "--out", "run", devices=1, HF_HUB_OFFLINE="1", **OPTIMISED)
     assert "drawn shapes" in done.stdout and done.returncode == 0, done.stderr
     assert metrics_of("run", "eval_loss")[-1]["eval_loss"] < 0.3  # Blind, it would be 0.85.
     (table,) = Path("run/wandb").glob("offline-run-*/files/media/table/*.json")

@@ -146,8 +146,6 @@ def run(script, flags, **variables):
         stderr=subprocess.STDOUT,
         text=True,
         start_new_session=True,
-        # A test runner in the background passes on ignored signals, which bash cannot trap.
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as process:
         try:
             output, _ = process.communicate(timeout=20)

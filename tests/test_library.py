@@ -8,6 +8,7 @@ import subprocess
 import sys
 import venv
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import jax
@@ -21,6 +22,7 @@ import utils
 from config import UserError, parse_args
 from examples import minimal
 from helpers import (
+    OPTIMISED,
     ROOT,
     SMALL,
     SMALL_GPT,
@@ -74,7 +76,8 @@ def test_a_plain_step_runs_only_top_level_code(corpus_file, flags, kernel, monke
 
 
 @pytest.mark.slow
-def test_the_minimal_example_learns_from_a_text_file(capsys):
+def test_the_minimal_example_learns_from_a_text_file(capsys, monkeypatch):
+    monkeypatch.setattr(utils, "make_mesh", partial(utils.make_mesh, jax.devices()[:1]))
     Path("book.txt").write_text("\n\n".join(prose(60)))
     state = minimal.main("book.txt", steps=30)
     first, last = map(float, re.findall(r"loss (\S+)", capsys.readouterr().out))
@@ -205,7 +208,7 @@ def test_the_installed_commands_run_the_same_training(site, corpus_file, users_f
 @pytest.mark.slow
 def test_the_code_of_the_manual_runs_beside_a_users_files_and_has_types(site, users_files):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/library.md").read_text(), re.DOTALL)
-    printed = python("\n".join(blocks), PYTHONPATH=str(site))
+    printed = python("\n".join(blocks), PYTHONPATH=str(site), **OPTIMISED)
     losses = list(map(float, re.findall(r"^loss (.*)", printed, re.MULTILINE)))
     assert len(losses) == 60 and losses[-1] < losses[0] - 1
     assert metrics_of("runs/count", "eval_loss")[-1]["eval_accuracy"] > 0.99

@@ -163,7 +163,7 @@ def describe(frames):
 @pytest.mark.slow
 def test_lwm_tiny_learns_to_caption_and_to_draw(capsys):
     flags = "--preset", "lwm_tiny", "--steps", 600, "--eval-every", 0, "--out", "run"
-    done = run_script(*flags, devices=1, XLA_FLAGS=OPTIMISED)
+    done = run_script(*flags, devices=1, **OPTIMISED)
     assert done.returncode == 0, done.stderr
     lwm = generate.load("run")
     names = [(colour, shape) for colour in codebook.COLOURS for shape in codebook.SHAPES]

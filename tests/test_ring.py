@@ -164,7 +164,7 @@ def test_a_tiny_model_takes_steps_on_one_document_of_32768_tokens(tmp_path):
     write_jsonl(tmp_path / "valid.jsonl", prose(2))
     flags = "--eval-data valid.jsonl --seq-len 32768 --model.max-positions 32768 --batch-size 1"
     flags += " --model.heads 1 --mesh.seq 2 --steps 2 --optim.warmup-steps 0 --out run"
-    done = run_script(*SMALL_GPT, *flags.split(), devices=2, XLA_FLAGS=OPTIMISED)
+    done = run_script(*SMALL_GPT, *flags.split(), devices=2, **OPTIMISED)
     assert done.returncode == 0, done.stderr
     first, second = metrics_of("run", "loss")
     assert second["tokens"] == 2 * 32_768 and second["loss"] < first["loss"]

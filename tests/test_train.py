@@ -281,7 +281,7 @@ def test_bart_base_as_init_already_denoises(bart_base):
     write_jsonl(Path("valid.jsonl"), [text])
     flags = "--preset bart_base --data data.jsonl --eval-data valid.jsonl --seq-len 24 --steps 0"
     flags += " --batch-size 1 --init facebook/bart-base --predictions 0 --out run"
-    done = run_script(*flags.split(), devices=1, XLA_FLAGS=OPTIMISED)
+    done = run_script(*flags.split(), devices=1, **OPTIMISED)
     assert "139,420,416 parameters" in done.stdout, done.stderr
     (row,) = metrics_of("run")
     assert row["eval_loss"] < 3 and row["eval_accuracy"] > 0.5
