@@ -111,7 +111,7 @@ def test_a_published_template_gives_the_ids_and_the_answer_of_transformers(capsy
         load_tokenizer(str(folder), for_decoder=True),
         AutoTokenizer.from_pretrained(folder),
     )
-    ids, is_target = templates.template(tokenizer).scored(MESSAGES)
+    ((ids, is_target),) = templates.template(tokenizer).sequences(MESSAGES)
     assert ids.tolist() == theirs.apply_chat_template(MESSAGES)["input_ids"]
     assert spelled(tokenizer, ids[is_target]).split() == TEMPLATES["plain"][1].split()
     save_tokenizer(tokenizer, Path("out"))
@@ -200,7 +200,7 @@ def test_the_export_has_the_loss_the_tokenizer_and_the_answer_of_transformers(te
     )
 
     ids, is_target = map(
-        torch.tensor, templates.template(generate.load("run").plain).scored(MESSAGES)
+        torch.tensor, templates.template(generate.load("run").plain).sequences(MESSAGES)[0]
     )
     loss = theirs(ids[None].long(), labels=ids.long().where(is_target, -100)[None]).loss
     assert metrics_of("run")[0]["eval_loss"] == pytest.approx(loss.item(), abs=1e-5)

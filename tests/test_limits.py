@@ -39,13 +39,21 @@ def prepared(*flags):
 )
 def test_a_template_that_runs_away_is_stopped_and_the_next_one_works(source, cause):
     with pytest.raises(UserError, match=f"the chat template .*{cause}"):
-        templates.Template(replace(BYTES, chat_template=source)).scored(TURNS)
-    assert templates.Template(BYTES).scored(TURNS)[1].sum() == 4
+        templates.Template(replace(BYTES, chat_template=source)).sequences(TURNS)
+    assert templates.Template(BYTES).sequences(TURNS)[0][1].sum() == 4
 
 
 @pytest.mark.slow
 def test_a_conversation_of_very_many_turns_has_all_its_targets():
-    assert templates.Template(BYTES).scored(TURNS * 20_000)[1].sum() == 4 * 20_000
+    assert templates.Template(BYTES).sequences(TURNS * 20_000)[0][1].sum() == 4 * 20_000
+
+
+def test_very_many_turns_are_refused_if_each_would_need_its_own_sequence():
+    source = (
+        "{% for m in messages %}{{ m.content }}{{ '!' if loop.last else eos_token }}{% endfor %}"
+    )
+    with pytest.raises(UserError, match="rewrites earlier turns"):
+        templates.Template(replace(BYTES, chat_template=source)).sequences(TURNS * 20_000)
 
 
 @pytest.mark.parametrize("ending", [".csv.gz", ".tsv.gz"])

@@ -41,7 +41,8 @@ PLAIN = [
     AGAIN,
     turn("assistant", "Yes."),
 ]
-THINKING = [*PLAIN[1:4], turn("assistant", "Yes.", reasoning_content="Tables say so.")]
+THOUGHT = dict.fromkeys(["reasoning_content", "thinking"], "Tables say so.")
+THINKING = [*PLAIN[1:4], turn("assistant", "Yes.", **THOUGHT)]
 CALLING = [ASKED, turn("assistant", "", tool_calls=CALLS), turn("tool", "6:40"), *PLAIN[2:]]
 
 
@@ -55,8 +56,10 @@ def tokenizer_with(name):
     return replace(words, chat_template=source)
 
 
-def targets(words, ids, is_target):
-    runs = groupby(zip(ids, is_target, strict=True), lambda pair: pair[1])
+def targets(words, sequences):
+    """Return the text of each run of targets."""
+    pairs = (pair for ids, mask in sequences for pair in zip(ids, mask, strict=True))
+    runs = groupby(pairs, lambda pair: pair[1])
     return [words.backend.decode([id for id, _ in run], False) for scored, run in runs if scored]
 
 
@@ -68,12 +71,19 @@ def theirs(words, messages, **options):
 QWEN_CALL = f"<tool_call>\n{json.dumps(FUNCTION)}\n</tool_call><|im_end|>"
 QWEN = ["Soon.<|im_end|>", "Yes.<|im_end|>"]
 LLAMA = ["Soon.<|eot_id|>", "Yes.<|eot_id|>"]
+NO_THOUGHT = "<think>\n\n</think>\n\n"
 FINAL = "<|channel|>final<|message|>"
 CASES = [
     ("qwen2_5", CALLING, [QWEN_CALL, *QWEN]),
-    ("qwen3", CALLING, [QWEN_CALL, QWEN[0], f"<think>\n\n</think>\n\n{QWEN[1]}"]),
-    ("qwen3", THINKING, [QWEN[0], f"<think>\nTables say so.\n</think>\n\n{QWEN[1]}"]),
-    ("qwen3_thinking_2507", THINKING, [QWEN[0], f"Tables say so.\n</think>\n\n{QWEN[1]}"]),
+    ("qwen3", CALLING, [NO_THOUGHT + answer for answer in (QWEN_CALL, *QWEN)]),
+    ("qwen3", THINKING, [NO_THOUGHT + QWEN[0], f"<think>\nTables say so.\n</think>\n\n{QWEN[1]}"]),
+    (
+        "qwen3_thinking_2507",
+        THINKING,
+        [f"\n</think>\n\n{QWEN[0]}", f"Tables say so.\n</think>\n\n{QWEN[1]}"],
+    ),
+    ("phi4_mini", PLAIN, ["Soon.<|end|>", "Yes.<|end|>"]),
+    ("glm5_1", PLAIN, ["</think>Soon.<|user|>", "</think>Yes."]),
     ("llama3", PLAIN, LLAMA),
     ("llama3_1", CALLING, ['{"name": "tide", "parameters": {"port": "Oban"}}<|eot_id|>', *LLAMA]),
     ("llama3_2", PLAIN, LLAMA),
@@ -91,7 +101,7 @@ CASES = [
         CALLING,
         [
             ' to=functions.tide<|channel|>commentary json<|message|>{"port": "Oban"}<|call|>',
-            f"{FINAL}Soon.<|end|>",
+            f"{FINAL}Soon.<|return|>",
             f"{FINAL}Yes.<|return|>",
         ],
     ),
@@ -101,16 +111,39 @@ CASES = [
 @pytest.mark.parametrize(("name", "messages", "expected"), CASES, ids=[case[0] for case in CASES])
 def test_the_ids_are_transformers_and_the_targets_what_a_turn_adds(name, messages, expected):
     words, given = tokenizer_with(name), {"tools": TOOLS} if messages is CALLING else {}
-    ids, is_target = templates.Template(words).scored(messages, given, remarks := Counter())
-    assert ids.tolist() == theirs(words, messages, **given)["input_ids"]
-    assert targets(words, ids, is_target) == expected and not remarks
+    sequences = templates.Template(words).sequences(messages, given, remarks := Counter())
+    assert sequences[-1][0].tolist() == theirs(words, messages, **given)["input_ids"]
+    assert targets(words, sequences) == expected and not remarks
+
+
+def test_each_answer_follows_the_prompt_that_generation_would_give_it():
+    """Qwen3 drops the reasoning of earlier turns, so each answer needs a sequence of its own."""
+    words = tokenizer_with("qwen3")
+    messages = [ASKED, turn("assistant", "Soon.", reasoning_content="Hm."), *THINKING[2:]]
+    sequences = templates.Template(words).sequences(messages)
+    for (ids, mask), count in zip(sequences, [1, 3], strict=True):
+        prompt = theirs(words, messages[:count], add_generation_prompt=True)["input_ids"]
+        assert ids[: mask.argmax()].tolist() == prompt
+    assert targets(words, sequences)[0] == f"<think>\nHm.\n</think>\n\n{QWEN[0]}"
+
+
+def test_a_template_that_moves_the_system_prompt_has_only_answers_as_targets():
+    source = (
+        "{% for m in messages %}{{ 'Be brief. ' if loop.last and m.role == 'user' }}"
+        "{{ m.content }}{{ ' => ' if m.role == 'user' else eos_token }}{% endfor %}"
+    )
+    words = replace(load_tokenizer("bytes", for_decoder=True), chat_template=source)
+    assert targets(words, templates.Template(words).sequences(PLAIN[1:])) == [
+        "Soon.</s>",
+        "Yes.</s>",
+    ]
 
 
 @pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "llama3_1", "gptoss", "qwen3_coder"])
 @pytest.mark.parametrize("messages", [THINKING, CALLING], ids=["thinking", "calling"])
 def test_generation_blocks_give_the_mask_of_transformers(name, messages):
     words = tokenizer_with(f"{name}_training")
-    ids, is_target = templates.Template(words).scored(messages, {"tools": TOOLS})
+    ((ids, is_target),) = templates.Template(words).sequences(messages, {"tools": TOOLS})
     expected = theirs(words, messages, tools=TOOLS, return_assistant_tokens_mask=True)
     assert ids.tolist() == expected["input_ids"]
     assert is_target.tolist() == expected["assistant_masks"]
@@ -121,14 +154,18 @@ def test_a_template_that_wants_a_null_and_a_string_gets_them():
         tokenizer_with("deepseekv3"),
         [ASKED, turn("assistant", None, tool_calls=CALLS)],
     )
-    (said,) = targets(words, *templates.Template(words).scored(messages))
+    (said,) = targets(words, templates.Template(words).sequences(messages))
     assert 'tide\n```json\n{"port": "Oban"}\n```' in said and "None" not in said
 
 
 def test_answers_in_a_row_and_one_that_opens_are_found():
     words, messages = tokenizer_with("qwen3"), [PLAIN[2], ASKED, PLAIN[2], THINKING[-1]]
-    found = targets(words, *templates.Template(words).scored(messages))
-    assert found == [QWEN[0], QWEN[0], f"<think>\nTables say so.\n</think>\n\n{QWEN[1]}"]
+    found = targets(words, templates.Template(words).sequences(messages))
+    assert found == [
+        QWEN[0],
+        NO_THOUGHT + QWEN[0],
+        f"<think>\nTables say so.\n</think>\n\n{QWEN[1]}",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -137,14 +174,14 @@ def test_answers_in_a_row_and_one_that_opens_are_found():
         ("smollm2", CALLING, 2, ["tool calls of", "tools of"]),
         ("phi3", CALLING, 2, ["tool calls of", "role 'tool'", "tools of"]),
         ("llama3_1", [ASKED, turn("assistant", "Wait.", tool_calls=CALLS)], 1, ["text of"]),
-        ("qwen3", [ASKED, THINKING[-1], *THINKING[2:]], 2, ["reasoning of"]),
+        ("smollm2", THINKING, 2, ["reasoning of", "tools of"]),
         ("qwen3", [ASKED, turn("assistant", ""), *THINKING[2:]], 1, ["empty answers"]),
     ],
 )
 def test_what_a_template_does_not_show_is_counted(name, messages, count, parts):
     words, remarks = tokenizer_with(name), Counter()
-    found = templates.Template(words).scored(messages, {"tools": TOOLS}, remarks)
-    assert len(targets(words, *found)) == count
+    found = templates.Template(words).sequences(messages, {"tools": TOOLS}, remarks)
+    assert len(targets(words, found)) == count
     assert len(remarks) == len(parts) and all(part in " ".join(remarks) for part in parts)
 
 

@@ -21,7 +21,7 @@ from plaintrain.inputs import pairs, parsers, pieces, readers
 from plaintrain.inputs.encoder import Documents, Encoder, framed
 from plaintrain.inputs.held_out import Pool
 from plaintrain.inputs.readers import Reading, text_of, value_of
-from plaintrain.inputs.templates import REASONING, Messages, template
+from plaintrain.inputs.templates import Messages, template
 from plaintrain.inputs.tokenizer import Tokenizer
 from plaintrain.settings import Config, UserError
 from plaintrain.system.console import say, singular
@@ -35,6 +35,7 @@ _BESIDE = "input", "history", "system", "tools", "functions", "documents", "chat
 _ROLES = {"human": "user", "prompter": "user", "observation": "tool", "function": "tool"}
 _ROLES |= dict.fromkeys(["gpt", "chatgpt", "bot", "model", "bard", "bing"], "assistant")
 _KNOWN_ROLES = "user", "assistant", "system", "developer", "tool", "ipython"
+REASONING = "reasoning_content", "thinking", "reasoning"
 _MOST_CHARACTERS = 1_000_000
 
 
@@ -108,6 +109,9 @@ def _message(place: str, turn: Any, reading: Reading) -> dict[str, Any]:
         turn["weight"] = 0
     elif weight not in ("1", "1.0", "true"):
         reading.remarks["Warning: in {} turns, a weight that is not 0 counts as 1."] += 1
+    thought = next(filter(None, map(turn.get, REASONING)), None)
+    if role == "assistant" and isinstance(thought, str):
+        turn = {"thinking": thought} | turn | {"reasoning_content": thought}
     message = turn | {"role": role, "content": None if calls and parts is None else content}
     return message | ({"tool_calls": [_call(place, call) for call in calls]} if calls else {})
 
@@ -205,17 +209,14 @@ def documents(
     own = template(encoder.tokenizer, cfg.control_tokens == "ids")
     for place, messages, given in conversations:
         encoder.remark_on([message["content"] or "" for message in messages], remarks)
-        ids, is_target = np.zeros(0, int), np.zeros(0, bool)
         try:
-            if any(message["role"] == "assistant" for message in messages):
-                ids, is_target = own.scored(messages, given, remarks)
+            sequences = own.sequences(messages, given, remarks)
         except UserError as error:
             raise UserError(f"{place}: {error}") from error
-        is_target[:1] = False  # Nothing predicts it.
-        if is_target.any():
+        for ids, is_target in sequences:
             counts = np.array([first := is_target.argmax(), len(ids) - first])
             yield framed(encoder.tokenizer, ids, counts, UNSCORED * ~is_target)
-        else:
+        if not sequences:
             remarks["skipped {} conversations in which the assistant says nothing"] += 1
 
 

@@ -27,7 +27,7 @@ from plaintrain.settings import Config, UserError
 from plaintrain.system import workers
 from plaintrain.system.console import progress_bar
 
-_READING = 3  # It is in every store's name: raise it when the same file gives other tokens.
+_READING = 4  # It is in every store's name: raise it when the same file gives other tokens.
 _LEAST_FOR_WORKERS = 2**24  # bytes; for less, starting them takes longer than it saves
 _MOST_SMALL_FILES = 256  # that are a piece each
 _FETCHED_BYTES = 2**33  # of remote files on the disk at once, unless two are larger

@@ -1,7 +1,7 @@
-"""Jinja for chat templates, in a process of its own: a template is a stranger's program.
+"""Render chat templates in a separate process, because a template is a stranger's program.
 
-Its sandbox keeps it from files, but only the system can bound its time and memory. This file is
-also that process's script, so it imports nothing of ours.
+Jinja's sandbox keeps a template away from files, but only the operating system can limit its time
+and memory. This file is also the script of that process, so it imports nothing of ours.
 """
 
 import json
@@ -19,18 +19,14 @@ from typing import Any, NoReturn
 
 import jinja2.sandbox
 
-# What a template may take: so much, and so much more for each byte of the conversation.
-_SECONDS, _SECONDS_A_BYTE = 3, 2e-6
-_CHARACTERS, _CHARACTERS_A_BYTE = 100_000, 20
+# The limits for one rendering: a fixed amount, and some more for each byte of the conversation.
+_SECONDS, _SECONDS_PER_BYTE = 3, 2e-6
+_CHARACTERS, _CHARACTERS_PER_BYTE = 100_000, 20
 _BYTES = 2**30
-_TURNS = threading.Lock()
+_LOCK = threading.Lock()
 
 
-class Refusal(Exception):
-    """Why a template gives no text."""
-
-
-# --- In its own process ---
+# --- In the separate process ---
 
 
 def _raise(message: str) -> NoReturn:
@@ -42,8 +38,8 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
 
 
 @cache
-def _compiled(source: str) -> jinja2.Template:
-    """With what transformers gives a template. A generation block lies between two `_marks`."""
+def _compile(source: str) -> jinja2.Template:
+    """Compile as transformers does. A generation block is written between two `_marks`."""
     sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
@@ -53,66 +49,62 @@ def _compiled(source: str) -> jinja2.Template:
     return sandbox.from_string(re.sub(r"(\{%[-+]?\s*end)generation\b", r"\1filter", source))
 
 
-def _answer(source: str, content: bytes) -> tuple[str, str]:
-    """A text, or else a cause."""
-    signal.setitimer(signal.ITIMER_PROF, _SECONDS + _SECONDS_A_BYTE * len(content))  # It kills.
-    most, parts, size = _CHARACTERS + _CHARACTERS_A_BYTE * len(content), [], 0
+def _answer(request: bytes) -> tuple[str, str]:
+    """Return the rendered text, or else the cause of the failure."""
+    signal.setitimer(signal.ITIMER_PROF, _SECONDS + _SECONDS_PER_BYTE * len(request))  # It kills.
+    limit = _CHARACTERS + _CHARACTERS_PER_BYTE * len(request)
+    parts = []
+    size = 0
     try:
-        date = (values := json.loads(content))["_date"]
-        now = datetime.fromisoformat(date) if date else datetime.now()
-        for part in _compiled(source).generate(values, strftime_now=now.strftime):
+        source, variables = json.loads(request)
+        now = datetime.fromisoformat(variables["_date"]) if variables["_date"] else datetime.now()
+        for part in _compile(source).generate(variables, strftime_now=now.strftime):
             parts.append(part)
-            if (size := size + len(part)) > most:
-                return "", f"writes more than {most:,} characters for this conversation"
+            size += len(part)
+            if size > limit:
+                return "", f"writes more than {limit:,} characters for this conversation"
         return "".join(parts), ""
     except MemoryError:
         return "", f"takes more than {_BYTES // 2**30} GiB of memory"
     except jinja2.TemplateSyntaxError as error:
         return "", f"is not valid ({error!s:.300})"
     except Exception as error:  # A template is a program, and may fail in any way.
-        return "", f"refuses this conversation ({error!s:.300})"
+        return "", f"rejects this conversation ({error!s:.300})"
 
 
 def _serve() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    with suppress(ValueError):  # It has a lower limit already.
+    with suppress(ValueError):  # The process has a lower limit already.
         resource.setrlimit(resource.RLIMIT_DATA, (_BYTES, _BYTES))
-    with suppress(BrokenPipeError, ValueError):  # Its parent has ended.
-        for source in sys.stdin.buffer:
-            sys.stdout.write(
-                json.dumps(_answer(json.loads(source), sys.stdin.buffer.readline())) + "\n"
-            )
-            sys.stdout.flush()
+    with suppress(BrokenPipeError):  # The parent has exited.
+        for request in sys.stdin.buffer:
+            print(json.dumps(_answer(request)), flush=True)
 
 
-# --- In the process that asks ---
+# --- In the training process ---
 
 
 @cache
 def _process(parent: int) -> Any:
-    command, pipe = [sys.executable, "-P", __file__], subprocess.PIPE
-    return subprocess.Popen(command, stdin=pipe, stdout=pipe)
+    command = [sys.executable, "-P", __file__]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
 
 
-def render(source: str, values: dict[str, Any]) -> str:
-    """What the template `source` writes on the `_date` among its `values`, or else now."""
-    with _TURNS:
-        process, line = _process(os.getpid()), b""
+def render(source: str, variables: dict[str, Any]) -> tuple[str, str]:
+    """Return the text, or else the cause of the failure. The variable `_date` sets "today"."""
+    with _LOCK:
+        process = _process(os.getpid())
+        reply = b""
         try:
-            process.stdin.write(
-                f"{json.dumps(source)}\n{json.dumps(values, default=str)}\n".encode()
-            )
+            process.stdin.write(json.dumps([source, variables], default=str).encode() + b"\n")
             process.stdin.flush()
-            line = process.stdout.readline()
+            reply = process.stdout.readline()
         finally:
-            if not line:
+            if not reply:
                 process.kill()
                 process.communicate()
                 _process.cache_clear()
-    text, cause = json.loads(line) if line else ("", f"does not end within {_SECONDS} seconds")
-    if cause:
-        raise Refusal(cause)
-    return text
+    return json.loads(reply) if reply else ("", f"does not end within {_SECONDS} seconds")
 
 
 if __name__ == "__main__":
