@@ -27,7 +27,8 @@ from model import init_params, param_table
 from plaintrain import edits, fingerprint
 from plaintrain.hf import adapters, families, florence, hub
 from plaintrain.hf.families import bare
-from plaintrain.inputs import cache, codebook, parsers
+from plaintrain.inputs import cache, codebook, fields
+from plaintrain.inputs.files import File
 from plaintrain.inputs.tokenizer import (
     Tokenizer,
     is_byte_level,
@@ -141,7 +142,7 @@ def find_model(name: str, *, weights: bool = True) -> Path:
 
 def base_name(folder: Path) -> str:
     """Of the model that the adapter in `folder` is for. It may have moved along with that."""
-    settings = parsers.read_object(folder / adapters.CONFIG)
+    settings = fields.read_object(folder / adapters.CONFIG)
     name, revision = str(settings.get("base_model_name_or_path")), settings.get("revision")
     near = folder, Path(name), folder.parent / name, folder.parent / Path(name).name
     found = (str(path.resolve()) for path in near if (path / "config.json").is_file())
@@ -183,10 +184,10 @@ def load_config(
     With `verify`, it is an error if this code would compute a different model from its weights.
     """
     path, beside = (base := base_of(folder)) / "config.json", ""
-    theirs = parsers.read_object(path)
+    theirs = fields.read_object(path)
     if theirs.get("model_type") == "florence2":
-        nested = parsers.read_object(base / "processor_config.json").get("image_processor")
-        theirs["image_processor"] = nested or parsers.read_object(base / "preprocessor_config.json")
+        nested = fields.read_object(base / "processor_config.json").get("image_processor")
+        theirs["image_processor"] = nested or fields.read_object(base / "preprocessor_config.json")
         beside = " or its processor's"
     try:
         cfg = families.read_config(theirs, recipe or ModelConfig())
@@ -202,10 +203,10 @@ def load_config(
 
 def load_generation(folder: Path) -> dict[str, Any]:
     """The model's own settings for generating, under transformers' keys."""
-    general = parsers.read_object((base := base_of(folder)) / "config.json")
-    own = (parsers.read_object(each / "generation_config.json") for each in (folder, base))
+    general = fields.read_object((base := base_of(folder)) / "config.json")
+    own = (fields.read_object(each / "generation_config.json") for each in (folder, base))
     theirs = {"eos_token_id": general.get("eos_token_id")} | next(filter(None, own), general)
-    parsing = parsers.read_object(base / "processor_config.json").get(florence.PARSING)
+    parsing = fields.read_object(base / "processor_config.json").get(florence.PARSING)
     return families.read_generation(theirs) | ({florence.PARSING: parsing} if parsing else {})
 
 
@@ -358,7 +359,7 @@ def weights_digest(cfg: Config, folder: Path, *, adapted: bool = True) -> str:
     adapter = [folder / name for name in (adapters.WEIGHTS, adapters.CONFIG)]
     files = _weight_files(base_of(folder)) + adapter * (adapted and adapter[1].exists())
     try:
-        return cache.digest([cache.file_hash(cfg, file) for file in files])
+        return cache.digest([cache.file_hash(cfg, File(file)) for file in files])
     except FileNotFoundError as error:
         raise UserError(f"the model in {folder} does not load: {error}. Choose another.") from error
 

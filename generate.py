@@ -29,6 +29,7 @@ from plaintrain import fingerprint, search
 from plaintrain.hf import families, florence
 from plaintrain.inputs import clips, codebook, images, prompt_files, templates
 from plaintrain.inputs.codebook import Book
+from plaintrain.inputs.frames import find_clips, pixels_of
 from plaintrain.inputs.tokenizer import (
     Tokenizer,
     encode,
@@ -260,10 +261,10 @@ def _codebook(model: Model) -> Book:
 
 
 def _clip_ids(model: Model, path: Path | str) -> list[int]:
-    book, (clip, *others) = _codebook(model), codebook.find_clips([str(path)])
+    book, (clip, *others) = _codebook(model), find_clips([str(path)])
     if others:
         raise UserError(f"{path} has several pictures or clips; give one as --image.")
-    (frames,) = codebook.clip_codes(book, [clip])
+    frames = codebook.encode(book, np.stack(list(pixels_of(clip, book))))
     return clips.prompt_ids(model.cfg, model.tokenizer, frames)
 
 
@@ -271,7 +272,7 @@ _spelling = lru_cache(maxsize=1)(with_control_ids)
 
 
 def _prompt_ids(model: Model, prompt: Any, picture: Path | str | None, chat: bool) -> list[int]:
-    """Of a text, or of a `chats.Conversation`."""
+    """Of a text, or of a `chats.Chat`."""
     cfg, tokenizer, chat = model.cfg, model.tokenizer, chat or not isinstance(prompt, str)
     if chat and (cfg.encoder_layers or picture):
         raise UserError("--chat is for a decoder, and takes no --image.")
@@ -281,7 +282,7 @@ def _prompt_ids(model: Model, prompt: Any, picture: Path | str | None, chat: boo
         raise UserError("this model takes no --image.")
     if chat:
         is_text = isinstance(prompt, str)
-        asked: Any = [[{"role": "user", "content": prompt}]] if is_text else prompt[1:]
+        asked: Any = [[{"role": "user", "content": prompt}]] if is_text else prompt
         return templates.template(model.plain or tokenizer).prompt(*asked)
     ids = encode(_spelling(tokenizer), florence.spell_out(prompt) if cfg.image_size else prompt)
     if cfg.encoder_layers:
@@ -448,7 +449,7 @@ def _check(flags: _Flags) -> None:
     elif flags.out is None:
         if flags.frames:
             raise UserError("--frames is for drawing; give --out FILE.gif too.")
-    elif Path(flags.out).suffix.lower() not in codebook.PICTURE_ENDINGS:
+    elif Path(flags.out).suffix.lower() not in codebook.IMAGE_ENDINGS:
         raise UserError(
             f"--out is {flags.out!r}; give a name that ends in .png or .gif, or --prompts."
         )
@@ -463,7 +464,7 @@ def _draw_to_file(model: Model, flags: _Flags, path: Path) -> None:
     model = replace(model, decoding=_overruled(sampling, flags))
     frames = flags.frames or (1 if path.suffix.lower() == ".png" else None)
     (codes,) = draw(model, [flags.prompt], frames=frames, seed=flags.seed)
-    codebook.save_picture(book, codes, path)
+    codebook.save_frames(book, codebook.decode(book, codes), path)
     say(f"{path} has {len(codes)} frame{'s' * (len(codes) > 1)}.", aside=True)
 
 

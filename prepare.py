@@ -1,59 +1,70 @@
-"""Tokenise a run's data ahead, or make vision codes of pictures. train.py needs neither for text.
+"""Tokenize a run's data ahead of time, or turn images into vision codes.
 
 python prepare.py --preset bart_base --data corpus/     # the flags of train.py
-python prepare.py frames/ --out clips/                  # pictures to codes, for the lwm presets
+python prepare.py frames/ --out clips/                  # images to codes, for the lwm presets
 """
 
 import sys
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import tyro
 
 from config import parse_args
-from plaintrain.inputs import cache, codebook, dataset, several, sources
-from plaintrain.inputs.dataset import Prepared
-from plaintrain.runs import origins, setup
+from plaintrain.inputs import cache, default_corpora, make_codes
+from plaintrain.inputs.packing import Answers
+from plaintrain.inputs.prepared import Prepared, answer_fields
+from plaintrain.inputs.tokenizer import Tokenizer
+from plaintrain.runs import origins, setup, splits
 from plaintrain.settings import Config
 from plaintrain.system import console
 
 
+class Preferences(NamedTuple):
+    """Records that have several answers, tokenized and split."""
+
+    tokenizer: Tokenizer
+    train: Answers
+    held_out: Answers
+    digest: str  # a hash of the files
+
+
 def _with_origin(cfg: Config) -> Config:
-    """With the architecture and the tokenizer of --init or --branch."""
+    """Give `cfg` the architecture and the tokenizer of --init or --branch."""
     origin = origins.of_parent(cfg) if cfg.branch else None
     origin = origin or (origins.of_init(cfg, weights=False) if cfg.init else None)
-    fed = origins.applied(cfg, origin, []) if origin else cfg
-    return setup.with_codebook(fed, origin)[0]
+    if origin:
+        cfg = origins.applied(cfg, origin, [])
+    return setup.with_codebook(cfg, origin)[0]
 
 
 def prepare(cfg: Config) -> Prepared:
-    """Find, tokenise and split the data of a new run, or take it from the cache."""
-    files = dataset.find(cfg := _with_origin(cfg))
-    tokenizer, pasts = dataset.make_tokenizer(cfg, files)
-    split = dataset.draw(cfg, dataset.tokenise(cfg, files, tokenizer), pasts)
-    return dataset.prepared(cfg, files, tokenizer, split)
+    """Find, tokenize and split the data, exactly as a new run with this config would."""
+    return splits.open_data(_with_origin(cfg))[0]
 
 
-def answers(cfg: Config, prompt: str, *fields: str) -> several.Answers:
-    """Likewise for a decoder's records that have a `prompt` and an answer in each of `fields`."""
-    return several.read(_with_origin(cfg), prompt, fields)
+def answers(cfg: Config, prompt: str, *fields: str) -> Preferences:
+    """Do the same for records that have a `prompt` and an answer in each of `fields`."""
+    data, _ = splits.open_data(_with_origin(cfg), answers=answer_fields(cfg, fields, prompt))
+    return Preferences(data.tokenizer, data.train, data.held_out, cache.digest(data.fingerprints))
 
 
-def _ahead(asked: Config) -> None:
+def _fill_cache(cfg: Config) -> None:
     """Fill the cache that train.py will look in, on a machine that need not hold the model."""
-    text = prepare(cfg := sources.with_default(asked, "any", None))
-    cfg = _with_origin(cfg)
+    data = prepare(default_corpora.with_default(cfg, "any", None))
     where = cache.cache_name(cfg) or cache.cache_folder(cfg)
-    console.say(f"Tokenised, in {where}: {text.describe(text.train, text.rows(cfg)[0])}")
+    summary = data.describe(data.split.training, data.rows(data.cfg)[0])[0]
+    console.say(console.singular(f"Tokenized, in {where}: {summary}"))
 
 
 def main(args: Sequence[str] | None = None) -> None:
-    """With --preset, tokenise for that command of train.py. Else turn pictures into codes."""
+    """With --preset, tokenize for that command of train.py. Otherwise, turn images into codes."""
     args = sys.argv[1:] if args is None else args
     with console.command():
         if {"--preset", "--data", "--config"} & {argument.partition("=")[0] for argument in args}:
-            _ahead(parse_args(args))
+            _fill_cache(parse_args(args))
         else:
-            codebook.write_data(tyro.cli(codebook.Flags, args=args))
+            make_codes.write_data(tyro.cli(make_codes.Flags, args=args))
 
 
 if __name__ == "__main__":

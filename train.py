@@ -25,6 +25,7 @@ import utils
 from config import parse_args
 from model import Batch
 from plaintrain import trees
+from plaintrain.inputs.prepared import Collator as Collator
 from plaintrain.inputs.tokenizer import Tokenizer
 from plaintrain.nn import gradient_release
 from plaintrain.nn.custom_loss import CustomLoss, Loss
@@ -384,6 +385,7 @@ def train(
     rows: data.Rows | None = None,
     eval_rows: data.Rows | None = None,
     tokenizer: Tokenizer | None = None,
+    collator: Collator | None = None,
     loss: Loss | None = None,
     frozen: str | bool = False,
     command: Sequence[str] | None = None,
@@ -400,6 +402,7 @@ def train(
             rows=rows,
             eval_rows=eval_rows,
             tokenizer=tokenizer,
+            collator=collator,
             custom_loss=CustomLoss(loss, frozen) if loss else None,
         )
         if cfg.show_batch is not None:

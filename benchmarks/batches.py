@@ -15,7 +15,6 @@ import tyro
 
 import data
 from config import PRESETS
-from plaintrain.inputs import token_store
 from plaintrain.system import workers
 from prepare import prepare
 
@@ -37,10 +36,9 @@ def main(files: list[str], /, rounds: int = 5, batches: int = 30) -> None:
         rounds: Turns of each.
         batches: Those that a turn times.
     """
-    token_store.MOST_CHECKED_AT_ONCE = 0  # As in a large corpus, each read checks its checksums.
     cfg, cores = replace(PRESETS["bart_base"], data=tuple(files)), loky.cpu_count()
     text = prepare(cfg)
-    assert isinstance(text.train, token_store.Corpus), "this takes plain text"
+    assert isinstance(text.train, data.Corpus), "this takes plain text"
     rows = data.denoising_rows(text.train, text.tokenizer, cfg.noise, cfg.seq_len)
     load = partial(data.train_batch, rows, 8 * cfg.rows_per_accelerator, cfg.seed)
     steps = range(10**6)

@@ -20,7 +20,7 @@ from typing import Any
 
 import tyro
 
-from plaintrain.inputs import readers
+from plaintrain.inputs import samples
 
 STEPS = 120
 FLAGS = f"""--preset bart_tiny --data ../text.txt --eval-fraction 0.002 --tokenizer bytes
@@ -82,7 +82,7 @@ def main(runs: int = 10, seed: int = 0) -> Counter[str]:
     """Fail unless each of `runs` ends with the reference's weights and metrics, bit for bit."""
     hits, rng = Counter[str](), random.Random(seed)
     with tempfile.TemporaryDirectory() as scratch:
-        Path(scratch, "text.txt").write_text("\n".join(readers.sample_documents() * 3), "utf-8")
+        Path(scratch, "text.txt").write_text("\n".join(samples.documents() * 3), "utf-8")
         start = time.monotonic()
         run_until(reference := Path(scratch, "reference"), lambda: False)
         seconds, expected = time.monotonic() - start, result(reference)

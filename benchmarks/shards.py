@@ -16,20 +16,22 @@ import tyro
 import data
 from benchmarks.batches import speed
 from config import PRESETS
-from plaintrain.inputs import token_store
-from plaintrain.inputs.encoder import Documents
+from plaintrain.inputs import token_cache
 from prepare import prepare
 
 
 def sharded(corpus: data.Corpus, copies: int, shards: int, folder: Path) -> data.Corpus:
     """Write `copies` of `corpus` into `folder`, divided over `shards`, and open them as one."""
     tokens, marks = corpus.read(0, len(corpus))
-    documents = Documents(tokens, marks, np.diff([*data.document_starts(corpus), len(corpus)]))
+    lengths = np.diff([*data.document_starts(corpus), len(corpus)])
+    documents = token_cache.Documents(
+        tokens, marks, lengths, np.zeros(len(lengths), token_cache.INDEX)
+    )
     folders = [folder / f"{number}-of-{shards}" for number in range(shards)]
     for shard, own in zip(folders, np.array_split(range(copies), shards), strict=True):
         shard.mkdir()
-        token_store.write(shard, [documents] * len(own), int(tokens.max()) + 1, Counter())
-    return token_store.whole(token_store.join(folders))
+        token_cache.write(shard, [documents] * len(own), int(tokens.max()) + 1, Counter())
+    return token_cache.open_shards(folders).corpus
 
 
 def main(
@@ -44,7 +46,6 @@ def main(
         rounds: Turns of each.
         batches: Batches that are timed in a turn.
     """
-    token_store.MOST_CHECKED_AT_ONCE = 0  # As in a large corpus, each read checks its checksums.
     cfg = replace(PRESETS["bart_base"], data=tuple(files))
     text = prepare(cfg)
     with tempfile.TemporaryDirectory() as folder:

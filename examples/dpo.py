@@ -2,8 +2,9 @@
 
     python examples/dpo.py --preset finetune --init MODEL --data preferences.jsonl --beta 0.1
 
-Each record has a "prompt", a "chosen" and a "rejected" answer: texts, or lists of messages,
-which may repeat the prompt. The other flags are train.py's. The reference is the starting model.
+Each record has a "chosen" and a "rejected" answer, as texts or as lists of messages. Its prompt is
+in "prompt" or in --source-field, or else it is what both answers begin with. The other flags are
+those of train.py. The reference model is the initial model.
 """
 
 import argparse
@@ -19,7 +20,6 @@ import jax
 import numpy as np
 
 import data
-import prepare
 import train
 from config import Config
 from model import Batch
@@ -36,11 +36,12 @@ def dpo(batch: Batch, policy: train.Predictions, reference: train.Predictions, b
     }
 
 
-def rows_of(examples: list[list[Any]], length: int, digest: str = "") -> data.Rows:
-    """The chosen answer is a row's first document, and the rejected one its second."""
+def rows_of(cfg: Config, records: Any, tokenizer: Any) -> data.Rows:
+    """Put the chosen answer first in each sequence, and the rejected one second."""
+    length = int((records.lengths - 1).sum(1).max())
 
     def build(index: int, _: np.random.Generator) -> Batch:
-        ids, is_target = zip(*examples[index], strict=True)
+        ids, is_target = zip(*records[index], strict=True)
         row = data.pack([own[:-1] for own in ids], length, pad=0)
         return Batch(
             tokens=row.tokens,
@@ -51,18 +52,14 @@ def rows_of(examples: list[list[Any]], length: int, digest: str = "") -> data.Ro
             fields={"sign": np.where(row.segments == 1, 1, -1)},
         )
 
-    return data.Rows(count=len(examples), build=build, digest=digest)
+    return data.Rows(count=len(records), build=build)
 
 
 def run(cfg: Config, beta: float = 0.1) -> train.State:
-    """Train on the records of --data, without dropout, which the reference would lack."""
-    tokenizer, examples, apart, digest = prepare.answers(cfg, "prompt", "chosen", "rejected")
-    length = max(sum(len(ids) - 1 for ids, _ in both) for both in examples + apart)
+    """Train on the records of --data. Dropout is off, as it is in the reference model."""
     return train.train(
-        replace(cfg, data=(), eval_data=(), model=replace(cfg.model, dropout=0.0)),
-        rows=rows_of(examples, length, digest),
-        eval_rows=rows_of(apart, length),
-        tokenizer=tokenizer,
+        replace(cfg, model=replace(cfg.model, dropout=0.0)),
+        collator=train.Collator(rows_of, answers=["chosen", "rejected"]),
         loss=partial(dpo, beta=beta),
         frozen=True,
     )

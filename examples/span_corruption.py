@@ -1,4 +1,4 @@
-"""T5's objective (Raffel et al. 2020), as rows alone.
+"""T5's objective (Raffel et al. 2020), as a collator.
 
     python examples/span_corruption.py --preset bart_tiny --data texts/
 
@@ -19,7 +19,6 @@ sys.path.append(str(Path(__file__).parents[1]))
 import numpy as np
 
 import data
-import prepare
 import train
 from config import Config, UserError
 from model import Batch
@@ -50,8 +49,10 @@ def corrupted(ids: list[int], sentinels: list[int], rng: np.random.Generator) ->
     return source + rest, target
 
 
-def rows_of(cfg: Config, corpus: data.Corpus, tokenizer: Any, digest: str) -> data.Rows:
-    """BART's rows have the documents packed already, as their targets."""
+def span_corruption(cfg: Config, corpus: Any, tokenizer: Any) -> data.Rows:
+    """Corrupt the targets of BART's sequences, in which the documents are packed already."""
+    if tokenizer.for_decoder or not isinstance(corpus, data.Corpus):
+        raise UserError("this example is for an encoder-decoder on plain text.")
     packed = data.denoising_rows(corpus, tokenizer, cfg.noise, cfg.seq_len)
     sentinels = list(map(tokenizer.backend.token_to_id, SENTINELS))
 
@@ -63,20 +64,14 @@ def rows_of(cfg: Config, corpus: data.Corpus, tokenizer: Any, digest: str) -> da
         targets = [[tokenizer.bos, *target, tokenizer.eos] for _, target in both]
         return data.pack_pairs(sources, targets, cfg.seq_len, tokenizer)
 
-    return data.Rows(count=packed.count, build=build, digest=digest)
+    return data.Rows(count=packed.count, build=build)
 
 
 def run(cfg: Config) -> train.State:
     """Train a new encoder-decoder, whose vocabulary has the sentinels too."""
-    text = prepare.prepare(cfg)
-    if text.tokenizer.for_decoder or text.paired or cfg.data_weights:
-        raise UserError("this example is for an encoder-decoder on one corpus of plain text.")
-    text.tokenizer.backend.add_tokens(SENTINELS)
     return train.train(
-        replace(cfg, data=(), eval_data=(), model=replace(cfg.model, vocab_size=0)),
-        rows=rows_of(cfg, text.train, text.tokenizer, text.fingerprints["data"]),
-        eval_rows=rows_of(cfg, text.held_out, text.tokenizer, text.fingerprints["eval_data"]),
-        tokenizer=text.tokenizer,
+        replace(cfg, model=replace(cfg.model, vocab_size=0)),
+        collator=train.Collator(span_corruption, special_tokens=SENTINELS),
     )
 
 

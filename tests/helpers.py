@@ -25,11 +25,13 @@ import forks
 import model
 import train
 import utils
-from config import PRESETS, ModelConfig, UserError, parse_args
+from config import PRESETS, Config, ModelConfig, UserError, parse_args
 from plaintrain import trees
-from plaintrain.inputs import held_out, parsers, readers, token_store
-from plaintrain.inputs.encoder import Encoder
+from plaintrain.inputs import readers, records, token_cache
+from plaintrain.inputs.documents import DocumentMaker
+from plaintrain.inputs.files import File
 from plaintrain.inputs.tokenizer import load_tokenizer
+from plaintrain.system.console import say_counts
 
 ROOT = Path(__file__).parent.parent
 STORED = ROOT / "tests/stored"
@@ -116,36 +118,34 @@ def stored_model():
 
 
 def store_of(documents, tokenizer=BYTES):
+    """Write a shard of plain text, with the flags of words and sentences."""
     folder = Path(tempfile.mkdtemp(dir=".")).resolve()
-    batches = Encoder(tokenizer).documents(documents, Counter(), marked=True)
-    token_store.write(folder, batches, tokenizer.vocab_size, Counter())
+    examples = [records.Example(records.TEXT, text, [text], 0) for text in documents]
+    made = DocumentMaker(Config(), records.TEXT, tokenizer).documents(examples, Counter())
+    token_cache.write(folder, (batch for batch, _ in made), tokenizer.vocab_size, Counter())
     return folder
 
 
 def open_store(folder):
-    return token_store.whole(token_store.join([folder]))
+    return token_cache.open_shards([folder]).corpus
 
 
-def read_records(files, fields, **options):
-    reading = readers.Reading(fields=fields, **options)
-    yield from (
-        texts for _, texts in readers.read_spans(readers.texts, reading, map(readers.Span, files))
-    )
-    readers.say_remarks(reading.remarks)
+def read_examples(files, kind, **settings):
+    parser = records.Parser(Config(**settings), kind)
+    remarks = Counter()
+    for file in files:
+        file = file if isinstance(file, File) else File(file)
+        found = readers.read(file, parser.reading(""), partial(parser.examples, remarks=remarks))
+        yield from (example for _, examples in found for example in examples)
+    say_counts(remarks)
 
 
-def read_documents(files, field="text", **options):
-    records = read_records(files, {field: "--text-field"}, **options)
-    return (part for (text,) in records for part in parsers.cut(text))
+def read_documents(files, field="text", **settings):
+    return (each.value for each in read_examples(files, records.TEXT, text_field=field, **settings))
 
 
 def corpus_of(documents, tokenizer=BYTES):
     return open_store(store_of(documents, tokenizer))
-
-
-def split_store(folder, fraction):
-    pool = held_out.of_store(token_store.join([folder]))
-    return [part.content for part in held_out.draw(pool, fraction, held_out.Past())]
 
 
 def texts_of(corpus, tokenizer=BYTES):

@@ -10,6 +10,7 @@ import data
 from config import UserError, parse_args
 from data import SENTENCE, WORD
 from helpers import (
+    SMALL,
     SMALL_GPT,
     assert_trees_close,
     metrics_of,
@@ -18,7 +19,7 @@ from helpers import (
     run_small,
     write_jsonl,
 )
-from plaintrain.inputs import ids as ids_files
+from plaintrain.inputs import token_files
 from plaintrain.inputs.tokenizer import load_tokenizer, numbers_tokenizer, save_tokenizer
 from prepare import prepare
 
@@ -87,7 +88,7 @@ def test_a_large_file_is_neither_loaded_nor_copied_nor_checked_twice(monkeypatch
     tracemalloc.stop()
     assert peak < 2**25 and sum(path.stat().st_size for path in Path("cache").rglob("*")) < 2**16
 
-    monkeypatch.setattr(ids_files, "survey", lambda _: pytest.fail("it is read again"))
+    monkeypatch.setattr(token_files, "_scan", lambda _: pytest.fail("it is read again"))
     assert prepared("--data", "train.bin").fingerprints == text.fingerprints
 
 
@@ -132,9 +133,8 @@ def test_a_run_on_ids_alone_learns_resumes_and_notices_other_ids():
 @pytest.mark.slow
 def test_bart_finds_words_and_sentences_in_ids_and_trains_on_them():
     Path("short.bin").write_bytes(bare(BYTES.backend.encode("Go on. Yes").ids))
-    marks = ids_files.open_corpus(
-        [ids_files.open_file(Path("short.bin"))], BYTES, separated=False
-    ).read(0, 9)
+    marks = prepare(parse_args([*SMALL, "--data", "short.bin", "--eval-data", "short.bin"]))
+    marks = marks.train.read(0, 9)
     assert marks[1].tolist() == [0, 0, WORD, 0, 0, 0, SENTENCE, 0, 0]
 
     Path("train.bin").write_bytes(bare(BYTES.backend.encode(" ".join(prose(60))).ids))

@@ -150,7 +150,7 @@ def test_a_control_token_in_a_message_stays_text(mode, count, capsys):
 def test_conversations_that_open_alike_are_held_out_together_unless_all_do(openings, held_out):
     model_folder()
     records = [{"instruction": n % openings, "output": n} for n in range(8)]
-    run = open_run(replace(config(records), eval_data=()), utils.make_mesh())
+    run = open_run(replace(config(records), eval_data=(), eval_fraction=0), utils.make_mesh())
     assert (len(run.text.train), len(run.text.held_out)) == (8 - held_out, held_out)
 
 
@@ -162,7 +162,7 @@ def test_what_is_cut_or_left_without_a_target_is_counted_aloud(capsys):
     said = capsys.readouterr().out
     assert "1 conversation in which the assistant says nothing" in said
     assert "1 turn with the role 'ai'" in said
-    assert "1 conversation with no target within --seq-len 40" in said
+    assert "1 example with no target within --seq-len 40" in said
     assert "Truncated to --seq-len 40: 1 of 1 training" in " ".join(run.notes)
     assert spelled(tokenizer, row.targets[row.weights > 0]) == " It i"
 

@@ -169,3 +169,18 @@ def test_a_preparation_that_fails_says_why_and_writes_nothing(damage, command, m
     with pytest.raises(SystemExit, match=message):
         prepared(command)
     assert snapshot(".") == before
+
+
+@pytest.mark.parametrize(("count", "fraction"), [(4, 0.02), (60, 0.02), (60, 0.5)])
+def test_the_codebook_is_fitted_only_on_images_that_are_trained_on(count, fraction):
+    """Each image has one color of its own, which becomes a code if the codebook sees it."""
+    Path("all").mkdir()
+    for n in range(count):
+        Image.new("RGB", (16, 16), (4 * n, 0, 9)).save(f"all/{n}.png")
+        Path(f"all/{n}.txt").write_text(f"N{n}x")
+    prepared("all --out clips")
+    run = opened("clips", eval_data=(), eval_fraction=fraction)
+    held_out = BYTES.backend.decode(run.text.held_out.read(0, 10**6)[0].tolist())
+    numbers = {n for n in range(count) if f"N{n}x" in held_out}
+    fitted = set((run.codebook.patches_VPP3[:, 0, 0, 0] // 4).tolist())
+    assert numbers and not numbers & fitted and len(fitted) >= 0.75 * count

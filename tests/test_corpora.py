@@ -12,7 +12,7 @@ from PIL import Image
 
 import data
 from config import Config, ModelConfig, UserError
-from helpers import BYTES, prose, texts_of, write_jsonl
+from helpers import BYTES, texts_of, write_jsonl
 from plaintrain.inputs import images, sources, tokenizer
 from prepare import prepare
 
@@ -34,9 +34,9 @@ def folder(*names, size=100):
         path.write_text("https://a.example/1\n" * 50 if "links" in name else "x" * size)
 
 
-def listed(*names, held_out=False):
-    found = sources.find(Config(), names, held_out=held_out)
-    return [" ".join(str(file.relative_to("d")) for file in part) for part in found]
+def listed(*names):
+    found = sources.find(Config(), names)
+    return [" ".join(str(file.local.relative_to("d")) for file in part) for part in found[:2]]
 
 
 @pytest.mark.parametrize(
@@ -117,17 +117,6 @@ def test_spelled_control_tokens_stay_text_aloud_or_become_ids(capsys):
     tokens, _ = prepared("a.jsonl", control_tokens="ids").held_out.read(0, 9)
     assert tokens[[0, 2, 4]].tolist() == [BYTES.bos, BYTES.eos, BYTES.eos] and len(tokens) == 5
     assert not capsys.readouterr().out
-
-
-def test_one_blank_line_among_many_lines_is_remarked_on(capsys):
-    Path("a.txt").write_text("Title\n\n" + "\n".join(prose(50)))
-    assert len(prepared("a.txt").held_out) > 50
-    assert "--txt-document line" in capsys.readouterr().out
-
-
-def test_the_held_out_set_is_never_just_a_scrap():
-    write_jsonl(Path("a.jsonl"), [*prose(12, (40, 50)), "Two words."])
-    assert len(prepared("a.jsonl").held_out) > 1000
 
 
 def test_alpacas_input_is_part_of_the_source():

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from itertools import permutations
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -10,10 +11,12 @@ from numpy.random import default_rng
 
 import data
 import utils
-from helpers import BYTES, corpus_of, prose, split_store, store_of
-from plaintrain.inputs.readers import sample_documents
+from config import Config
+from helpers import BYTES, corpus_of, prose, write_jsonl
+from plaintrain.inputs.samples import documents as sample_documents
 from plaintrain.inputs.tokenizer import train_bpe
 from plaintrain.settings import NoiseConfig
+from prepare import prepare
 
 MASK = -1
 CLEAN = NoiseConfig(mask_rate=0, permute_rate=0)
@@ -141,7 +144,9 @@ def test_packing_loses_and_repeats_no_token(seq_len, kind):
 
 def test_a_lone_document_is_split_without_loss_or_overlap():
     (text,) = prose(1, (40, 40))
-    parts = zip(split_store(store_of([text]), 0.1), (False, True), strict=True)
+    write_jsonl(Path("a.jsonl"), [text])
+    split = prepare(Config(data=("a.jsonl",), tokenizer="bytes", eval_fraction=0.1))
+    parts = (split.train, False), (split.held_out, True)
     rows = [data.denoising_rows(corpus, BYTES, CLEAN, 64, whole=whole) for corpus, whole in parts]
     head, tail = (np.concatenate([row.targets for row in all_rows(part)]) for part in rows)
     assert BYTES.backend.decode([*head, *tail]) == text

@@ -28,7 +28,7 @@ from helpers import (
     unpack,
     write_jsonl,
 )
-from plaintrain.inputs import token_store
+from plaintrain.inputs import token_cache
 from plaintrain.runs.reporter import Reporter
 from plaintrain.runs.setup import open_run
 from plaintrain.system import workers
@@ -153,13 +153,11 @@ def test_a_signal_while_the_workers_start_is_an_ordinary_stop():
 def test_many_shards_stay_mapped_without_open_files():
     store = store_of(prose(3))
     folders = [shutil.copytree(store, Path.cwd() / f"shard-{number}") for number in range(300)]
-    corpus = token_store.whole(token_store.join(folders))
+    corpus = token_cache.open_shards(folders).corpus
     files_before = psutil.Process().num_fds()
     tokens, _ = corpus.read(0, len(corpus))
     assert psutil.Process().num_fds() <= files_before
-    for (
-        folder
-    ) in folders:  # A map outlives its file, but one that was evicted could not be made again.
+    for folder in folders:  # A map outlives its file, but an evicted one could not be made again.
         shutil.rmtree(folder)
     assert corpus.read(0, len(corpus))[0].tolist() == tokens.tolist()
 

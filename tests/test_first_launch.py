@@ -15,7 +15,7 @@ import checkpoint
 import train
 from config import UserError, parse_args
 from helpers import ROOT, SMALL_GPT, metrics_of, prose, run_gpt, snapshot, write_jsonl
-from plaintrain.inputs import sources
+from plaintrain.inputs import default_corpora
 from plaintrain.runs import folders, scores, setup
 from plaintrain.system import hosts
 
@@ -39,9 +39,8 @@ def to_a_tpu(monkeypatch):
         device = SimpleNamespace(platform="tpu", device_kind="TPU v4")
         mesh = SimpleNamespace(devices=np.array([device]), shape={}, size=4)
         monkeypatch.setattr(setup.utils, "make_mesh", lambda **_: mesh)
-        monkeypatch.setitem(
-            sources._BY_PRESET, "gpt2_small", sources._Corpus("data.jsonl", "", 0, -9)
-        )
+        corpus = default_corpora._Corpus("data.jsonl", "", 0, -9, "gpt2_small")
+        monkeypatch.setattr(default_corpora, "_CORPORA", [corpus])
 
     return move
 
@@ -57,7 +56,7 @@ def test_a_launch_on_the_cpu_does_not_bind_the_next_one_on_a_tpu(again, to_a_tpu
     assert (second.cfg.data, second.batch_size) == (("data.jsonl",), 4 * 16)
 
     assert folders.read_record(Path("run")).id == second.id != first.id
-    assert json.loads(Path("run/split.json").read_text())["hash"] == second.split.name
+    assert json.loads(Path("run/split.json").read_text())["name"] == second.split.name
     for name in "run.json", "starts.jsonl", "split.json", "tokenizer/tokenizer.json":
         assert Path("run/replaced/0", name).read_bytes() == before[Path("run", name)]
 

@@ -10,14 +10,13 @@ from types import SimpleNamespace
 from unittest import mock
 from urllib.parse import unquote, urlsplit
 
-import huggingface_hub
 import numpy as np
 import pytest
 from huggingface_hub import constants
 
 import convert
 import train
-from config import UserError, parse_args
+from config import Config, UserError, parse_args
 from helpers import SMALL, free_address, metrics_of, prose, stored_model, with_weights
 from plaintrain.hf import hub as client
 from plaintrain.inputs import sources
@@ -71,6 +70,10 @@ def digest(content):
     return hashlib.sha1(content).hexdigest()
 
 
+def lfs(content):
+    return {"oid": hashlib.sha256(content).hexdigest(), "size": len(content), "pointerSize": 1}
+
+
 class Hub(BaseHTTPRequestHandler):
     """The few routes that a download uses."""
 
@@ -91,11 +94,21 @@ class Hub(BaseHTTPRequestHandler):
             self.server.fetched.add(path)
             self.server.downloads += [path] * (self.command == "GET")
             return 200, files[path], {"X-Repo-Commit": commit}
+        folders = {str(folder) for p in files for folder in Path(p).parents}
+        if verb == "tree" and str(Path(path)) not in folders:
+            return 404, b"", {"X-Error-Code": "EntryNotFound"}
+
+        def is_listed(other):
+            is_recursive = "recursive=true" in self.path.lower()
+            return Path(path) in list(Path(other).parents)[: None if is_recursive else 1]
+
         listed = {
             "tree": [
-                {"type": "file", "path": p, "size": len(c), "oid": digest(c)}
+                {"type": "file", "path": p, "size": len(c), "oid": digest(c), "lfs": lfs(c)}
                 for p, c in files.items()
-            ],
+                if is_listed(p)
+            ]
+            + [{"type": "directory", "path": p, "oid": "0"} for p in folders if is_listed(p)],
             "discussions": {"count": 1, "start": 0, "discussions": [REQUEST]},
         }.get(verb, {"id": name, "sha": commit, "siblings": [{"rfilename": p} for p in files]})
         if name == "a/sampled" and verb != "tree":
@@ -171,8 +184,9 @@ def test_data_wikipedia_fetches_the_english_files_alone_and_trains(hub, capsys):
     ],
 )
 def test_a_hub_path_may_be_a_folder_a_file_or_a_glob(hub, path, expected):
-    assert len(sources.find_files([f"hf://datasets/wikimedia/wikipedia{path}"])) == expected
-    assert len(hub.fetched - {"README.md"}) == expected
+    files = sources.list_entry(Config(), f"hf://datasets/wikimedia/wikipedia{path}")
+    assert len(files) == expected and not hub.fetched
+    assert all(file.fetch().read_bytes().startswith(b"PAR1") for file in files)
 
 
 def test_shards_are_not_kept_nor_fetched_again_and_the_hub_may_then_be_away(hub, monkeypatch):
@@ -181,23 +195,16 @@ def test_shards_are_not_kept_nor_fetched_again_and_the_hub_may_then_be_away(hub,
     assert (text.train.documents, text.held_out.documents) == (9, 2)
     assert hub.fetched == {"data/train-0.parquet", "data/validation-0.parquet"}
     assert not list(Path().rglob("*.parquet"))
-    monkeypatch.setattr("huggingface_hub.hf_api.api.endpoint", f"http://{free_address()}")
+    monkeypatch.setattr(constants, "ENDPOINT", f"http://{free_address()}")
+    monkeypatch.setattr("huggingface_hub.hf_api.api.endpoint", constants.ENDPOINT)
     hub.fetched.clear()
     assert prepare(cfg).fingerprints == text.fingerprints and not hub.fetched
 
 
-def test_a_shard_is_fetched_once_into_the_cache_whatever_reads_it(hub, monkeypatch):
-    fetch, folders = huggingface_hub.hf_hub_download, []
-
-    def spy(*args, local_dir, **options):
-        folders.append(Path(local_dir))
-        return fetch(*args, local_dir=local_dir, **options)
-
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", spy)
+def test_a_file_is_downloaded_once_whatever_reads_it(hub):
     prepare(parse_args([*SMALL, "--data", "wikipedia", "--tokenizer", "bpe:300"]))
     assert len(hub.downloads) == len(set(hub.downloads)) == 2
-    assert all(folder.is_relative_to(Path("cache").resolve()) for folder in folders)
-    assert not list(Path("cache").glob("unfinished-*"))
+    assert not [*Path("cache").rglob("*unfinished-*"), *Path().rglob("*.parquet")]
 
 
 def test_a_dropped_listing_is_tried_again_and_never_becomes_a_whole_download(hub):
@@ -213,13 +220,13 @@ def test_a_dropped_listing_is_tried_again_and_never_becomes_a_whole_download(hub
 
 def test_the_configs_of_a_data_set_do_not_become_one_corpus_unasked(hub, capsys):
     def names(path):
-        files = sources.find(parse_args(SMALL), [f"hf://datasets/{path}"], held_out=False).train
+        files = sources.find(parse_args(SMALL), [f"hf://datasets/{path}"]).train
         return [str(file).split("/", 5)[-1] for file in files]
 
     assert names("a/sampled") == ["data/0.parquet"] and "default" in capsys.readouterr().out
     assert names("a/sampled/sample/small") == ["sample/small/0.parquet"]
     assert len(names("a/sampled/**")) == 3
-    for path, configs in ("a/sampled/sample", "small, large"), ("wikimedia/wikipedia", "en, 2023"):
+    for path, configs in ("a/sampled/sample", "large, small"), ("wikimedia/wikipedia", "en, 2023"):
         with pytest.raises(UserError, match=f"has the configs .*{configs}"):
             names(path)
 

@@ -152,7 +152,7 @@ def test_a_folder_pairs_each_picture_with_its_text(folder, capsys):
     (folder / "._a.png").write_bytes(b"what macOS leaves")
     (folder / "lone.txt").write_text("nothing")
     assert examples_in(opened()) == EXPECTED
-    assert "for want of a PNG, JPEG or WebP picture: pictures/lone.txt\n" in capsys.readouterr().out
+    assert "no PNG, JPEG or WebP image for it: pictures/lone.txt\n" in capsys.readouterr().out
 
 
 def test_a_table_names_pictures_from_its_own_folder_and_may_give_prompts(folder):
@@ -163,7 +163,7 @@ def test_a_table_names_pictures_from_its_own_folder_and_may_give_prompts(folder)
     run = opened()
     expected = [*EXPECTED[:3], (3, "What is the text in the image?", "número 3")]
     assert examples_in(run) == sorted(expected + [(n, "Why?", "again") for n in range(4)])
-    assert len(run.text.held_out) == 2 and len(set(run.text.held_out.pictures)) == 1
+    assert len(run.text.held_out) == 2 and len(set(run.text.held_out.images)) == 1
 
 
 def test_pictures_may_move_under_a_run_but_not_change(folder):
@@ -208,7 +208,10 @@ def cut_short():
         (lambda: table(*({"image": n, "text": "x"} for n in "yz")), "y is missing; .*z is missing"),
         (lambda: table({"picture": "a.png", "text": "x"}), "line 1: there is no field 'image'"),
         (lambda: table({"image": "a.png", "text": "x", "prompt": "<OD> cats"}), "line 1: .*alone"),
-        (lambda: [p.unlink() for p in Path().glob("pictures/**/*.*[gGp]")], "has no PNG, JPEG"),
+        (
+            lambda: [p.unlink() for p in Path().glob("pictures/**/*.*[gGp]")],
+            "no data file was found",
+        ),
     ],
 )
 def test_a_missing_or_broken_file_is_named_before_the_run_starts(folder, harm, message):

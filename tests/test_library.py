@@ -210,7 +210,7 @@ def test_the_code_of_the_manual_runs_beside_a_users_files_and_has_types(site, us
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/library.md").read_text(), re.DOTALL)
     printed = python("\n".join(blocks), PYTHONPATH=str(site), **OPTIMISED)
     losses = list(map(float, re.findall(r"^loss (.*)", printed, re.MULTILINE)))
-    assert len(losses) == 60 and losses[-1] < losses[0] - 1
+    assert len(losses) == 80 and losses[-1] < losses[0] - 1
     assert metrics_of("runs/count", "eval_loss")[-1]["eval_accuracy"] > 0.99
 
     Path("mine.py").write_text("from plaintrain import config\nconfig.Config(steps='many')")
@@ -267,14 +267,14 @@ def own(*flags, **rows):
 @pytest.mark.slow
 def test_a_run_on_a_callers_rows_resumes_and_knows_them(capsys):
     straight = own("--steps", 4, "--out", "straight", rows=counting())
-    assert "38 rows of the caller's" in capsys.readouterr().out
+    assert "38 sequences of the program's own" in capsys.readouterr().out
     own("--steps", 2, rows=counting())
     assert_trees_close(own("--steps", 4, rows=counting()), straight, 0)
     assert "checkpoint of step 2" in capsys.readouterr().out
     with pytest.raises(UserError, match="what --data holds has changed"):
         own("--steps", 5, "--out", "straight", rows=counting(first=6))
     own("--steps", 0, rows=counting(), eval_rows=counting(3))
-    assert re.search("40 rows of the.*\n.* 3 rows of the", capsys.readouterr().out)
+    assert re.search("40 sequences of the.*\n.* 3 sequences of the", capsys.readouterr().out)
 
 
 @pytest.mark.parametrize(

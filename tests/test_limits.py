@@ -113,16 +113,16 @@ def test_absurd_sizes_are_refused_before_anything_is_compiled(flags, cause, monk
 
 @pytest.mark.parametrize("words", ["bytes", "bpe:300"])
 @pytest.mark.parametrize("script", ["train.py", "prepare.py"])
-def test_ctrl_c_does_not_wait_for_the_tokenising(script, words):
+def test_ctrl_c_does_not_wait_for_the_tokenizing(script, words):
     """Neither the file nor the trainer would ever end."""
     write_jsonl(Path("data.jsonl"), prose(9))
     Path("endless.py").write_text(
         f"import hashlib, signal, sys, {script[:-3]} as command\n"
         "signal.signal(signal.SIGINT, signal.default_int_handler)\n"  # A background job ignores it.
-        "from plaintrain.inputs import bpe, token_store\n"
+        "from plaintrain.inputs import bpe, token_cache\n"
         "def endless(*_, **__):\n"
         "    open('began', 'w').close(), hashlib.pbkdf2_hmac('sha256', b'', b'', 2**31 - 1)\n"
-        "token_store.write, bpe.train_bpe = endless, endless\n"
+        "token_cache.write, bpe.train_bpe = endless, endless\n"
         "command.main(sys.argv[1:])\n"
     )
     with open("log", "w") as log:

@@ -1,6 +1,7 @@
 """Several sources in fixed shares, and the order of very many rows."""
 
 import json
+import re
 from collections import Counter
 from pathlib import Path
 
@@ -63,7 +64,7 @@ def test_text_and_pairs_mix_and_each_has_the_loss_that_it_has_alone(capsys):
     Path("qa.jsonl").write_text("\n".join(lines))
     run_gpt("--data", "web", "qa.jsonl", "--data-weights", 3, 1, "--steps", 2, "--out", "both")
     said = capsys.readouterr().out
-    assert "; 75.0%, 0.1" in said and "qa: 2" in said and "; 25.0%, 0.1" in said
+    assert re.search(r"web: .* documents.*; 75.0%, 0.\d+ epochs\n +qa: .* pairs.*; 25.0%", said)
     run_gpt("--data", "web", "--steps", 0, "--out", "web-alone")
     (first, last), (alone,) = (metrics_of(out, "eval_loss") for out in ("both", "web-alone"))
     assert first["eval_loss_web"] == pytest.approx(alone["eval_loss"], rel=1e-6)

@@ -35,7 +35,7 @@ from helpers import (
     uneven_batch,
     write_jsonl,
 )
-from plaintrain.inputs import codebook
+from plaintrain.inputs import codebook, samples
 from plaintrain.runs.setup import open_run
 
 LLAMA = FAMILIES["llama"]
@@ -154,8 +154,8 @@ def test_a_text_model_learns_only_the_fields_without_brackets(tmp_path):
 
 def describe(frames):
     """The caption of the sample's picture that differs from `frames` in under 2% of pixels."""
-    for colour, shape, *place in product(codebook.COLOURS, codebook.SHAPES, range(4), range(4)):
-        if (codebook.draw_frame(colour, shape, *place) != frames).any(-1).mean() <= 0.02:
+    for colour, shape, *place in product(samples.COLORS, samples.SHAPES, range(4), range(4)):
+        if (samples.draw_frame(colour, shape, *place) != frames).any(-1).mean() <= 0.02:
             return f"a {colour} {shape}"
     return "?"
 
@@ -166,10 +166,10 @@ def test_lwm_tiny_learns_to_caption_and_to_draw(capsys):
     done = run_script(*flags, devices=1, **OPTIMISED)
     assert done.returncode == 0, done.stderr
     lwm = generate.load("run")
-    names = [(colour, shape) for colour in codebook.COLOURS for shape in codebook.SHAPES]
+    names = [(colour, shape) for colour in samples.COLORS for shape in samples.SHAPES]
     files = [f"{n}.png" for n in range(16)]
     for n, name in enumerate(names):
-        Image.fromarray(codebook.draw_frame(*name, n % 4, 1)).save(files[n])
+        Image.fromarray(samples.draw_frame(*name, n % 4, 1)).save(files[n])
     captions = [f"a {colour} {shape}" for colour, shape in names]
     assert np.equal(generate.complete(lwm, [""] * 16, files), captions).sum() >= 14
     sampling = replace(lwm, decoding=replace(lwm.decoding, temperature=0.7))

@@ -8,10 +8,11 @@ import pytest
 import tokenizers
 
 import data
-from config import UserError
-from helpers import corpus_of, metrics_of, prose, run_gpt, run_small, split_store, store_of
-from plaintrain.inputs.tokenizer import load_tokenizer, numbers_tokenizer
+from config import UserError, parse_args
+from helpers import SMALL_GPT, corpus_of, metrics_of, prose, run_gpt, run_small, write_jsonl
+from plaintrain.inputs.tokenizer import load_tokenizer, numbers_tokenizer, save_tokenizer
 from plaintrain.runs.setup import targets_per_row
+from prepare import prepare
 
 BYTES = load_tokenizer("bytes", for_decoder=True)
 # As in GPT-2, one id is both BOS and EOS, and id 0 is ordinary text.
@@ -61,7 +62,11 @@ def test_id_zero_is_read_and_predicted():
 
 def test_a_lone_document_is_split_with_no_target_lost_or_shared():
     texts = number_texts([100])
-    parts = split_store(store_of(texts, NUMBERS), 0.2)
+    save_tokenizer(NUMBERS, Path("numbers"))
+    write_jsonl(Path("a.jsonl"), texts)
+    flags = "--data a.jsonl --tokenizer numbers --eval-fraction 0.2"
+    text = prepare(parse_args([*SMALL_GPT, *flags.split()]))
+    parts = text.train, text.held_out
     head, tail = (
         [id for _, ids in pieces(data.next_token_rows(part, NUMBERS, 8, whole=whole)) for id in ids]
         for part, whole in zip(parts, (False, True), strict=True)

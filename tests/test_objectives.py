@@ -1,6 +1,7 @@
 """A program's own loss inside the trainer, and the examples that are built on that."""
 
 import json
+import re
 import sys
 from dataclasses import replace
 from functools import partial
@@ -37,7 +38,7 @@ from helpers import (
     uneven_batch,
     untimed,
 )
-from plaintrain.inputs import readers
+from plaintrain.inputs import samples
 from plaintrain.inputs.tokenizer import load_tokenizer
 from plaintrain.nn import lora
 from plaintrain.nn.custom_loss import CustomLoss
@@ -183,7 +184,7 @@ def test_dpo_has_the_loss_and_the_gradients_of_trl(as_chat):
     cfg = parse_args(
         [*SMALL_GPT[:2], "--init", "policy", "--data", "data.jsonl", "--eval-data", "data.jsonl"]
     )
-    rows = dpo.rows_of(prepare.answers(cfg, "prompt", "chosen", "rejected").train, 64)
+    rows = dpo.rows_of(cfg, prepare.answers(cfg, "prompt", "chosen", "rejected").train, WORDS)
     ours = with_frozen(partial(dpo.dpo, beta=0.3), LLAMA)
     step = jax.jit(partial(train.gradients, Config(model=LLAMA), utils.make_mesh()))
     batch = next(data.eval_batches(rows, 8))
@@ -231,7 +232,7 @@ DPO += " --optim.schedule constant --eval-fraction 0.2 --no-jax-smi --prediction
 
 @pytest.mark.slow
 def test_dpo_learns_a_held_out_preference_for_real_text_over_its_reverse():
-    texts = [text for text in readers.sample_documents() if len(text) > 50][:400]
+    texts = [text for text in samples.documents() if len(text) > 50][:400]
     write({"prompt": t[:20], "chosen": t[20:40], "rejected": t[40:20:-1]} for t in texts)
     assert texts[0][:20] in " ".join(" ".join(topics.values()).split())
     convert.export(Path("base"), model.init_params(LLAMA, KEY), LLAMA, WORDS)
@@ -265,9 +266,9 @@ def test_dpo_resumes_bit_for_bit_and_stores_no_reference(flags):
     assert b"frozen" not in Path("resumed/checkpoints/4/header/metadata").read_bytes()
     with pytest.raises(UserError, match="it has another loss"):
         go(5, "resumed", beta=0.5)
-    for more, message in ("", "repeat that program's"), (f"{DPO} --plan h100:1", "to train.py"):
-        with pytest.raises(SystemExit, match=message):
-            train.main(f"--out resumed {more}".split(), dpo.run)
+    with pytest.raises(SystemExit, match="give it to train"):
+        train.main(f"--out resumed {DPO} --plan h100:1".split(), dpo.run)
+    assert dpo.run(parse_args(["--out", "resumed"])).step == 4
     text = Path("data.jsonl").read_text()
     for number in range(4):  # Not all of these are in the sample of rows.
         old = f'"Item {number}:", "chosen": " good"'
@@ -282,6 +283,7 @@ def test_dpo_resumes_bit_for_bit_and_stores_no_reference(flags):
 @pytest.mark.slow
 def test_a_student_takes_its_teachers_tokenizer_and_comes_closer_to_it_than_alone(corpus_file):
     quick = "--optim.lr", 0.02, "--optim.warmup-steps", 3, "--model.dropout", 0, "--steps", 30
+    quick += "--eval-fraction", 0.2
     teacher = run_gpt(
         *quick, "--tokenizer", "bpe:300", "--model.width", 32, "--out", "teacher"
     ).outcome
@@ -318,3 +320,10 @@ def test_span_corruption_trains_and_exports_its_sentinels(corpus_file):
     first, *_, last = metrics_of("run", "eval_loss")
     assert last["eval_loss"] < first["eval_loss"] - 0.3
     assert generate.load("run").tokenizer.backend.encode("<extra_id_99>").ids == [399]
+
+
+def test_show_batch_names_the_line_of_each_preference(capsys):
+    write({"prompt": f"Item {n}:", "chosen": " good", "rejected": " bad"} for n in range(1, 30))
+    dpo.run(parse_args([*SMALL_GPT, "--show-batch", "1"]))
+    found = re.findall(r"data.jsonl, line (\d+)\n.*Item (\d+):« (\w+)", capsys.readouterr().out)
+    assert [answer for line, item, answer in found if line == item] == ["good", "bad"] * 8

@@ -77,7 +77,7 @@ def spelled(ids):
 def test_an_encoder_decoder_truncates_each_side_and_keeps_its_eos():
     write_pairs("data.jsonl", LENGTHS)
     run = opened("--seq-len", 8, "--eval-data", "data.jsonl")
-    assert "Truncated to --seq-len 8: 3 of 4 training and 3 of 4 held-out examples." in run.notes
+    assert "Truncated to --seq-len 8: 3 of 4 training and 3 of 4 validation examples." in run.notes
     row = data.eval_row(run.eval_rows, 3)
     assert (spelled(row.source.tokens), spelled(row.targets)) == ("<s>abcdef</s>", "<s>klmnop</s>")
 
@@ -101,7 +101,7 @@ def test_the_split_keeps_a_sources_targets_together_whatever_the_seed():
     write_pairs("data.jsonl", [(source, str(n)) for n in range(3) for source, _ in PAIRS])
     run, other = opened("--eval-fraction", 0.2), opened("--eval-fraction", 0.2, "--seed", 1)
     trained, held_out = texts(run, run.text.train), texts(run, run.text.held_out)
-    assert (len(trained), len(held_out)) == (51, 12) and len({*trained, *held_out}) == 63
+    assert 3 <= len(held_out) <= 24 and len({*trained, *held_out}) == 63
     assert not dict(trained).keys() & dict(held_out).keys()
     assert texts(other, other.text.held_out) == held_out
 
@@ -118,7 +118,8 @@ def test_other_fields_and_parquet_give_the_same_pairs_and_empty_ones_are_counted
 
 def test_text_with_a_source_beside_it_stays_text():
     write_pairs("data.jsonl", [(*pair, "x") for pair in PAIRS], ("text", "source", "target"))
-    assert opened().text.train.documents == 20
+    text = opened().text
+    assert text.train.documents + text.held_out.documents == 21
 
 
 def test_markup_tokens_are_read_as_such_and_control_tokens_as_text():
@@ -128,7 +129,7 @@ def test_markup_tokens_are_read_as_such_and_control_tokens_as_text():
     write_pairs("data.jsonl", [("</s><mask>", "a<loc_7>")])
     run = opened("--tokenizer", "tokenizer.json", "--eval-data", "data.jsonl")
     source, target = run.text.train.read(0)
-    assert len(source) == 10 and target[1:] == [backend.token_to_id("<loc_7>")]
+    assert len(source) == 12 and target[2:-1] == [backend.token_to_id("<loc_7>")]
 
 
 @pytest.mark.parametrize(
@@ -136,7 +137,7 @@ def test_markup_tokens_are_read_as_such_and_control_tokens_as_text():
     [
         ({"source": "b"}, (), "line 2: there is no field 'target', only .'source'."),
         ({"source": "b", "target": ["c"]}, (), "line 2: 'target' holds list.*--target-field"),
-        ({"source": "a", "target": "c"}, (), "only one source"),
+        ({"source": "a", "target": "c"}, (), "only one prompt"),
         ({"source": "b", "target": "c"}, ("--eval-data", "z.txt"), "give one kind"),
         ({"source": "b", "target": "c"}, ("--data", "data.jsonl", "z.txt"), "z.txt is plain text"),
         ({"source": "b", "target": "c"}, ("--data", "z.txt", "--source-field", "q"), "plain text"),

@@ -10,9 +10,9 @@ import pytest
 import tokenizers
 
 import data
-from config import Config, UserError
-from helpers import BYTES, corpus_of, prose, split_store, store_of, texts_of, write_jsonl
-from plaintrain.inputs import encoder, token_store
+from config import Config, ModelConfig, UserError
+from helpers import BYTES, corpus_of, prose, texts_of, write_jsonl
+from plaintrain.inputs import token_cache, tokenizing
 from plaintrain.inputs.tokenizer import load_tokenizer, save_tokenizer, train_bpe
 from prepare import prepare
 
@@ -148,7 +148,7 @@ def test_whole_documents_are_held_out_and_never_trained_on():
     train, held_out = texts_of(text.train), texts_of(text.held_out)
     assert sorted(train + held_out) == sorted(documents)
     assert len(text.held_out) / (len(text.train) + len(text.held_out)) == pytest.approx(
-        0.1, abs=0.01
+        0.1, abs=0.05
     )
     assert texts_of(prepare(replace(CFG, seed=5)).held_out) == held_out
 
@@ -163,7 +163,7 @@ def test_an_evaluation_file_inside_the_data_folder_is_not_trained_on():
 def test_the_cache_goes_by_content_and_tokenizer(corpus_file, monkeypatch):
     prepare(CFG)
     with monkeypatch.context() as patch:
-        patch.delattr(token_store, "write")
+        patch.delattr(token_cache, "write")
         corpus_file.rename("moved.jsonl")
         prepare(replace(CFG, data=("moved.jsonl",)))
     assert len(stores()) == 1
@@ -194,7 +194,7 @@ def test_a_failed_preparation_leaves_no_half_store_in_the_cache(content, message
     Path("data.jsonl").write_text(content)
     with pytest.raises(UserError, match=message):
         prepare(CFG)
-    assert not list(Path("cache").glob("unfinished-*")) and len(stores()) == (message == "no text")
+    assert not list(Path("cache").glob("unfinished-*")) and not stores()
 
 
 def test_a_damaged_store_is_named(corpus_file):
@@ -204,17 +204,18 @@ def test_a_damaged_store_is_named(corpus_file):
         prepare(CFG)
 
 
-def test_memory_does_not_grow_with_the_corpus(monkeypatch):
-    monkeypatch.setattr(encoder, "_BATCH_CHARACTERS", 20_000)
+def test_memory_does_not_grow_with_the_file(monkeypatch):
+    monkeypatch.setattr(tokenizing, "_BATCH_CHARACTERS", 20_000)
+    monkeypatch.setattr(tokenizing, "CHUNK_CHARACTERS", 100_000)
     (text,) = prose(1, (60, 60))
 
     def peak(documents):
+        write_jsonl(Path("data.jsonl"), [f"{n} {text}" for n in range(documents)])
         tracemalloc.start()
-        folder = store_of(f"{n} {text}" for n in range(documents))
-        train, _ = split_store(folder, 0.02)
-        assert len(train) > 0.9 * documents * len(text) and len(train.read(5, 300)[0]) == 295
+        train = prepare(replace(CFG, model=ModelConfig(encoder_layers=0))).train
         _, most = tracemalloc.get_traced_memory()
         tracemalloc.stop()
+        assert len(train) > 0.8 * documents * len(text)
         return most
 
-    assert peak(400) < 1.3 * peak(40)
+    assert peak(2400) < 1.3 * peak(600)

@@ -8,9 +8,9 @@ import pytest
 from numpy.random import default_rng
 
 import data
-from helpers import BYTES, open_store, split_store, store_of, texts_of
-from plaintrain.inputs import token_store
-from plaintrain.settings import NoiseConfig
+from helpers import BYTES, open_store, store_of, texts_of, write_jsonl
+from plaintrain.settings import Config, NoiseConfig
+from prepare import prepare
 
 SEEDS = pytest.mark.parametrize("seed", range(40))
 
@@ -33,7 +33,10 @@ def targets(rows):
 @SEEDS
 def test_the_split_and_the_packing_lose_and_repeat_no_token(seed):
     documents, seq_len = random_case(seed)
-    parts = split_store(store_of(documents), 0.3)
+    documents = [f"{number}{text}" for number, text in enumerate(documents)]
+    write_jsonl(Path("a.jsonl"), documents)
+    text = prepare(Config(data=("a.jsonl",), tokenizer="bytes", eval_fraction=0.3))
+    parts = text.train, text.held_out
     assert Counter(texts_of(parts[0]) + texts_of(parts[1])) == Counter(documents)
     for corpus in parts:
         stored = corpus.read(0, len(corpus))[0].tolist()
@@ -78,11 +81,9 @@ def test_a_store_of_ten_billion_tokens_gives_batches_from_its_far_end():
             file.write(last)
     header = f'{{"format": 1, "dtype": "<u2", "tokens": {tokens}, "documents": {documents}}}'
     Path(folder, "store.json").write_text(header)
-    np.arange(documents, dtype="<u8").tofile(folder / "keys.bin")
-    (folder / "keys.crc").write_bytes(token_store.sums_of(folder / "keys.bin"))
+    for checksums in folder.glob("*.crc"):
+        checksums.unlink()
 
-    train, held_out = split_store(folder, 0.02)
-    assert len(train) + len(held_out) == tokens and len(held_out) <= 10**6
     rows = data.next_token_rows(open_store(folder), BYTES, 2048)
     assert data.train_batch(rows, 8, 0, 10**6).tokens.shape == (8, 2048)
     assert BYTES.backend.decode(data.eval_row(rows, rows.count - 1).targets.tolist()) == "The end."

@@ -1,7 +1,9 @@
 """Files in the layouts that they are published in."""
 
+import io
 import json
 import struct
+import tarfile
 from pathlib import Path
 
 import numpy as np
@@ -11,9 +13,11 @@ import pytest
 from PIL import Image
 
 import data
+import prepare
 from config import Config, ModelConfig, UserError, parse_args
 from helpers import BYTES, SMALL, SMALL_GPT
-from plaintrain.inputs import questions
+from plaintrain.inputs import benchmarks
+from plaintrain.inputs.files import File
 from plaintrain.inputs.tokenizer import save_tokenizer
 from plaintrain.runs.setup import open_run
 
@@ -70,8 +74,8 @@ QUESTIONS = {  # The prompts are those of lm-evaluation-harness 0.4.13.
 
 
 def asked(name):
-    (question,) = questions.read_questions(
-        Config(model=ModelConfig(vocab_size=261, encoder_layers=0)), Path(name), BYTES
+    (question,) = benchmarks.read_questions(
+        Config(model=ModelConfig(vocab_size=261, encoder_layers=0)), File(Path(name)), BYTES
     )
     texts = [question.continuations[0][0], *(ids for _, ids in question.continuations)]
     return [*BYTES.backend.decode_batch(texts), question.answer]
@@ -128,6 +132,111 @@ def test_pictures_are_read_by_their_table(file, content, prompt):
     Path("set/train", file).write_text(content)
     flags = "--preset florence_tiny --tokenizer bytes --data set --eval-data set"
     assert examples(open_run(parse_args(flags.split())).text) == [(prompt, "red")]
+
+
+def png(number):
+    Image.new("RGB", (4, 4), (number, 0, 0)).save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
+
+
+def as_parquet(split, numbers):
+    rows = [{"image": {"bytes": png(n), "path": "a.png"}, "text": f"red {n}"} for n in numbers]
+    pyarrow.parquet.write_table(
+        pyarrow.Table.from_pylist(rows), f"set/{split}-00000-of-00001.parquet"
+    )
+
+
+def as_webdataset(split, numbers):
+    Path(f"set/{split}.parquet").write_text("img2dataset's metadata, which has no images")
+    with tarfile.open(f"set/{split}.tar", "w") as archive:
+        for n in numbers:
+            for ending, content in (
+                ("json", b'{"width": 4}'),
+                ("png", png(n)),
+                ("txt", b"red %d" % n),
+            ):
+                member = tarfile.TarInfo(f"./{n:09}.{ending}")
+                member.size = len(content)
+                archive.addfile(member, io.BytesIO(content))
+
+
+def as_coco(split, numbers):
+    for folder in "annotations", f"{split}2017":
+        Path("set", folder).mkdir(exist_ok=True)
+    for n in numbers:
+        Path(f"set/{split}2017/{n}.png").write_bytes(png(n))
+    content = {
+        "images": [{"id": 7 + n, "file_name": f"{n}.png"} for n in numbers],
+        "annotations": [{"image_id": 7 + n, "caption": f"red {n}"} for n in reversed(numbers)],
+    }
+    indent = 1 if split == "val" else None
+    Path(f"set/annotations/captions_{split}2017.json").write_text(
+        json.dumps(content, indent=indent)
+    )
+    Path(f"set/annotations/instances_{split}2017.json").write_text("{}")
+
+
+@pytest.mark.parametrize("write", [as_parquet, as_webdataset, as_coco])
+def test_each_image_keeps_its_caption_and_its_split(write):
+    Path("set").mkdir()
+    write("train", [1, 2, 3]), write("val", [4, 5])
+    run = open_run(
+        parse_args(["--preset", "florence_tiny", "--tokenizer", "bytes", "--data", "set"])
+    )
+    for rows, numbers in (run.train_rows, [1, 2, 3]), (run.eval_rows, [4, 5]):
+        built = [data.eval_row(rows, n) for n in range(rows.count)]
+        found = [(row.source.pixels[0, 0, 0], BYTES.backend.decode(row.targets)) for row in built]
+        assert sorted(found) == [(n, f"red {n}") for n in numbers]
+
+
+def preferences(records, *flags):
+    """Return each answer of the first record as its prompt and its targets."""
+    Path("a.jsonl").write_text("\n".join(map(json.dumps, records)))
+    files = "--data", "a.jsonl", "--eval-data", "a.jsonl", "--seq-len", "99"
+    cfg = parse_args([*SMALL_GPT, *files, *flags])
+    tokenizer, train, *_ = prepare.answers(cfg, "prompt", "chosen", "rejected")
+    assert len(train) == len(records)
+    return [
+        tokenizer.backend.decode_batch([ids[: mask.index(True)], np.compress(mask, ids)], False)
+        for ids, mask in train[0]
+    ]
+
+
+def test_the_prompt_of_hh_is_what_both_dialogues_share():
+    prompt = "\n\nHuman: Hi\n\nAssistant: Yes?\n\nHuman: Two?\n\nAssistant:"
+    record = {"chosen": f"{prompt} Four", "rejected": f"{prompt} Six"}
+    assert preferences([record]) == [[f"<s>{prompt}", " Four</s>"], [f"<s>{prompt}", " Six</s>"]]
+
+
+def test_orcas_system_and_question_go_through_the_template():
+    record = {"system": "Be brief.", "question": "Two?", "chosen": "Four", "rejected": "Five"}
+    records = [record, record | {"system": "", "question": "Three?"}]
+    prompt = "<s>System:\nBe brief.\nUser:\nTwo?\nAssistant:\n"
+    assert preferences(records, "--source-field", "question") == [
+        [prompt, "Four</s>"],
+        [prompt, "Five</s>"],
+    ]
+    with pytest.raises(UserError, match=r"line 1: there is no field 'prompt'.*--source-field"):
+        preferences(records)
+
+
+def test_an_answer_that_is_json_stays_text():
+    answer = '{"from": "Oslo", "to": "Rome"}'
+    chosen, _ = preferences([{"prompt": "Trip:", "chosen": answer, "rejected": "no"}])
+    assert chosen == ["<s>Trip:", f"{answer}</s>"]
+
+
+def test_several_training_splits_are_named_and_one_can_be_chosen():
+    Path("set/data").mkdir(parents=True)
+    for split in "train_prefs", "train_sft", "train_gen", "test_prefs":
+        table = pyarrow.table({"text": ["one", "two", "three"]})
+        pyarrow.parquet.write_table(table, f"set/data/{split}-00000-of-00001.parquet")
+    with pytest.raises(
+        UserError, match=r"train_gen, train_prefs, train_sft.*'set/data/train_sft\*'"
+    ):
+        open_run(parse_args([*SMALL, "--data", "set"]))
+    text = open_run(parse_args([*SMALL, "--data", "set/data/train_sft*"])).text
+    assert text.train.documents + text.held_out.documents == 3
 
 
 @pytest.mark.parametrize("names", ["{}.source {}.target", "{}.src {}.tgt", "src-{}.txt tgt-{}.txt"])

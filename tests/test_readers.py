@@ -4,8 +4,10 @@ import gzip
 import io
 import json
 import lzma
+import zipfile
 from pathlib import Path
 
+import fsspec
 import numpy as np
 import pyarrow
 import pyarrow.ipc
@@ -13,8 +15,8 @@ import pyarrow.parquet
 import pytest
 
 from config import Config, UserError
-from helpers import read_documents, read_records, write_jsonl
-from plaintrain.inputs import parsers, sources
+from helpers import read_documents, read_examples, write_jsonl
+from plaintrain.inputs import fields, sources, text_files
 
 TEXTS = ["Früh am Morgen.", "A line\u2028separator stays.", "川 and 🙂, with </s>."]
 JSONL = "".join(json.dumps({"id": 1, "text": text}, ensure_ascii=False) + "\n" for text in TEXTS)
@@ -39,7 +41,7 @@ def parquet(**columns):
 def read(name, content=None, **options):
     if content is not None:
         Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    return list(read_documents(sources.find(Config(), [name], held_out=False).train, **options))
+    return list(read_documents(sources.find(Config(), [name]).train, **options))
 
 
 @pytest.mark.parametrize(
@@ -106,8 +108,8 @@ def test_arrow_is_read_as_a_stream_or_as_a_file(writer):
 
 def pairs(name, content, source="source", target="target"):
     Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    fields = {source: "--source-field", target: "--target-field"}
-    return list(read_records([Path(name)], fields))
+    examples = read_examples([Path(name)], "pairs", source_field=source, target_field=target)
+    return [list(example.value) for example in examples]
 
 
 @pytest.mark.parametrize(
@@ -179,7 +181,7 @@ def test_quotes_in_a_tsv_that_was_joined_by_hand_stay_text(source):
 
 @pytest.mark.parametrize("seed", range(10))
 def test_any_unicode_in_json_is_read_wherever_the_blocks_end(seed, monkeypatch):
-    monkeypatch.setattr(parsers, "_BLOCK", 5 + 3 * seed)
+    monkeypatch.setattr(text_files, "_BLOCK", 5 + 3 * seed)
     alphabet = '\0\x1c\x85\u2028\u2029\ufeff\r\n"\\]},🙂'
     texts = awkward_texts(np.random.default_rng(seed), 20, [*alphabet[1:], "\0 "])
     records = [{"text": text, "other": [1.5e-7, None, {"a": True}]} for text in texts]
@@ -202,14 +204,14 @@ def test_tables_in_a_folder_are_read_if_there_is_nothing_else_and_else_named(cap
     ("name", "start"), [("a.jsonl", '{"text": "'), ("a.json", '[{"text": "'), ("a.csv", "text\n")]
 )
 def test_a_record_past_the_limit_is_refused_before_its_end_is_read(name, start, monkeypatch):
-    monkeypatch.setattr(parsers, "LONGEST_RECORD", 1000)
-    monkeypatch.setattr(parsers, "_BLOCK", 100)
-    with pytest.raises(UserError, match=rf"{name}, \w+ \d: .* more than 1,000 characters"):
+    monkeypatch.setattr(fields, "LONGEST_RECORD", 1000)
+    monkeypatch.setattr(text_files, "_BLOCK", 100)
+    with pytest.raises(UserError, match=rf"{name}, \w+ \d: .*limit of 1,000 characters"):
         read(name, start.encode() + b"a" * 100_000 + b"\xff")
 
 
 def test_a_pair_has_a_lower_limit():
-    with pytest.raises(UserError, match=r"line 2: .* more than 10,000,000 characters"):
+    with pytest.raises(UserError, match=r"line 2: .*limit of 10,000,000 characters"):
         pairs("a.tsv", "source\ttarget\n" + "a" * 10_000_001 + "\tb")
 
 
@@ -237,7 +239,25 @@ def test_folders_and_globs_give_each_data_file_once_in_order():
     assert read("my data") == read("my data/**") == ["a[1].jsonl", "b.jsonl", "sub/c.jsonl"]
     assert read("my data/*.jsonl") == ["a[1].jsonl", "b.jsonl"]
     assert read("my data/a[1].jsonl") == ["a[1].jsonl"]
-    assert len(sources.find_files(["my data/b.jsonl", "my data", "./my data/sub"])) == 3
+    assert len(sources.find(Config(), ["my data/b.jsonl", "my data", "./my data/sub"]).train) == 3
+
+
+def test_links_are_followed_and_a_working_folder_may_look_like_a_glob(monkeypatch):
+    write_jsonl(Path("try[1]/elsewhere/a.jsonl"), ["linked"])
+    write_jsonl(Path("try[1]/data/b.jsonl"), ["own"])
+    monkeypatch.chdir("try[1]")
+    Path("data/link").symlink_to("../elsewhere")
+    assert read("data") == ["own", "linked"] and read("data/*/*.jsonl") == ["linked"]
+
+
+def test_any_url_of_fsspec_is_data():
+    with zipfile.ZipFile("a.zip", "w") as archive:
+        archive.writestr("train/a.jsonl.gz", gzip.compress(JSONL.encode()))
+        archive.writestr("test/a.jsonl", '{"text": "Not read."}')
+    fsspec.filesystem("memory").pipe(f"/{Path.cwd().name}/a.csv", CSV.encode())
+    urls = "zip://::a.zip", "zip://train/*.gz::a.zip", f"memory://{Path.cwd().name}"
+    assert [read(url) for url in urls] == [TEXTS] * 3
+    assert read(f"file://{write_jsonl(Path.cwd() / 'b.jsonl', TEXTS)}") == TEXTS
 
 
 @pytest.mark.parametrize(
@@ -262,12 +282,13 @@ def test_folders_and_globs_give_each_data_file_once_in_order():
         ("a.csv", "id,body\n1,a\n", r"line 2: there is no field 'text'.*'id', 'body'"),
         ("a.csv", "text\ncafé\n".encode("cp1252"), "a.csv, line 2: this is not UTF-8.*0xE9"),
         ("a.txt", "fine\ncafé\n".encode("latin-1"), "a.txt, line 2: this is not UTF-8.*0xE9"),
+        ("a.jsonl", b'{"text": "a"}\n' * 80_000 + b'"\xe9"', "line 80001: .*not UTF-8"),
         ("a.txt", "no mark".encode("utf-16-le"), "a.txt, line 1: this is not UTF-8"),
         ("a.txt.gz", gzip.compress(TXT.encode(), mtime=0)[:-12], "a.txt.gz is damaged"),
         ("a.parquet", parquet(body=TEXTS), r"there is no field 'text'.*'body'"),
         ("a.parquet", parquet(text=TEXTS)[:-20], "a.parquet is damaged"),
         ("a.pdf", "%PDF", "does not say what it holds"),
-        ("hf://models/a", None, "not of the form"),
+        ("unknown://a.jsonl", None, "unknown://a.jsonl does not open.*Protocol not known"),
     ],
     ids=lambda value: value if isinstance(value, str) and "." in value[:20] else "",
 )

@@ -6,12 +6,13 @@ import re
 from dataclasses import asdict
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import train
 from config import PRESETS, parse_args
 from helpers import SMALL, SMALL_GPT, STORED, metrics_of, unpack
-from plaintrain.inputs import token_store
+from plaintrain.inputs import split
 from plaintrain.runs import folders
 
 RELEASED = json.loads((STORED / "94b7b8e.json").read_text())
@@ -65,10 +66,25 @@ def losses_of(family):
     return [row[name] for row in rows for name in ("loss", "grad_norm", "eval_loss") if name in row]
 
 
+def as_released(pool, fraction, _):
+    """The release held out random documents that fit its share of the tokens, or the shortest."""
+    count = len(pool.entries)
+    order = np.random.default_rng(0).choice(count, count, replace=False)
+    sizes = np.diff(pool.bounds(range(count)))[:, 0]
+    room, chosen = int(fraction * len(pool.content)), []
+    for number in order.tolist():
+        if sizes[number] <= room:
+            chosen.append(number)
+            room -= sizes[number]
+    chosen = sorted(chosen or [min(order.tolist(), key=sizes.__getitem__)])
+    return split.Subset(pool, without=chosen), split.Subset(pool, only=chosen)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("family", RUNS)
 def test_a_family_has_its_released_losses(family, corpus_file, monkeypatch):
-    monkeypatch.setattr(token_store, "CODE", 0)  # The release parted a clip's two records.
+    monkeypatch.setattr(split, "_draw", as_released)
+    monkeypatch.setattr(split, "_without_copies", lambda training, _: training)
     # Another CPU or JAX rounds 16 bits differently.
     tolerance = {"bf16": 1e-2, "fp16": 1e-3}.get(family[-4:], 1e-5)
     assert losses_of(family) == pytest.approx(RELEASED["losses"][family], rel=tolerance)

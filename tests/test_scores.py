@@ -14,7 +14,8 @@ import train
 import utils
 from config import Config, UserError, parse_args
 from helpers import BYTES, FAMILIES, metrics_of, prose, random_params, run_gpt, write_jsonl
-from plaintrain.inputs import questions
+from plaintrain.inputs import benchmarks
+from plaintrain.inputs.files import File
 from plaintrain.inputs.tokenizer import load_tokenizer
 from plaintrain.runs import scores
 from plaintrain.runs.setup import open_run
@@ -91,7 +92,7 @@ def test_every_continuation_scores_as_in_transformers(family, mesh):
 
 def read(*records):
     write("a.jsonl", records)
-    return questions.read_questions(Config(model=FAMILIES["gpt"]), Path("a.jsonl"), BYTES)
+    return benchmarks.read_questions(Config(model=FAMILIES["gpt"]), File(Path("a.jsonl")), BYTES)
 
 
 def test_each_form_of_a_question_is_the_same_one():

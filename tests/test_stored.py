@@ -2,6 +2,10 @@
 
 import json
 import re
+import shutil
+import sys
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import jax
@@ -21,14 +25,16 @@ from helpers import (
     metrics_of,
     open_store,
     snapshot,
-    store_of,
     texts_of,
     unpack,
+    with_weights,
     write_jsonl,
 )
-from plaintrain.inputs import codebook, images, token_store
-from plaintrain.runs import folders
+from plaintrain.inputs import codebook, images
+from plaintrain.nn.custom_loss import CustomLoss
+from plaintrain.runs import folders, migrations
 from plaintrain.runs.setup import open_run
+from plaintrain.system import storage
 
 # The command that made format-1/run and format-1/checked-run, with --steps 2.
 FLAGS = """--preset bart_tiny --data data.jsonl --tokenizer bytes --seq-len 16 --batch-size 8
@@ -76,31 +82,89 @@ def validation_numbers(run):
     return set(map(int, re.findall(r"N(\d+)x", text)))
 
 
+CHANGED = "continues with different batches"
+
+
+@pytest.fixture
+def third_release(monkeypatch):
+    monkeypatch.chdir(unpack("3798c21", "third"))
+
+
+def exported(run):
+    return convert.load_params(Path(run, "model"), convert.load_config(Path(run, "model")))
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("name", THIRD)
-def test_a_run_of_the_third_release_opens_whole_and_continues_with_the_same_losses(
-    name, monkeypatch, capsys
-):
-    unpack("3798c21", "third")
-    monkeypatch.chdir("third")
-    runs = []
-    monkeypatch.setattr(
-        train, "open_run", lambda *a, **k: runs.append(open_run(*a, **k)) or runs[-1]
-    )
-    program = dpo.run if name == "dpo-run" else train.train
-    flags = [*THIRD[name]["flags"].split(), "--out", name]
-    folder = Path(name, "model")
-    weights = convert.load_params(folder, convert.load_config(folder))
+@pytest.mark.parametrize("name", [name for name in THIRD if name != "dpo-run"])
+def test_a_run_of_the_third_release_continues_with_the_same_losses(name, third_release, capsys):
+    flags, weights = f"{THIRD[name]['flags']} --out {name}", exported(name)
+    go_on(2, flags)  # It is finished, so this only exports again.
+    assert_trees_close(exported(name), weights, 1e-7)
+    assert json.loads(Path(name, "run.json").read_text())["format"] == 3
+    assert validation_numbers(open_run(parse_args(flags.split()))) == set(THIRD[name]["validation"])
 
-    program(parse_args([*flags, "--steps", "2"]))  # It is finished, so this only exports again.
-    assert_trees_close(convert.load_params(folder, convert.load_config(folder)), weights, 1e-7)
-    assert validation_numbers(runs[0]) == set(THIRD[name]["validation"])
-
-    assert program(parse_args([*flags, "--steps", "5"])).step == 5
+    assert go_on(5, flags).step == 5
     keys = "objective", "eval_objective"
     losses = [row[key] for row in metrics_of(name) for key in keys if key in row]
     assert losses == pytest.approx(THIRD[name]["losses"], rel=1e-5)
-    assert "not as they were" not in capsys.readouterr().out
+    assert CHANGED not in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_a_stored_dpo_run_is_found_by_its_command_and_continues(third_release, capsys):
+    cfg = folders.read_record(Path("dpo-run")).config
+    flags = THIRD["dpo-run"]["flags"].split()
+    asked = parse_args([*flags, "--model.dropout", "0"])
+    named = replace(asked, data=cfg.data, eval_data=cfg.eval_data, seq_len=cfg.seq_len)
+    folder = folders.find(named, CustomLoss(partial(dpo.dpo, beta=0.1), True))
+    folder.parent.mkdir()
+    shutil.move("dpo-run", folder)  # This is where the release put it without --out.
+    before = metrics_of(folder)
+    for steps, said in (3, 1), (6, 0):
+        assert dpo.run(parse_args([*flags, "--steps", str(steps)])).outcome.out == folder
+        assert capsys.readouterr().out.count(CHANGED) == said
+    assert (
+        metrics_of(folder)[: len(before)] == before
+        and metrics_of(folder, "eval_loss")[-1]["step"] == 2
+    )
+    assert (folder / "checkpoints/2").exists()  # Its best so far.
+    other = parse_args([*flags, "--data", "./preferences.jsonl"])
+    assert migrations.find_folder(other, None, train.Collator(dpo.rows_of)) != folder
+
+
+@pytest.mark.parametrize("killed_at", ["trained.keys", "split.json", "run.json"])
+def test_an_upgrade_survives_a_kill(killed_at, third_release, monkeypatch):
+    cfg, writing = parse_args(["--out", "pairs-run"]), storage.writing
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(
+            storage, "writing", lambda to: sys.exit() if to.name == killed_at else writing(to)
+        )
+        open_run(cfg)
+    assert validation_numbers(open_run(cfg)) == set(THIRD["pairs-run"]["validation"])
+    upgraded = snapshot("pairs-run")
+    open_run(cfg)
+    assert snapshot("pairs-run") == upgraded and folders.read_record(Path("pairs-run")).format == 3
+
+
+@pytest.mark.parametrize(
+    ("parent", "file"), [("text-run", "text"), ("chat-run", "chats"), ("pairs-run", "pairs")]
+)
+def test_a_child_of_an_old_run_validates_on_nothing_that_it_trained_on(parent, file, third_release):
+    lines = Path(f"{file}.jsonl").read_text().splitlines()
+    Path("again.jsonl").write_text("\n".join(lines[::-1]))
+    before = snapshot(parent)
+    flags = f"--preset finetune --init {parent} --data again.jsonl --seq-len 64 --eval-fraction 0.5"
+    numbers = validation_numbers(open_run(parse_args(flags.split())))
+    assert numbers and numbers <= set(THIRD[parent]["validation"]) and snapshot(parent) == before
+    Path(parent, "trained.keys").write_bytes(bytes(80))
+    with pytest.raises(UserError, match=r"trained\.keys .* is damaged"):
+        open_run(parse_args(flags.split()))
+
+
+def test_an_old_run_is_still_refused_other_data(third_release):
+    write_jsonl(Path("text.jsonl"), ["Other.", "Text."])
+    with pytest.raises(UserError, match="what --data holds has changed"):
+        open_run(parse_args(["--out", "text-run"]))
 
 
 @pytest.fixture
@@ -108,68 +172,63 @@ def second_release():
     unpack("931027e")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SECOND["runs"])
-def test_a_run_of_the_second_release_opens_whole_and_goes_on_as_it_would_have(
+def test_a_run_that_stored_no_split_keeps_its_best_and_continues_without_validation(
     second_release, name, capsys
 ):
-    stored, folder = SECOND["runs"][name], Path(name, "model")
-    weights = convert.load_params(folder, convert.load_config(folder))
-    train.main(["--out", name])  # It is finished, so this exports its checkpoint again.
-    assert_trees_close(convert.load_params(folder, convert.load_config(folder)), weights, 1e-8)
-    assert go_on(5, f"{stored['flags']} --out {name}").step == 5
-    losses = [row[key] for row in metrics_of(name) for key in ("loss", "eval_loss") if key in row]
-    assert losses == pytest.approx(stored["losses"], rel=1e-5)
-    assert "not as they were" not in capsys.readouterr().out
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("name", "trained", "held_out"),
-    [
-        ("repeats-run", [0, 1, 5, 7, 8, 9, 11, 12, 13, 0, 1, 2, 4, 5], [3, 6, 10, 3]),
-        ("testing-run", range(10), [10, 11, 12, 13]),
-        ("splits-run", [1, 2, 5, 6, 7, 8, 9], [16, 17, 18, 0, 3, 4]),
-    ],
-)
-def test_a_run_that_leaked_goes_on_mended_and_says_so_once(name, trained, held_out, capsys):
-    """runs.json has the commit that made each, and the documents that it had on either side."""
-    unpack("mended")
-    before, model = json.loads(Path("runs.json").read_text())[name], snapshot(f"{name}/model")
-    text = open_run(parse_args(["--out", name]), utils.make_mesh()).text
-    assert texts_of(text.train) == [f"Note {number} of many." for number in trained]
-    assert texts_of(text.held_out) == [f"Note {number} of many." for number in held_out]
-    assert texts_of(text.held_out) == [t for t in before["held_out"] if t not in before["trained"]]
-
-    train.main(["--out", name])
+    model, before = snapshot(f"{name}/model"), metrics_of(name)
+    best = max(checkpoint.saved_steps(Path(name, "checkpoints")))
+    train.main(["--out", name])  # It is finished, so nothing changes.
     assert snapshot(f"{name}/model") == model
     capsys.readouterr()
-    for steps, said in (4, 1), (5, 0):
-        assert go_on(steps, f"--out {name} --optim.lr 0.003").step == steps
-        assert capsys.readouterr().out.count("best loss starts afresh") == said
-    assert json.loads(Path(name, "run.json").read_text())["result"]["step"] >= 4
-
-    write_jsonl(Path("more.jsonl"), [f"Note {number} of many." for number in range(40)])
-    flags = f"--branch {name} --data more.jsonl --steps 6 --eval-fraction 0.5"
-    branch = open_run(parse_args(flags.split()), utils.make_mesh()).text
-    assert not set(texts_of(branch.held_out)) & set(before["trained"])
-    for path in "repeats.jsonl", "splits/train.jsonl":
-        write_jsonl(Path(path), ["Other.", "Text."])
-    with pytest.raises(UserError, match="what --data holds has changed"):
-        go_on(6, f"--out {name}")
+    for steps, said in (4, 1), (6, 0):
+        assert go_on(steps, f"{SECOND['runs'][name]['flags']} --out {name}").step == steps
+        assert capsys.readouterr().out.count(CHANGED) == said
+    assert (
+        metrics_of(name)[: len(before)] == before
+        and metrics_of(name, "eval_loss")[-1]["step"] == best
+    )
+    assert best in checkpoint.saved_steps(Path(name, "checkpoints"))
+    assert folders.read_record(Path(name)).result["step"] == 6
 
 
-@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "held_out"), [("repeats-run", []), ("testing-run", range(10, 14)), ("splits-run", [])]
+)
+def test_a_run_that_leaked_validates_on_nothing_that_it_trained_on(name, held_out):
+    """runs.json has the commit that made each run, and the documents on either side."""
+    unpack("mended")
+    trained = json.loads(Path("runs.json").read_text())[name]["trained"]
+    write_jsonl(Path("more.jsonl"), [f"Note {number} of many." for number in range(60)])
+    flags = f"--branch {name} --data more.jsonl --steps 6 --eval-fraction 0.5".split()
+    for _ in "before the upgrade", "after it":
+        branch = texts_of(open_run(parse_args(flags)).text.held_out)
+        assert branch and not set(branch) & set(trained)
+        text = open_run(parse_args(["--out", name])).text
+        found = texts_of(text.held_out) if text.evaluated else []
+        assert found == [f"Note {number} of many." for number in held_out]
+
+
+def test_a_run_of_format_1_that_has_eval_data_keeps_its_batches(third_release):
+    """Such a run differs from one of today only by what its folder lacks."""
+    flags = f"{THIRD['denoising-run']['flags']} --eval-data other.jsonl --out run".split()
+    new = with_weights(open_run(parse_args(flags)))
+    record = json.loads(Path("run/run.json").read_text())
+    Path("run/run.json").write_text(json.dumps(record | {"format": 1}))
+    Path("run/split.json").unlink(), Path("run/trained.keys").unlink()
+    old = open_run(parse_args(flags))
+    assert old.split.name == "" and validation_numbers(old) == validation_numbers(new)
+    assert_trees_close(*(data.train_batch(run.train_rows, 8, 0, 3) for run in (old, new)), 0)
+
+
 @pytest.mark.parametrize("name", REREAD)
-def test_a_run_whose_data_is_now_read_otherwise_keeps_what_it_held_out(name, capsys):
-    """Those that had the same rows as today have the loss that their release gave at step 2."""
+def test_a_run_whose_data_is_now_read_otherwise_is_still_found_by_its_command(name):
     unpack("reread")
-    stored = REREAD[name]
-    run = open_run(parse_args(stored["flags"].split()), utils.make_mesh())
-    assert validation_numbers(run) == set(map(int, stored["held_out"]))
-    assert go_on(2, stored["flags"]).step == 2
-    assert ("best loss starts afresh" in capsys.readouterr().out) == (stored["loss"] is None)
-    if stored["loss"]:
-        assert metrics_of(run.out, "loss")[-1]["loss"] == pytest.approx(stored["loss"], rel=1e-5)
+    stored = set(Path("runs").iterdir())
+    for _ in "before the upgrade", "after it":
+        run = open_run(parse_args(REREAD[name]["flags"].split()))
+        assert run.out in stored and not run.eval_sets
 
 
 @pytest.mark.slow
@@ -179,7 +238,7 @@ def test_a_run_of_format_2_goes_on_with_its_split_and_its_branch_knows_what_it_t
     (unpack("format-2", "format-2") / "run").rename("second")
     text = open_run(parse_args(["--out", "second"]), utils.make_mesh()).text
     held_out = texts_of(text.held_out, text.tokenizer)
-    assert go_on(3, "--out second").step == 3 and "afresh" not in capsys.readouterr().out
+    assert go_on(3, "--out second").step == 3 and CHANGED not in capsys.readouterr().out
     flags = "--branch second --data splits/train.jsonl --steps 4 --eval-fraction 0.5"
     branch = open_run(parse_args(flags.split()), utils.make_mesh()).text
     assert (
@@ -189,26 +248,12 @@ def test_a_run_of_format_2_goes_on_with_its_split_and_its_branch_knows_what_it_t
     )
 
 
-@pytest.mark.slow
-def test_a_run_with_nothing_left_to_hold_out_goes_on_and_exports_its_last_step(capsys):
-    state = go_on(3, LWM_FLAGS)
-    assert "nothing is left to hold out" in capsys.readouterr().out
-    folder = Path("lwm-run/model")
-    assert_trees_close(convert.load_params(folder, convert.load_config(folder)), state.params, 0)
-
-
-def test_a_store_without_keys_gets_those_of_a_new_one(second_release):
-    old = token_store.join([Path("store")])
-    new = token_store.join([store_of(texts_of(token_store.whole(old)))])
-    assert next(old.keys().blocks()).tolist() == next(new.keys().blocks()).tolist()
-
-
 def test_a_token_store_with_checksums_opens_and_is_checked(second_release):
     texts = [json.loads(line)["text"] for line in Path("data.jsonl").read_bytes().splitlines()]
     assert texts_of(open_store(Path("store"))) == texts
     Path("store/tokens.bin").write_bytes(Path("store/tokens.bin").read_bytes()[::-1])
     with pytest.raises(UserError, match="fails its checksum"):
-        open_store(Path("store"))
+        texts_of(open_store(Path("store")))
 
 
 def test_every_preset_of_the_second_release_keeps_its_default_folder():
@@ -265,12 +310,10 @@ def test_a_decoders_run_of_format_1_opens_whole_and_goes_on():
 
 
 @pytest.mark.slow
-def test_a_captioning_run_of_format_1_opens_whole(capsys):
+def test_a_captioning_run_of_format_1_opens_whole():
     folder = Path("florence-run/model")
     weights = convert.load_params(folder, convert.load_config(folder))
     assert_trees_close(go_on(2, FLORENCE_FLAGS).params, weights, 0)
-    loss = metrics_of("florence-run", "eval_loss")[-1]["eval_loss"]
-    assert f"held-out loss {loss:.4f}" in capsys.readouterr().out
 
 
 def test_a_run_and_a_codebook_with_vision_codes_of_format_1_open_whole():

@@ -9,7 +9,7 @@ import numpy as np
 import safetensors.numpy
 
 from plaintrain.hf import families
-from plaintrain.inputs import parsers
+from plaintrain.inputs import fields
 from plaintrain.settings import UserError, require
 from plaintrain.system import storage
 
@@ -44,7 +44,7 @@ def _scale(settings: dict[str, Any], module: str, rank: int) -> float:
 
 def read(folder: Path) -> Adapter | None:
     """The one in `folder`, if it has one."""
-    if not (settings := parsers.read_object(folder / CONFIG)):
+    if not (settings := fields.read_object(folder / CONFIG)):
         return None
     try:
         require(settings, "peft_type", "LORA")

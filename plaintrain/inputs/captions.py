@@ -1,229 +1,186 @@
-"""Pictures with captions: finding them, checking them, and a sample that is drawn on the spot."""
+"""Find images and their captions, and check every image before a run starts."""
 
 import json
-import sys
+import os
+import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 from hashlib import sha256
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-from numpy.random import default_rng
-from PIL import Image, ImageDraw
-from xxhash import xxh3_64_intdigest
+from xxhash import xxh3_64_intdigest, xxh3_128_hexdigest
 
 from plaintrain.hf import florence
-from plaintrain.inputs import images, pairs, readers, sources
-from plaintrain.inputs.cache import cached, digest, noted
-from plaintrain.inputs.encoder import Documents, Encoder
-from plaintrain.inputs.held_out import Pool
-from plaintrain.inputs.pieces import Found
-from plaintrain.inputs.readers import some
-from plaintrain.inputs.tokenizer import Tokenizer
+from plaintrain.inputs import fields, images, readers, sources, text_files
+from plaintrain.inputs.cache import cache_folder, cached, digest, noted
+from plaintrain.inputs.fields import Record, some, text_of, value_of
+from plaintrain.inputs.files import File
+from plaintrain.inputs.records import CAPTIONS
+from plaintrain.inputs.sources import Source, of_format
 from plaintrain.settings import Config, UserError
-from plaintrain.system import workers
-from plaintrain.system.console import progress_bar, say
-
-PAIRED = True
-SAMPLE = (
-    "drawn shapes.\nFor real data, pass --data FOLDER, where each picture has its caption in a "
-    ".txt of the same name"
-)
-rows, notes = pairs.rows, pairs.notes
+from plaintrain.system import storage, workers
+from plaintrain.system.console import progress_bar, say, say_counts
 
 
 class Caption(NamedTuple):
     """One example. Its prompt is spelled out as the model reads it."""
 
-    picture: Path
+    image: Path
     prompt: str
     text: str
-    file_key: int = 0  # a hash of the picture's file,
-    key: int = 0  # and one of what it shows
+    place: str  # for messages
 
 
-def find_files(names: Sequence[str]) -> list[Path]:
-    """For each name, its tables of captions, or if it has none its pictures."""
-    files: dict[Path, Path] = {}
-    for name in names:
-        found = sources.find_files([name], endings=(*images.ENDINGS, ".jsonl", ".parquet", ".txt"))
-        kept = [file for file in found if readers.file_format(file) in readers.TABLES]
-        if not kept:
-            kept = [file for file in found if file.suffix.lower() in images.ENDINGS]
-            stems = {stem for file in kept for stem in (file, file.with_suffix(""))}
-            if not kept:
-                raise UserError(f"{name} has no PNG, JPEG or WebP picture, and no .jsonl of them.")
-            if lone := [file for file in found if not stems & {file, file.with_suffix("")}]:
-                say(f"Warning: left out, for want of a PNG, JPEG or WebP picture: {some(lone)}")
-        files |= {file.absolute(): file for file in kept}
-    return list(files.values())
+def choose(found: list[File]) -> list[File]:
+    """Choose a folder's tables of captions, or if it has none, its images."""
+    texts = [file for file in of_format(found, ".txt") if not sources.describes_the_data(file)]
+    tables = of_format(found, ".jsonl", ".parquet")
+    tables += [file for file in of_format(found, ".json") if file.is_named]
+    if not texts:  # Beside captions in .txt files, these would be something else.
+        tables += [f for f in found if re.fullmatch(r"metadata\.csv|captions.*\.json", f.name)]
+        tables = of_format(found, ".tar") or tables or of_format(found, ".arrow")
+    if tables:
+        return tables
+    chosen = of_format(found, *images.ENDINGS)
+    stems = {stem for file in chosen for stem in (file.local, file.local.with_suffix(""))}
+    if chosen and (alone := [file for file in texts if file.local.with_suffix("") not in stems]):
+        say(f"Warning: left out, as there is no PNG, JPEG or WebP image for it: {some(alone)}")
+    return chosen
 
 
-def texts_in(folder: Path) -> dict[str, Path]:
-    """The .txt files of a folder, by their names without that ending."""
+@cache
+def _texts_in(folder: Path, _version: object) -> dict[str, Path]:
     return {path.stem: path for path in folder.iterdir() if path.suffix.lower() == ".txt"}
 
 
-def _beside(pictures: Sequence[Path], prompt: str) -> Iterator[Caption]:
-    listed, missing = cache(texts_in), []
-    for picture in pictures:
-        texts = listed(picture.parent)
-        file = texts.get(picture.name) or texts.get(picture.stem)
-        if text := file and readers.read_text(file):
-            yield Caption(picture, prompt, text)
-        else:
-            missing.append(file or picture.with_suffix(".txt"))
-    if missing:
+def text_beside(path: Path) -> str | None:
+    """Return the text of cat.jpg.txt or cat.txt for cat.jpg, or None if there is neither."""
+    texts = _texts_in(path.parent.absolute(), path.parent.stat().st_mtime_ns)
+    file = texts.get(path.name) or texts.get(path.stem)
+    return text_files.read_text(File(path.with_name(file.name))) if file else None
+
+
+def _image_path(cfg: Config, table: File, value: Any) -> Path:
+    """Return the file that a table names, or a file in the cache for an image that it holds."""
+    if isinstance(value, dict):  # as `datasets` stores an image
+        value = value.get("bytes") or value.get("path")
+    if isinstance(value, bytes):
+        name = xxh3_128_hexdigest(value)
+        path = cache_folder(cfg) / "images" / name[:2] / name
+        if not (path.exists() and path.stat().st_size == len(value)):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            (draft := path.with_suffix(f".{os.getpid()}")).write_bytes(value)
+            draft.replace(path)
+        return path
+    path = table.local.parent / str(value)
+    return path if path.exists() else table.local.parent / str(value).replace("\\", "/")  # Windows
+
+
+def _coco(table: File, record: Record) -> Iterator[Record]:
+    """COCO's annotations/captions_val2017.json describes the images in val2017/."""
+    split = table.local.stem.partition("_")[2]
+    folders = [f"../{split}", f"../images/{split}", split, "../images", "images"]
+    folder = next((name for name in folders if (table.local.parent / name).is_dir()), ".")
+    try:
+        names = {image["id"]: image["file_name"] for image in record["images"]}
+        for annotation in record["annotations"]:
+            name = f"{folder or '.'}/{names[annotation['image_id']]}"
+            yield {"image": name, "caption": annotation["caption"]}
+    except (KeyError, TypeError) as error:
+        raise UserError(f"these are not COCO's captions ({error!r}).") from error
+
+
+def _of_table(cfg: Config, table: File, remarks: Counter[str]) -> Iterator[Caption]:
+    """Read our own field names, or an imagefolder's, or Florence-2's."""
+    text_names = [cfg.text_field]
+    if cfg.text_field == Config.text_field:
+        text_names += ["caption", "suffix"]
+
+    def convert(record: Record) -> list[tuple[Path, str, str]]:
+        if fields.has(record, "images", "annotations"):
+            return [caption for each in _coco(table, record) for caption in convert(each)]
+        if not (fields.has(record, "image") or fields.has(record, "file_name")):
+            raise UserError(f"there is no field 'image', only {list(record)!s:.500}.")
+        name = next((name for name in text_names if fields.has(record, name)), cfg.text_field)
+        text = text_of(record, name, "--text-field")
+        image = value_of(record, "image") or value_of(record, "file_name")
+        if not (image and text.strip()):
+            remarks[f"skipped {{}} records whose {name!r} or image is empty"] += 1
+            return []
+        prompt = text_of(record, "prompt") or text_of(record, "prefix") or cfg.prompt
+        return [(_image_path(cfg, table, image), florence.spell_out(prompt), text)]
+
+    headers = [[text, image] for text in text_names for image in ("image", "file_name")]
+    for place, captions in readers.read(table, readers.Reading(headers), convert):
+        for image, prompt, text in captions:
+            is_embedded = image.is_relative_to(cache_folder(cfg) / "images")
+            yield Caption(image, prompt, text, f"{table}, {place}" if is_embedded else str(image))
+
+
+def read(cfg: Config, files: Sequence[File]) -> list[Caption]:
+    """Read the captions beside the images among `files`, and those in the tables."""
+    paths = [file.local for file in files if file.format in images.ENDINGS]
+    prompt = florence.spell_out(cfg.prompt)
+    captions = [Caption(path, prompt, text_beside(path) or "", str(path)) for path in paths]
+    if missing := [each.image.with_suffix(".txt") for each in captions if not each.text]:
         raise UserError(
-            f"a caption is missing or empty: {some(missing)}. Write it, or move its picture away."
+            f"a caption is missing or empty: {some(missing)}. Write it, or move its image away."
         )
-
-
-def _rows(table: Path, field: str, remarks: Counter[str]) -> Iterator[tuple[str, list[str]]]:
-    """By our names, or by an imagefolder's, or by Florence-2's."""
-    texts = [field] + ["caption", "suffix"] * (field == Config.text_field)
-    choices = texts, ["image", "file_name"], ["prompt", "prefix"]
-    headers = [[text, picture] for text in texts for picture in choices[1]]
-    has = {name.strip().casefold() for name in readers.first_fields(table, headers) or ()}
-    text, picture, prompt = (next((n for n in names if n in has), names[0]) for names in choices)
-    fields = {text: "--text-field", picture: "", prompt: None}
-    reading = readers.Reading(fields=fields, remarks=remarks)
-    return readers.read_spans(readers.texts, reading, [readers.Span(table)])
-
-
-def read(files: Sequence[Path], field: str, prompt: str) -> list[Caption]:
-    """The captions in the tables among `files`, and those beside the pictures among them."""
-    tables = [file for file in files if readers.file_format(file) in readers.TABLES]
-    pictures = [file for file in files if readers.file_format(file) not in readers.TABLES]
-    captions = list(_beside(pictures, florence.spell_out(prompt)))
     remarks = Counter[str]()
-    rows = ((table, row) for table in tables for row in _rows(table, field, remarks))
-    for table, (place, (text, name, own)) in rows:
-        picture = table.parent / name
-        if not picture.exists():  # A table from Windows has backslashes.
-            picture = table.parent / name.replace("\\", "/")
-        try:
-            captions.append(Caption(picture, florence.spell_out(own or prompt), text))
-        except UserError as error:
-            raise UserError(f"{place}: {error}") from error
-    readers.say_remarks(remarks)
+    for file in files:
+        if file.format not in images.ENDINGS:
+            captions += _of_table(cfg, file, remarks)
+    say_counts(remarks)
     if not captions:
         raise UserError(f"there is no caption in {some(files)}; give other data.")
     return captions
 
 
-def _for_each(
-    label: str, function: Callable[[Path], Any], captions: list[Caption]
-) -> dict[Path, Any]:
-    """`function` of every picture. All that it fails on are named at once."""
-    pictures, faults = list(dict.fromkeys(caption.picture for caption in captions)), []
+def _for_each_image(label: str, function: Callable, captions: list[Caption]) -> list[Any]:
+    """Return `function` of each caption's image. One error names all the images that fail."""
+    places = {caption.image: caption.place for caption in captions}
+    faults = []
 
-    def attempt(picture: Path) -> Any:
+    def attempt(path: Path) -> Any:
         try:
-            return function(picture)
-        except (UserError, OSError, ValueError) as error:
-            missing = isinstance(error, FileNotFoundError)
-            faults.append(f"the picture {picture} is missing" if missing else str(error))
+            with images.naming_faults(path):
+                return function(path)
+        except UserError as error:
+            faults.append(str(error).replace(str(path), places[path]))
             return None
 
     with workers.threads() as threads:
         bar = progress_bar(
-            label, len(pictures), iterable=threads.map(attempt, pictures), leave=False, delay=2
+            label, len(places), iterable=threads.map(attempt, places), leave=False, delay=2
         )
-        results = dict(zip(pictures, bar, strict=True))
+        results = dict(zip(places, bar, strict=True))
     if faults:
         raise UserError(f"{some(sorted(faults), '; ')}. Replace such files or leave them out.")
-    return results
+    return [results[caption.image] for caption in captions]
 
 
-def _pixel_keys(captions: list[Caption]) -> list[int]:
-    """Every picture is decoded, so none fails in the middle of a run."""
-
-    def key(path: Path) -> int:
-        picture = images.open_image(path, 1)
-        return xxh3_64_intdigest(picture.tobytes(), picture.width)
-
-    keys = _for_each("checking pictures", key, captions)
-    return [keys[caption.picture] for caption in captions]
+def _pixel_key(path: Path) -> int:
+    image = images.open_image(path, 1)
+    return xxh3_64_intdigest(image.tobytes(), image.width)
 
 
-def recognise(cfg: Config, files: list[Path]) -> Found:
-    """The captions of `files`, or without any of the sample."""
-    files = files or [cached(cfg, "shapes-1", draw_sample) / "captions.jsonl"]
-    captions = read(files, cfg.text_field, cfg.prompt)
-    hashes = _for_each(
-        "checking files", lambda path: sha256(path.read_bytes()).hexdigest(), captions
+def source(cfg: Config, files: list[File]) -> Source:
+    """Decode every image once, so that none fails during the run, and list the captions."""
+    captions = read(cfg, files)
+    hashes = _for_each_image(
+        "checking files", lambda p: sha256(p.read_bytes()).hexdigest(), captions
     )
-    pictures = [hashes[caption.picture] for caption in captions]
-    keys = noted(cfg, f"pixels-{digest(pictures)}", partial(_pixel_keys, captions), share=False)
-    content = digest(pictures, [(caption.prompt, caption.text) for caption in captions])
-    known = [
-        caption._replace(file_key=int(picture[:16], 16), key=key)
-        for caption, picture, key in zip(captions, pictures, keys, strict=True)
-    ]
-    return Found(sys.modules[__name__], [], content, hashes, records=known)
+    decode = partial(_for_each_image, "checking images", _pixel_key, captions)
+    keys = noted(cfg, f"pixels-{digest(hashes)}", decode, share=False)
 
+    def write(folder: Path) -> None:
+        with storage.writing(folder / "captions.jsonl") as file:
+            for caption, key in zip(captions, keys, strict=True):
+                record = {"prompt": caption.prompt, "text": caption.text, "key": key}
+                file.write(json.dumps(record).encode() + b"\n")
 
-# --- The built-in sample ---
-
-
-def draw_shape(picture: Image.Image, shape: str, colour: str, box: tuple[int, ...]) -> None:
-    """Fill the `box` (left, top, right, bottom) with a shape."""
-    draw, (left, top, right, bottom) = ImageDraw.Draw(picture), box
-    match shape:
-        case "circle":
-            draw.ellipse(box, colour)
-        case "ring":
-            draw.ellipse(box, outline=colour, width=5)
-        case "square":
-            draw.rectangle(box, colour)
-        case "triangle":
-            draw.polygon([((left + right) // 2, top), (left, bottom), (right, bottom)], colour)
-        case "cross":
-            draw.line([(left, top), (right, bottom)], colour, 6)
-            draw.line([(left, bottom), (right, top)], colour, 6)
-
-
-def draw_sample(folder: Path) -> None:
-    """Fill `folder` with pictures of coloured shapes, and a captions.jsonl that names them."""
-    rng, lines = default_rng(0), []
-    colours = ("red", "green", "blue", "orange", "purple", "black")
-    shapes = ("circle", "square", "triangle", "cross", "ring")
-    for number in range(2000):
-        colour, shape = str(rng.choice(colours)), str(rng.choice(shapes))
-        radius = int(rng.integers(14, 26))
-        x, y = rng.integers(radius, 64 - radius, 2).tolist()
-        picture = Image.new("RGB", (64, 64), "white")
-        draw_shape(picture, shape, colour, (x - radius, y - radius, x + radius, y + radius))
-        picture.save(folder / f"{number}.png")
-        lines.append(json.dumps({"image": f"{number}.png", "text": f"{colour} {shape}"}) + "\n")
-    (folder / "captions.jsonl").write_text("".join(lines))
-
-
-# --- From captions to examples ---
-
-
-def contents(caption: Caption) -> tuple[list[str], str, str]:
-    return [caption.prompt, caption.text], str(caption.key), str(caption.key)
-
-
-def documents(
-    cfg: Config, captions: Iterable[Caption], encoder: Encoder, remarks: Counter[str]
-) -> Iterator[Documents]:
-    """A prompt is a source, and a caption its target."""
-    return pairs.documents(cfg, ((one.prompt, one.text) for one in captions), encoder, remarks)
-
-
-def describe(examples: pairs.Examples, rows: int) -> str:
-    return f"{len(examples):,} captioned pictures, {examples.lengths[:, 1].sum():,} target tokens"
-
-
-def open(cfg: Config, found: Found, tokenizer: Tokenizer) -> Pool:
-    """All of them, each known by its picture alone."""
-    whole = pairs.open(cfg, found, tokenizer)
-    keys = np.array([caption.key for caption in found.records], np.uint64)
-    examples = replace(whole.content, pictures=[one.picture for one in found.records])
-    return replace(whole, content=examples, keys=keys, groups=keys)
+    content = digest(hashes, [(caption.prompt, caption.text) for caption in captions])
+    listed = File(cached(cfg, f"captions-{content}", write) / "captions.jsonl")
+    return Source(CAPTIONS, {listed: listed.sha256()}, [CAPTIONS], content, captions=captions)

@@ -78,7 +78,8 @@ def _serve() -> None:
         resource.setrlimit(resource.RLIMIT_DATA, (_BYTES, _BYTES))
     with suppress(BrokenPipeError):  # The parent has exited.
         for request in sys.stdin.buffer:
-            print(json.dumps(_answer(request)), flush=True)
+            sys.stdout.write(json.dumps(_answer(request)) + "\n")
+            sys.stdout.flush()
 
 
 # --- In the training process ---

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tokenizers
 
-from plaintrain.inputs import parsers, renderer
+from plaintrain.inputs import fields, renderer
 from plaintrain.inputs.tokenizer import Tokenizer, settings_of
 from plaintrain.settings import UserError
 
@@ -96,7 +96,11 @@ class Template:
         tokenizer = with_template(tokenizer)
         self._source = str(tokenizer.chat_template)
         self._as_ids = as_ids
-        self._variables = {"tools": None, "documents": None, "_date": tokenizer.date}
+        self._variables: dict[str, Any] = {
+            "tools": None,
+            "documents": None,
+            "_date": tokenizer.date,
+        }
         for name, token in settings_of(tokenizer).items():
             if name.endswith("_token") and token:
                 self._variables[name] = token["content"] if isinstance(token, dict) else token
@@ -247,7 +251,7 @@ class Template:
             whole = self._by_blocks(marked, answers)
             if whole := whole or self._in_one_text(messages, options, answers, text):
                 return [whole]
-        if len(answers) * len(text) > parsers.LONGEST_RECORD:
+        if len(answers) * len(text) > fields.LONGEST_RECORD:
             raise UserError(
                 f"the chat template rewrites earlier turns, so these {len(answers):,} answers "
                 "would each need a long sequence of their own; split the conversation."
@@ -286,7 +290,7 @@ class Template:
                 in_answer[end : following.end()] = True
         before = np.append(0, in_answer.cumsum())
         ids, masks = [], []
-        for part in parsers.cut(text):
+        for part in fields.cut(text):
             encoding = self._encode(part)
             starts, ends = np.array(encoding.offsets, int).reshape(-1, 2).T
             ids.append(np.array(encoding.ids, np.uint32))

@@ -21,7 +21,7 @@ from tokenizers import (
 )
 
 from plaintrain.hf import florence, hub
-from plaintrain.inputs import parsers
+from plaintrain.inputs import fields
 from plaintrain.settings import UserError
 from plaintrain.system import storage
 
@@ -232,7 +232,7 @@ def _template(file: Path, declared: dict[str, Any]) -> str | None:
     return found
 
 
-def load_tokenizer(name: str, *, for_decoder: bool = False, as_declared: bool = True) -> Tokenizer:
+def load_tokenizer(name: str, *, for_decoder: bool = False) -> Tokenizer:
     """The tokenizer in a file, a folder or a hub model, or one token a byte for "bytes"."""
     if name == "bytes":
         return _wrap(train_bpe([], vocab_size=0).backend, for_decoder)
@@ -254,8 +254,8 @@ def load_tokenizer(name: str, *, for_decoder: bool = False, as_declared: bool = 
             backend = _byte_level(models.BPE.from_file(*files))
         settings = path.with_name(_SETTINGS)
         declared = json.loads(settings.read_bytes()) if for_decoder and settings.exists() else {}
-        parsers.check_depth(settings, declared)
-        _as_declared(backend, declared if as_declared else {})
+        fields.check_depth(declared)
+        _as_declared(backend, declared)
         added, size = backend.encode("").ids, backend.get_vocab_size()
         tokenizer = _wrap(backend, for_decoder, declared)
         # One that closes a text with an EOS would leave a decoder nothing to continue.
@@ -274,11 +274,17 @@ def load_tokenizer(name: str, *, for_decoder: bool = False, as_declared: bool = 
 
 
 def with_image_token(tokenizer: Tokenizer) -> Tokenizer:
-    """`tokenizer` with the token that Florence-2's processor needs, added if it is missing."""
+    """Add the token that Florence-2's processor needs, if it is missing."""
+    tokenizer = with_special_tokens(tokenizer, [florence.IMAGE_TOKEN])
+    return replace(tokenizer, image=tokenizer.backend.token_to_id(florence.IMAGE_TOKEN))
+
+
+def with_special_tokens(tokenizer: Tokenizer, spellings: Iterable[str]) -> Tokenizer:
+    """Return a copy of `tokenizer` that also has these special tokens."""
     backend = tokenizers.Tokenizer.from_str(tokenizer.backend.to_str())
-    backend.add_special_tokens([AddedToken(florence.IMAGE_TOKEN, normalized=False)])
+    backend.add_special_tokens([AddedToken(spelling, normalized=False) for spelling in spellings])
     backend.encode_special_tokens = True
-    return replace(tokenizer, backend=backend, image=backend.token_to_id(florence.IMAGE_TOKEN))
+    return replace(tokenizer, backend=backend)
 
 
 def with_control_ids(tokenizer: Tokenizer) -> Tokenizer:

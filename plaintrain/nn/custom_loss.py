@@ -66,6 +66,14 @@ class Predictions:
         return -self._map_tokens(lambda target, logits_V: cross_entropy(logits_V, target))
 
 
+def name_of(function: Callable) -> str:
+    """Return a function's name, with the numbers and strings that a partial binds."""
+    bound = dict(enumerate(getattr(function, "args", ()))) | getattr(function, "keywords", {})
+    plain = [f"{k}={v!r}" for k, v in bound.items() if isinstance(v, int | float | str)]
+    function = getattr(function, "func", function)
+    return f"{getattr(function, '__name__', type(function).__name__)}({', '.join(plain)})"
+
+
 Loss = Callable[[Batch, Predictions, Any], dict[str, Array]]
 
 
@@ -95,12 +103,7 @@ class CustomLoss:
 
     @property
     def name(self) -> str:
-        """Return the function's name, with the numbers and strings that a partial binds."""
-        function = getattr(self.function, "func", self.function)
-        bound = dict(enumerate(getattr(self.function, "args", ())))
-        bound |= getattr(self.function, "keywords", {})
-        plain = [f"{k}={v!r}" for k, v in bound.items() if isinstance(v, int | float | str)]
-        return f"{getattr(function, '__name__', type(function).__name__)}({', '.join(plain)})"
+        return name_of(self.function)
 
     def partitions(self, mesh: Mesh) -> "CustomLoss":
         """Return how the frozen parameters are sharded, in the structure that shard_map needs."""

@@ -18,7 +18,7 @@ import safetensors
 from jax import Array, P, lax
 from jax.sharding import Mesh, NamedSharding
 
-from plaintrain.inputs.parsers import read_object
+from plaintrain.inputs.fields import read_object
 from plaintrain.settings import UserError, require
 
 # N frames, Y rows, X columns, C channels, G codes along a side, V codes in the table, E their width

@@ -20,7 +20,7 @@ from jax.sharding import Mesh
 import data
 import utils
 from model import Batch
-from plaintrain.inputs import pairs
+from plaintrain.inputs import packing
 from plaintrain.perf import memory, tpu_names
 from plaintrain.runs import reporter, setup
 from plaintrain.settings import Config, UserError
@@ -206,7 +206,7 @@ def _tpu_slice(topology: str) -> list[Any]:
 
 def batch_shapes(cfg: Config, mesh: Mesh, rows: int) -> Batch:
     """A batch as training would have it. Rows of pairs or captions can be shorter than these."""
-    net, row = cfg.model, pairs.decoder_row(np.zeros(2, int), np.ones(2), cfg.seq_len)
+    net, row = cfg.model, packing.decoder_row([([0, 0], [1, 1])], cfg.seq_len)
     if net.encoder_layers:
         source = data.pack([], min(net.image_tokens + cfg.seq_len, net.max_positions), pad=0)
         pixels = np.zeros((net.image_size, net.image_size, 3), np.uint8) if net.image_size else None

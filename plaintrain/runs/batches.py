@@ -1,138 +1,90 @@
-"""--show-batch: an update's rows as text, and the record that each document came from.
+"""--show-batch: print a step's sequences as text, with the file and line of each document.
 
-A batch is a function of its step, so it is built again, from corpora that note where they are read.
-A store knows only the numbers of its documents, so those are counted off in their file.
+A batch is a function of its step, so it is built again, from corpora that record what is read.
 """
 
-from collections import Counter, deque
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+import json
 from dataclasses import dataclass, replace
-from functools import partial
-from itertools import groupby, islice
-from typing import Any
+from functools import cache, partial
+from itertools import groupby
+from pathlib import Path
 
 import jax
 import numpy as np
 
 import data
-from model import Batch
-from plaintrain.inputs import mixtures, pairs, parsers, readers, text
-from plaintrain.inputs.encoder import Encoder
-from plaintrain.inputs.held_out import Pool
+from plaintrain.inputs.split import Pool, Subset
 from plaintrain.runs.setup import Run
 from plaintrain.settings import UserError
 from plaintrain.system.console import say
 
-Reads = list[tuple[int, np.ndarray, np.ndarray]]  # each with its source, its places and marks
+Reads = list[tuple[Pool, np.ndarray, np.ndarray]]  # each with its positions and their flags
 
 
 @dataclass(frozen=True, eq=False)
 class _Watched(data.Corpus):
-    source: int
+    pool: Pool
     reads: Reads
 
     def read(self, start: int, end: int) -> tuple[np.ndarray, np.ndarray]:
-        tokens, marks = super().read(start, end)
-        self.reads.append((self.source, self.places(start, end), marks))
-        return tokens, marks
+        tokens, flags = super().read(start, end)
+        self.reads.append((self.pool, self.places(start, end), flags))
+        return tokens, flags
 
 
-def _watched_rows(run: Run, reads: Reads) -> data.Rows:
-    def watched(source: int, content: Any) -> Any:
-        if isinstance(content, pairs.Examples):
-            return replace(content, corpus=watched(source, content.corpus))
-        parts = content.tokens, content.marks, content.stretches, content.documents
-        return _Watched(*parts, source, reads)
-
-    kind, train = run.text.kind, run.text.train
-    if kind is None:
-        return run.train_rows
-    if kind is mixtures:
-        train = [each._replace(content=watched(n, each.content)) for n, each in enumerate(train)]
-    else:
-        train = watched(0, train)
-    return kind.rows(run.cfg, train, run.text.tokenizer, False)
+def _watched(subset: Subset, reads: Reads) -> Subset:
+    pool = subset.pool
+    corpus = pool.content if pool.is_stream else pool.content.corpus
+    content = _Watched(corpus.tokens, corpus.marks, corpus.stretches, corpus.documents, pool, reads)
+    if not pool.is_stream:
+        content = replace(pool.content, corpus=content)
+    return replace(subset, pool=replace(pool, content=content))
 
 
-def _places(row: Batch, pool: Pool, reads: Reads) -> list[int]:
-    """For each document of a row, a place in the store."""
-    if pool.ends is None:  # An example is read in two parts.
-        return [int(places[0]) for _, places, _ in reads[::2]]
-    (_, places, marks), segments = reads[-1], row.segments
-    firsts = np.unique(segments, return_index=True)[1][int(0 in segments) :]
-    if row.source:  # It has each part with a BOS and an EOS of its own.
-        places = places[(marks != data.DOCUMENT) & (np.append(marks[1:], 0) != data.DOCUMENT)]
-        firsts = firsts - 2 * np.arange(len(firsts))
-    return places[firsts].tolist()
+@cache
+def _places(shard: Path) -> list[str]:
+    return json.loads((shard / "places.json").read_bytes())
 
 
-def _with_places(run: Run, kind: Any, files: tuple) -> Iterator[tuple[str, Any]]:
-    """Each record. Plain text has no places of its own, so its lines are followed beside it."""
-    reading = kind.reading(run.cfg, run.text.tokenizer.backend.id_to_token(run.text.tokenizer.eos))
-    plain, lines = {str(file): file for file in files}, dict[str, Iterator[tuple[int, str]]]()
-    records = kind.records(run.cfg, reading, list(map(readers.Span, files)))
-    with ExitStack() as stack:
-        for number, record in enumerate(records, 1):
-            if (place := reading.latest[0]) in plain and kind is text:
-                if place not in lines:
-                    raw = stack.enter_context(readers.opened(plain[place]))
-                    lines[place] = enumerate(parsers.lines(plain[place], raw), 1)
-                own, (first, *rest) = lines[place], record.split("\n")
-                line = next((n for n, each in own if first[:80] in each), None)
-                deque(islice(own, len(rest)), maxlen=0)
-                if len(record) > 400_000:  # It may have been cut, inside a line.
-                    lines[place] = iter(())
-                place += f", line {line}" if line else f", document {number}"
-            yield place, record
-
-
-def _origins(run: Run, pool: Pool, places: set[int]) -> dict[int, str]:
-    """The file and the record of each of these places in the store."""
-    kind, store, found = pool.kind, pool.store, pool.found
-    if store is None:
+def _origin(pool: Pool, position: int) -> str:
+    """Return the file and the record that the token at `position` comes from."""
+    if not pool.shards:
         starts = pool.content.tokens.starts
-        own = {at: starts.searchsorted(at, "right") - 1 for at in places}
-        return {at: f"{found.files[n]}, token {at - starts[n]:,}" for at, n in own.items()}
-    each = 1 + kind.PAIRED
-    numbers = {at: replace(pool, keys=store.ends, ends=store.ends).at(at) // each for at in places}
-    if not found.files:
-        return {
-            at: str(getattr(found.records[n], "picture", f"the sample, document {n + 1}"))
-            for at, n in numbers.items()
-        }
-
-    def counted(files: tuple, number: int, size: Callable[[Any], int]) -> int:
-        for place, record in _with_places(run, kind, files):
-            if (count := size(record)) and number in wanted:
-                names[number] = place
-            number += count
-        return number
-
-    def stored(record: Any) -> int:
-        documents = kind.documents(run.cfg, [record], encoder, Counter())
-        return sum(len(some.lengths) for some in documents) // each
-
-    names, wanted, first = dict[int, str](), set(numbers.values()), 0
-    encoder = Encoder(run.text.tokenizer)
-    pieces = zip(store.spans, store.files, strict=True)
-    for files, alike in groupby(pieces, lambda piece: tuple(span.file for span in piece[0])):
-        end = first + sum(arrays[-1].length for _, arrays in alike) // each
-        if any(first <= n < end for n in wanted) and counted(files, first, lambda _: 1) != end:
-            counted(files, first, stored)  # Some of its records gave no document.
-        first = end
-    return {at: names[n] for at, n in numbers.items()}
+        file = starts.searchsorted(position, "right") - 1
+        return f"{list(pool.source.hashes)[file]}, token {position - starts[file]:,}"
+    document = pool.document_at(position)
+    if pool.source.captions:
+        return pool.source.captions[document].place
+    shard = pool.ends.starts.searchsorted(document, "right") - 1
+    folder, files = pool.shards[shard]
+    file, place = _places(folder)[document - pool.ends.starts[shard]].split(" ", 1)
+    return f"{files[int(file)]}, {place}"
 
 
-def _spelled(run: Run, ids: np.ndarray, is_scored: np.ndarray) -> str:
-    """On one line, with what is scored between « and »."""
+def _origins(reads: Reads) -> list[str]:
+    """Return the origin of each document of the sequence that was just built."""
+    if not reads:
+        return []
+    pool, positions, flags = reads[-1]
+    if not pool.is_stream:  # An encoder-decoder reads each example twice.
+        firsts = {pool.document_at(positions[0]): positions[0] for _, positions, _ in reads}
+        return [_origin(pool, position) for position in firsts.values()]
+    opens = flags == data.DOCUMENT
+    is_text = ~opens & ~np.append(opens[1:], False)  # neither a BOS nor an EOS
+    _, first_tokens = np.unique(opens.cumsum()[is_text], return_index=True)
+    return [_origin(pool, position) for position in positions[is_text][first_tokens]]
+
+
+def _spelled(run: Run, ids: np.ndarray, is_target: np.ndarray) -> str:
+    """Decode `ids` into one line, with the targets between « and »."""
     decode = partial(run.text.tokenizer.backend.decode, skip_special_tokens=False)
-    codes, text = run.cfg.model.vocab_size, ""
-    runs = groupby(zip(ids.tolist(), is_scored, strict=True), lambda x: (x[1], x[0] >= codes))
-    for (scored, are_codes), some in runs:
-        own = [id for id, _ in some]
-        part = f"[vision codes: {len(own):,}]" if are_codes else decode(own)
-        text += f"«{part}»" if scored else part
+    first_code = run.cfg.model.vocab_size
+    text = ""
+    pairs = zip(ids.tolist(), is_target, strict=True)
+    for (are_targets, are_codes), group in groupby(pairs, lambda x: (x[1], x[0] >= first_code)):
+        part_ids = [id for id, _ in group]
+        part = f"[vision codes: {len(part_ids):,}]" if are_codes else decode(part_ids)
+        text += f"«{part}»" if are_targets else part
     return text.replace("\\", "\\\\").replace("\n", "\\n")
 
 
@@ -141,31 +93,33 @@ def show(run: Run, step: int) -> None:
     first = max(run.data_start, 0) + 1
     if not first <= step <= run.steps:
         raise UserError(
-            f"--show-batch is {step:,}; give one of its updates, {first:,} to {run.steps:,}."
+            f"--show-batch is {step:,}; give one of its steps, {first:,} to {run.steps:,}."
         )
     reads: Reads = []
-    rows, done, built = _watched_rows(run, reads), step - 1 - run.data_start, []
-    pools = [part.pool for part in run.text.split.trained] if run.text.split else []
+    training = [_watched(subset, reads) for subset in run.text.split.training]
+    rows, _ = replace(run.text, split=run.text.split._replace(training=training)).rows(run.cfg)
+
+    say(f"Step {step:,} of {run.out}. The targets are between « and ».")
     for number in range(run.batch_size):
         reads.clear()
-        batch = data.train_batch(rows, run.batch_size, run.cfg.seed, done, only=[number])
-        row, source = jax.tree.map(lambda x: x[0], batch), reads[-1][0] if reads else None
-        built.append((row, source, [] if source is None else _places(row, pools[source], reads)))
-    origins = [
-        _origins(run, pool, {at for _, source, places in built if source == n for at in places})
-        for n, pool in enumerate(pools)
-    ]
-
-    say(f"Step {step:,} of {run.out}. What is scored lies between « and ».")
-    for number, (row, source, places) in enumerate(built, 1):
+        batch = data.train_batch(
+            rows, run.batch_size, run.cfg.seed, step - 1 - run.data_start, only=[number]
+        )
+        row = jax.tree.map(lambda x: x[0], batch)
+        origins = _origins(reads)
         for index, segment in enumerate(np.unique(row.segments[row.segments > 0])):
-            origin = f": {origins[source][places[index]]}" if source is not None else ""
-            say(f"\nrow {number}, document {index + 1}{origin}")
-            ids, scored = row.targets[inside := row.segments == segment], row.weights[inside] > 0
+            # --pack may cut the last document of a sequence in two.
+            origin = f": {origins[min(index, len(origins) - 1)]}" if origins else ""
+            say(f"\nsequence {number + 1}, document {index + 1}{origin}")
+            inside = row.segments == segment
+            ids = row.targets[inside]
+            is_target = row.weights[inside] > 0
             if row.source:
-                given = row.source.tokens[row.source.segments == segment]
-                given = given[run.cfg.model.image_tokens :]
-                say(f"  source  {_spelled(run, given, given < 0)}")
+                source = row.source.tokens[row.source.segments == segment][
+                    run.cfg.model.image_tokens :
+                ]
+                say(f"  source  {_spelled(run, source, source < 0)}")
+                say(f"  target  {_spelled(run, ids, is_target)}")
             else:
-                ids, scored = np.append(row.tokens[inside][0], ids), np.append(False, scored)
-            say(f"  {'target' if row.source else 'text':<8}{_spelled(run, ids, scored)}")
+                ids = np.append(row.tokens[inside][0], ids)
+                say(f"  text    {_spelled(run, ids, np.append(False, is_target))}")

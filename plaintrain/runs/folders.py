@@ -28,7 +28,7 @@ from plaintrain.settings import Config, Free, HostsConfig, ModelFree, PerHost, U
 from plaintrain.system import hosts, storage
 from plaintrain.system.console import say
 
-FORMAT = 2
+FORMAT = 3
 
 _DAMAGE = UserError, ValueError, LookupError, TypeError, AttributeError, RecursionError
 _OUTPUTS = "checkpoints metrics.jsonl predictions.jsonl model tokenizer adapter init-checkpoint"
@@ -41,7 +41,12 @@ _TOP_LEVEL = (
     "attention checkpoint config convert data generate loss model optim prepare train utils"
 )
 _RENEWAL_SECONDS = 10
-_OWN = {"loss": "it has another loss", "frozen": "its frozen model has other weights"}
+_OWN = {
+    "loss": "it has another loss",
+    "frozen": "its frozen model has other weights",
+    "collator": "it has another collator",
+    "rows": "its collator makes other sequences",
+}
 
 # --- The settings that define a run ---
 
@@ -80,7 +85,7 @@ def differences(cfg: Config, recorded: Config) -> list[str]:
     ]
 
 
-def find(cfg: Config, custom_loss: Any = None) -> Path:
+def find(cfg: Config, custom_loss: Any = None, collator_name: Any = None) -> Path:
     """--out, or else a folder that is named after the settings."""
     if cfg.out == "":
         raise UserError("--out is empty; give a folder on this machine or a gs:// one.")
@@ -93,15 +98,15 @@ def find(cfg: Config, custom_loss: Any = None) -> Path:
         changed["steps"] = 0
     if custom_loss:
         changed["loss"] = custom_loss.name, custom_loss.frozen
-
-    def named(values: dict[str, Any]) -> Path:
-        digest = hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()
-        return Path("runs") / f"{cfg.preset}-{digest[:8]}"
-
-    stretched = [name for name in cfg.repeated if re.search("rope|max_positions|image_size", name)]
-    record = stretched and read_record(named(changed))  # In format 1, those had no effect.
-    is_other = stretched and not (record and record.format == 1)
-    return named(changed | {"repeated": stretched} if is_other else changed)
+    if collator_name:
+        changed["collator"] = collator_name
+    # These overrule the model of --init even if they have the preset's value.
+    if stretched := [
+        name for name in cfg.repeated if re.search("rope|max_positions|image_size", name)
+    ]:
+        changed["repeated"] = stretched
+    digest = hashlib.sha256(json.dumps(changed, sort_keys=True).encode()).hexdigest()
+    return Path("runs") / f"{cfg.preset}-{digest[:8]}"
 
 
 def _refuse_an_unfit_path(out: Path) -> None:
@@ -150,6 +155,7 @@ class Record:
     """docs/formats.md says what each field means."""
 
     format: int = FORMAT
+    first_format: int = FORMAT
     id: str
     config: Config
     fingerprints: dict[str, str]
@@ -158,6 +164,7 @@ class Record:
     data_start: int = 0
     date: str = ""
     has_default_batch_size: bool = False
+    benchmarks: list[str] = field(default_factory=list)
     result: dict[str, Any] = field(default_factory=dict)
 
 
@@ -167,6 +174,14 @@ _RECORD, _CONFIG = TypeAdapter(Record), TypeAdapter(Config)
 def _damaged(path: Path, error: Exception) -> UserError:
     cause = " ".join(str(error).split())
     return UserError(f"{path} is damaged ({cause:.200}); restore a copy, or give another --out.")
+
+
+def damaged_keys(folder: Path) -> UserError:
+    """Return the error for a run whose trained.keys is incomplete."""
+    return UserError(
+        f"{folder}/trained.keys lists what that run has trained on, and is damaged. Restore a "
+        f"copy. To start from the model regardless, copy {folder}/model elsewhere for --init."
+    )
 
 
 def read_record(out: Path) -> Record | None:
@@ -179,7 +194,7 @@ def read_record(out: Path) -> Record | None:
             raise UserError(f"{out} holds no run, but has {taken[0]} in it; give another --out.")
         return None
     try:
-        if (version := (values := json.loads(path.read_bytes()))["format"]) in (1, FORMAT):
+        if (version := (values := json.loads(path.read_bytes()))["format"]) in range(1, FORMAT + 1):
             record = _RECORD.validate_python(values)
             if not (record.config.batch_size and "data" in record.fingerprints):
                 raise ValueError("it has no batch size, or no hash of the data")

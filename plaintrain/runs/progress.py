@@ -215,7 +215,7 @@ class Progress:
             return False
         overall = means[0] if means else {}
         if run.cfg.data_weights and means:
-            overall = mixtures.overall(run.text.held_out, means)
+            overall = mixtures.overall([each.pool.source for each in run.text.evaluated], means)
         metrics = checked(run, step, overall, self._checkpoints.latest, held_out=True)
         self._warn_if_not_finite(step, metrics)
         if metrics and not run.steps:

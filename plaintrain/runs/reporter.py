@@ -24,7 +24,7 @@ import data
 import utils
 from model import Batch, param_table
 from plaintrain import trees
-from plaintrain.inputs import images, mixtures
+from plaintrain.inputs import images, mixtures, samples
 from plaintrain.nn import vision
 from plaintrain.perf import memory
 from plaintrain.runs.setup import Run
@@ -417,40 +417,38 @@ def of_plan(cfg: Config, mesh: Mesh) -> str:
 
 def summary(run: Run, start: int) -> str:
     """What is about to happen after `start` updates, and each choice that was made for the user."""
-    mesh, describe = run.mesh, run.text.describe
+
+    def describe(*arguments: Any) -> str:
+        return f"\n{'':12}".join(run.text.describe(*arguments))
+
     drawn = max(run.steps - run.data_start, 0) * run.batch_size
     cfg, epochs = run.cfg, drawn / run.train_rows.count
-    kind, devices = run.text.kind, describe_devices(cfg, mesh)
+    devices = describe_devices(cfg, run.mesh)
     most, counts = "up to " * run.text.paired, {k: len(v) for k, v in run.benchmarks.items()}
     if run.only_evaluates:
         lines = {"devices": devices, "model": _describe_model(cfg)}
-        if run.text.held_out is not None:
+        if run.text.evaluated:
             source = "" if cfg.eval_data else "of the built-in sample (see --eval-data), "
-            lines["text"] = source + describe(run.text.held_out, run.eval_rows)
+            lines["text"] = source + describe(run.text.evaluated, run.eval_rows)
         return "\n".join([_table(lines | _scored(counts) | {"output": str(run.out)}), *run.notes])
     lines = {
         "devices": devices,
         "model": _describe_model(cfg),
-        "data": describe(run.text.train, run.train_rows),
-        "held out": describe(run.text.held_out, run.eval_rows),
+        "data": describe(run.text.split.training, run.train_rows, drawn),
+        "held out": describe(run.text.evaluated, run.eval_rows),
         **_scored(counts),
         "steps": f"{run.steps:,} of {_describe_batch(cfg, run.batch_size, most)} "
         f"({epochs:.1f} epochs), {cfg.optim.name} at {cfg.optim.lr:g}",
         "layout": _describe_layout(cfg.model),
         "output": str(run.out),
     }
-    if cfg.data_weights:
-        trained = mixtures.describe_each(run.text.train, run.train_rows, drawn)
-        apart = mixtures.describe_each(run.text.held_out, run.eval_rows)
-        for name, each in ("data", trained), ("held out", apart):
-            lines[name] += "".join(f"\n{'':12}{line}" for line in each)
     notes = list(map(singular, run.notes))
     if run.local != run.out:
         notes.append(f"wandb, jax-smi and --profile keep their files in {run.local}.")
     if own := run.custom_loss:
         notes.append(f"It minimises {own.name}, which also chooses the best step.")
     if not cfg.data:
-        notes.append(f"No --data was given, so this trains on {kind.SAMPLE}.")
+        notes.append(f"No --data was given, so this trains on {samples.describe(cfg)}.")
     if start:
         notes.append(f"Resuming from the checkpoint of step {start:,}.")
     return "\n".join([_table(lines), *notes])

@@ -19,10 +19,10 @@ import generate
 import model
 import utils
 from model import Batch
-from plaintrain.inputs import clips, pairs
-from plaintrain.inputs import text as plain_text
-from plaintrain.inputs.dataset import Prepared
-from plaintrain.inputs.questions import Question
+from plaintrain.inputs import clips, packing
+from plaintrain.inputs.benchmarks import Question
+from plaintrain.inputs.prepared import Prepared
+from plaintrain.inputs.records import TEXT
 from plaintrain.inputs.tokenizer import Tokenizer, encode, with_markup
 from plaintrain.nn import lora, parallel, ring_attention
 from plaintrain.settings import Config
@@ -78,7 +78,8 @@ def marked(questions: list[Question], results: np.ndarray) -> list[tuple[bool, b
 def perplexities(cfg: Config, text: Prepared, metrics: dict[str, Any]) -> dict[str, float]:
     """From the held-out loss; and on a decoder's plain text, the bits per byte."""
     found = {"perplexity": math.exp(min(metrics["loss"], 700))}
-    if text.kind is plain_text and not cfg.model.encoder_layers:
+    kinds = [subset.pool.source.kind for subset in text.split.validation]
+    if kinds == [TEXT] and not (cfg.model.encoder_layers or cfg.data_weights or text.collator):
         corpus, decode = text.held_out, text.tokenizer.backend.decode
         bounds = pairwise(sorted({0, *data.document_starts(corpus), len(corpus)}))
         size = sum(len(decode(corpus.read(*pair)[0].tolist()).encode()) for pair in bounds)
@@ -128,7 +129,7 @@ class Scorer:
         context, continuation = requests[index]
         if not self.cfg.model.encoder_layers:
             ids = np.array(context + continuation)
-            return pairs.decoder_row(ids, np.arange(len(ids)) >= len(context), length)
+            return packing.decoder_row([(ids, np.arange(len(ids)) >= len(context))], length)
         row = data.pack_pairs([context], [[self.words.bos, *continuation]], length, self.words)
         return replace(row, weights=row.weights * (row.positions > 0))  # The BOS is given.
 
@@ -188,7 +189,7 @@ class Scorer:
             )
 
         spell, records = partial(generate.new_text, with_markup(self.words, mask=True)), []
-        pictures = getattr(text.held_out, "pictures", None)
+        pictures = getattr(text.held_out, "images", None)
         for index, prompt, truth, output in zip(indexes, prompts, truths, outputs, strict=True):
             before = [] if source else prompt
             record = {"image": str(pictures[index])} if pictures else {}

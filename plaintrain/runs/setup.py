@@ -10,8 +10,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from functools import partial
-from itertools import chain
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -30,13 +29,22 @@ from data import Rows
 from model import Batch
 from plaintrain import edits
 from plaintrain.hf import adapters, families
-from plaintrain.inputs import cache, codebook, dataset, questions, sources
-from plaintrain.inputs.dataset import Prepared
+from plaintrain.inputs import (
+    benchmarks,
+    cache,
+    codebook,
+    dataset,
+    default_corpora,
+    prepared,
+    samples,
+)
+from plaintrain.inputs.benchmarks import Question
+from plaintrain.inputs.prepared import Collator, Prepared
 from plaintrain.inputs.tokenizer import Tokenizer, has_tokenizer, load_tokenizer, save_tokenizer
 from plaintrain.nn import lora, parallel
 from plaintrain.nn.custom_loss import CustomLoss
 from plaintrain.perf import memory
-from plaintrain.runs import earlier, edit_checks, folders, origins, splits
+from plaintrain.runs import edit_checks, folders, migrations, origins, splits
 from plaintrain.runs.folders import Record
 from plaintrain.runs.origins import Origin
 from plaintrain.settings import Config, UserError
@@ -68,7 +76,7 @@ class Run:
     codebook: Any  # what the vision codes look like, if that is known
     origin: Origin | None
     teacher: Origin | None  # the model that is frozen beside a program's loss, if it is loaded
-    benchmarks: dict[str, list[questions.Question]]
+    benchmarks: dict[str, list[Question]]
     only_evaluates: bool  # the model of --init, so there is nothing to export
     has_default_batch_size: bool  # which depends on the devices
 
@@ -76,12 +84,15 @@ class Run:
     def batch_size(self) -> int:
         return self.cfg.batch_size or 0
 
-    @property
+    @cached_property
     def fingerprints(self) -> dict[str, str]:
         """For each setting that names content, a hash of that content."""
         found = self.text.fingerprints.copy()
         if self.custom_loss:
             found["loss"] = self.custom_loss.name
+        if self.text.collator:
+            found["collator"] = self.text.collator.name
+            found["rows"] = prepared.hash_of_rows(self.train_rows)
         if self.teacher and self.teacher is not self.origin:
             found["frozen"] = self.teacher.fingerprints["init"]
         return found | (self.origin.fingerprints if self.origin else {})
@@ -111,7 +122,7 @@ class Run:
         if self.cfg.data_workers is not None:
             return self.cfg.data_workers
         # A CPU's step needs all cores itself, and a program's own rows may not survive a copy.
-        if self.mesh.devices.flat[0].platform == "cpu" or self.text.kind is None:
+        if self.mesh.devices.flat[0].platform == "cpu" or self.text.own_rows:
             return 0
         return min(loky.cpu_count() - 1, _MOST_WORKERS)
 
@@ -157,6 +168,15 @@ class Run:
 # --- The place ---
 
 
+class _Program(NamedTuple):
+    """What a program brings in place of the plain data path."""
+
+    rows: Rows | None
+    eval_rows: Rows | None
+    tokenizer: Tokenizer | None
+    collator: Collator | None
+
+
 class Place(NamedTuple):
     """A run's folder, what that holds already, and what the run starts from."""
 
@@ -166,10 +186,11 @@ class Place(NamedTuple):
     origin: Origin | None
 
 
-def _place(cfg: Config, out: Path, notes: list[str]) -> Place:
+def _place(cfg: Config, out: Path, program: _Program, notes: list[str]) -> Place:
     record = folders.read_record(out)
     if cfg.show_batch is None and not folders.has_weights(out):
         record = None  # There is nothing to resume, so an earlier launch's settings do not bind.
+    record = record and migrations.upgraded(cfg, record, program.collator, bool(program.rows))
     done = max(checkpoint.saved_steps(out / "checkpoints"), default=0)
     origin = origins.find(cfg, out, record if done else None, notes)
     if cfg.model.lora_rank and not (origin or record):
@@ -229,10 +250,17 @@ def with_codebook(cfg: Config, origin: Origin | None, in_files: bool = True) -> 
     """`cfg` with the codes of the codebook that lies beside its data or its origin, if one does."""
     if not cfg.model.vision_codes:
         return cfg, None
+    files = []
     with silenced():  # What is left out is said when the data is read.
-        files = [*chain(*dataset.find_data(cfg))] if in_files else []
+        if in_files:
+            files += (
+                dataset.listing(cfg, cfg.data, strict=False).train
+                if cfg.data
+                else samples.files(cfg)[0]
+            )
+            files += dataset.listing(cfg, cfg.eval_data, to_validate=True).validation
     places = [origin.folder] if origin else []
-    if (book := codebook.find(places + [file.parent for file in files])) is None:
+    if (book := codebook.find(places + [file.local.parent for file in files])) is None:
         return cfg, None
     model = replace(cfg.model, vision_codes=len(book), frame_codes=book.grid**2)
     if origin and origin.model.vision_codes and model != cfg.model:
@@ -268,12 +296,8 @@ def _before_data(asked: Config, mesh: Mesh, place: Place, notes: list[str], in_f
     """The config with all but the vocabulary settled, and the codebook."""
     (out, record, _, origin), platform = place, mesh.devices.flat[0].platform
     before = record or (origin and origin.record)
-    fed = sources.with_default(asked, platform, before.config if before else None)
-    if record and record.format == 1:  # There, a flag that repeated the preset had no effect.
-        ours, theirs = folders.settings(fed), folders.settings(record.config)
-        for name in (name for name in fed.repeated if ours[name] != theirs[name]):
-            notes.append(f"This run keeps {folders.flag(name)} {theirs[name]}, as it began.")
-        fed = replace(fed, repeated=())
+    fed = default_corpora.with_default(asked, platform, before.config if before else None)
+    fed = migrations.as_begun(fed, record, notes)
     inherited = origins.applied(fed, origin, notes) if origin else fed
     _check_model(inherited, mesh, in_files)
     coded, book = with_codebook(inherited, origin, in_files)
@@ -346,7 +370,7 @@ def _with_frozen_cfg(
     kinds = {(not m.encoder_layers, m.image_size, m.vision_codes) for m in (frozen_cfg, cfg.model)}
     if len(kinds) > 1 or theirs.backend.get_vocab() != ours.backend.get_vocab():
         raise UserError(f"{loss.frozen} is of another kind than the run, or has another tokenizer.")
-    is_short = text.kind and frozen_cfg.max_positions < cfg.seq_len
+    is_short = not (text.own_rows or text.collator) and frozen_cfg.max_positions < cfg.seq_len
     if is_short or frozen_cfg.vocab_size < _vocab_size(cfg, text):
         raise UserError(f"{loss.frozen} has too few ids or positions for these rows.")
     return replace(loss, frozen_cfg=frozen_cfg)
@@ -382,9 +406,8 @@ def _with_length(run: Run, place: Place) -> Run:
         steps = max(start + math.ceil(cfg.epochs * rows.count / run.batch_size), 1)
     if cfg.tokens:
         steps = math.ceil(cfg.tokens / (run.batch_size * targets_per_row(rows, cfg.seq_len)))
-    is_old = place.record and place.record.format == 1
-    if is_old and steps and not cfg.steps and (run.split.is_mended or 0 in cfg.data_weights):
-        steps = max(steps, place.done)  # Its epochs were longer.
+    if steps and not cfg.steps:
+        steps = max(steps, migrations.least_steps(place.record, place.done))
     if steps >= 2**31:
         raise UserError(f"the run would have {steps:.3g} steps; lower --tokens or --epochs.")
     if place.origin and 0 < steps <= place.origin.step:
@@ -407,26 +430,44 @@ def _settle(
     asked: Config,
     mesh: Mesh,
     out: Path,
-    own: tuple[Any, Any, Any],
+    program: _Program,
     custom_loss: CustomLoss | None,
     to_train: bool,
 ) -> Run:
     """The run that is `asked` for, with nothing written yet. The quick checks come first."""
     notes = list[str]()
-    _, record, done, origin = place = _place(asked, out, notes)
+    _, record, done, origin = place = _place(asked, out, program, notes)
     frozen = custom_loss.frozen if custom_loss else False
     cfg, teacher = origins.with_teacher(asked, origin, frozen)
-    cfg, book = _before_data(cfg, mesh, place, notes, in_files=not own[0])
+    cfg, book = _before_data(
+        cfg, mesh, place, notes, in_files=not (program.rows or program.collator)
+    )
     if custom_loss and cfg.model.vision_codes:
         raise UserError("a custom loss needs a model without vision codes.")
     if to_train:  # Before hours of tokenising. Only the data will say how long rows are.
         memory.refuse_the_hopeless(cfg, mesh, cfg.batch_size, length=4)
-    benchmarks = questions.find_benchmarks(cfg)
+    benchmark_files = benchmarks.find(cfg)
 
-    if own[0]:
-        text, split = dataset.of_rows(cfg, *own), splits.Facts()
+    if program.rows:
+        text = prepared.of_rows(cfg, program.rows, program.eval_rows, program.tokenizer)
+        text, split = splits.open_own_rows(cfg, out, record, text, frozen)
     else:
-        text, split = splits.open_data(cfg, out, record, origin, done > 0, frozen)
+        text, split = splits.open_data(
+            cfg,
+            out,
+            record,
+            teacher=frozen,
+            collator=program.collator,
+            answers=prepared.answer_fields(
+                cfg, program.collator.answers if program.collator else ()
+            ),
+            only_evaluates=cfg.only_evaluates(done > 0),
+        )
+    trained = {h for subset in text.split.training for h in subset.pool.source.hashes.values()}
+    for name, file in list(benchmark_files.items()):
+        if cfg.data and cache.file_hash(cfg, file) in trained:
+            notes.append(f"Warning: this run has trained on {file}, so it is not scored.")
+            del benchmark_files[name]
     folders.refuse_other_content(out, record, text.fingerprints)
     cfg = _sized(cfg, None, _vocab_size(cfg, text))
     if custom_loss:
@@ -449,9 +490,6 @@ def _settle(
         cfg = _with_lora_tokens(cfg, origin, said, text.turn_end)
     if spelled := [text.tokenizer.backend.id_to_token(id) for id in cfg.model.lora_tokens]:
         notes.append(f"The head's rows of {' '.join(map(str, spelled))} learn too (--lora.tokens).")
-    begun = (origin.folder, origin.record) if origin and not record else (out, record)
-    if earlier.had_other_targets(*begun, text, train_rows):
-        split = split._replace(is_mended=True)
     run = Run(
         cfg=cfg,
         recorded_cfg=cfg,
@@ -471,14 +509,16 @@ def _settle(
         origin=origin,
         teacher=teacher,
         benchmarks={
-            k: questions.read_questions(cfg, v, text.tokenizer) for k, v in benchmarks.items()
+            name: benchmarks.read_questions(cfg, file, text.tokenizer)
+            for name, file in benchmark_files.items()
         },
         only_evaluates=cfg.only_evaluates(done > 0),
         has_default_batch_size=asked.batch_size is None,
     )
-    if record and cfg.show_batch is None:  # The plain loss has no fingerprint.
-        theirs = replace(record, fingerprints={"loss": ""} | record.fingerprints)
-        folders.refuse_other_content(out, theirs, {"loss": ""} | run.fingerprints)
+    if record and cfg.show_batch is None:  # A plain run has neither of these fingerprints.
+        plain = {"loss": "", "collator": ""}
+        theirs = replace(record, fingerprints=plain | record.fingerprints)
+        folders.refuse_other_content(out, theirs, plain | run.fingerprints)
     return _with_length(run, place)
 
 
@@ -517,11 +557,13 @@ def _claim(run: Run, holding: ExitStack | None) -> str:
         data_start=run.data_start,
         date=run.text.tokenizer.date,
         has_default_batch_size=run.has_default_batch_size,
+        benchmarks=list(run.split.benchmarks),
     )
     id = folders.claim(run.out, record, is_locked=holding is not None)
     if not has_tokenizer(run.out / "tokenizer"):
         save_tokenizer(run.text.tokenizer, run.out / "tokenizer")
-    splits.save(run.text, run.split, run.out)
+    splits.save(run.text.split, run.split, run.out)
+    migrations.finish(run.out, record)
     if run.codebook and not (run.out / codebook.FILE).exists():
         codebook.save(run.codebook, run.out)
     return id
@@ -580,6 +622,7 @@ def open_run(
     rows: Rows | None = None,
     eval_rows: Rows | None = None,
     tokenizer: Tokenizer | None = None,
+    collator: Collator | None = None,
     custom_loss: CustomLoss | None = None,
     gradients: Callable | None = None,
 ) -> Run:
@@ -591,6 +634,8 @@ def open_run(
     if cfg.plan is not None or cfg.check:
         flag = "--check" if cfg.check else "--plan"
         raise UserError(f"{flag} knows no program's own rows or loss; give it to train.py.")
+    if collator and rows:
+        raise UserError("a collator makes rows of --data; give either it or rows of your own.")
     if tokenizer and not rows:
         raise UserError("a loaded tokenizer goes with rows of your own; for --data, name one.")
     if cfg.steps is None and cfg.epochs is None and cfg.tokens is None:
@@ -600,15 +645,15 @@ def open_run(
         raise UserError("the hosts have different code; copy your edits to every host.")
     mesh = mesh or utils.make_mesh(**vars(cfg.mesh))
     with hosts.failing_together(slow=True):
-        asked = dataset.named_after(cfg, rows, eval_rows) if rows or eval_rows else cfg
-        out = folders.find(asked, custom_loss)
+        asked = prepared.named_after(cfg, rows, eval_rows) if rows or eval_rows else cfg
+        out = migrations.find_folder(asked, custom_loss, collator)
     if cfg.show_batch is None:  # These come before hours of tokenizing.
         refuse_cpu_fallback(cfg, mesh)
         folders.check_usable(out)
     with hosts.failing_together(slow=True):
-        own = rows, eval_rows, tokenizer
+        program = _Program(rows, eval_rows, tokenizer, collator)
         to_train = holding is not None and cfg.show_batch is None
-        run = _settle(asked, mesh, out, own, custom_loss, to_train)
+        run = _settle(asked, mesh, out, program, custom_loss, to_train)
         run = _with_layout(run, run.cfg)
     if cfg.show_batch is not None:
         return run

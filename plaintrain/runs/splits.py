@@ -1,226 +1,255 @@
-"""A run's data, with the split that it began with, or one that its parent's training allows.
+"""Give a run its data, with the split that it began with or one that its ancestors allow.
 
-split.json says what is held out, and trained.keys what a branch must never hold out.
+split.json says what a run holds out. trained.keys lists all that it and its ancestors train on, so
+that a run which starts from it never validates on any of that.
 """
 
 import json
-import shutil
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from datetime import date
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import xxhash
 
-from plaintrain.inputs import bpe, cache, dataset, held_out
-from plaintrain.inputs.held_out import Part, Past, Split
-from plaintrain.inputs.tokenizer import Tokenizer, has_tokenizer
-from plaintrain.runs import earlier, folders
+from plaintrain.inputs import benchmarks, bpe, cache, dataset, split
+from plaintrain.inputs.fields import some
+from plaintrain.inputs.prepared import Collator, Prepared
+from plaintrain.inputs.split import Split, Subset
+from plaintrain.inputs.tokenizer import has_tokenizer, with_special_tokens
+from plaintrain.runs import folders, migrations
 from plaintrain.runs.folders import Record
-from plaintrain.runs.origins import Origin
 from plaintrain.settings import Config, UserError
 from plaintrain.system import storage
-from plaintrain.system.console import say
+from plaintrain.system.console import say, singular
 
-FORMAT, _SPLIT, _TRAINED = 1, "split.json", "trained.keys"
+_SPLIT, _TRAINED = "split.json", "trained.keys"
 
 
 class Facts(NamedTuple):
-    """About a run's split."""
+    """What a run needs to know about its split."""
 
-    name: str = ""  # a hash of the split
-    is_mended: bool = False  # A run in format 1 had other rows than these.
-    inherited: Path | None = None  # the keys that its parent trained on
-
-
-def _described(split: Split) -> dict[str, Any]:
-    def of(part: Part) -> dict[str, Any]:
-        return vars(replace(part)) | {"pool": part.pool.digest}
-
-    parts = {"trained": list(map(of, split.trained)), "held_out": list(map(of, split.held_out))}
-    drawn = held_out.keys_of(part for part in split.held_out if part.chosen)
-    return json.loads(json.dumps(parts | {"is_used": split.is_used, "keys": drawn.tolist()}))
+    name: str = ""  # Losses are comparable as long as this stays the same.
+    inherited: np.ndarray | None = None  # its ancestors' keys, if the split has yet to be saved
+    validates: bool = True  # False if a program's validation rows may have been trained on
+    benchmarks: Sequence[str] = ()  # the hashes of files that were left out of --data
 
 
-def _restored(saved: dict[str, Any], whole: Split) -> Split | None:
-    """None if the files now give other documents."""
-    both = [(saved["trained"], whole.trained), (saved["held_out"], whole.held_out)]
-    digests = [own["pool"] for own in saved["trained"] + saved["held_out"]]
-    is_same = digests == [part.pool.digest for part in whole.trained + whole.held_out]
-    if saved["is_used"] != whole.is_used or not is_same:
-        return None
-    trained, apart = (
-        [Part(**own | {"pool": part.pool}) for own, part in zip(theirs, ours, strict=True)]
-        for theirs, ours in both
-    )
-    return Split(trained, apart, whole.is_used)
+# --- split.json and trained.keys ---
+
+
+def _described(data: Split) -> dict[str, Any]:
+    def describe(subset: Subset) -> dict[str, Any]:
+        numbers = {"only": subset.only, "span": subset.span, "without": list(subset.without)}
+        return numbers | {"documents": subset.pool.digest, "is_used": subset.pool.source.weight > 0}
+
+    training, validation = (list(map(describe, subsets)) for subsets in data)
+    return {"training": training, "validation": validation}
 
 
 def _read(folder: Path) -> dict[str, Any]:
     path = folder / _SPLIT
     try:
         saved = json.loads(path.read_bytes())
-        if saved["format"] != FORMAT:
-            raise UserError(f"{path} has format {saved['format']}; upgrade plaintrain for it.")
-        if saved["hash"] != cache.digest(saved["split"]):
+        if saved.pop("hash") != cache.digest(saved):
             raise ValueError("it fails its checksum")
-        return saved["split"]
-    except (FileNotFoundError, ValueError, LookupError, TypeError, RecursionError) as error:
+        return saved
+    except (FileNotFoundError, ValueError, LookupError, TypeError, AttributeError) as error:
         raise UserError(
             f"{path} says what the run holds out, and does not open ({error!r:.100}). Restore a "
-            f"copy, or start from its model with --init {folder}."
+            f"copy. To start from the model regardless, copy {folder}/model elsewhere for --init."
         ) from error
 
 
-def _trained_keys(split: Split) -> Iterator[np.ndarray]:
-    """With the document whose end is held out."""
-    return split._replace(trained=[replace(p, shared=-1) for p in split.trained]).trained_keys()
+def save(data: Split, facts: Facts, out: Path) -> None:
+    """Write the split, unless the run has it already."""
+    if facts.inherited is None:
+        return
+    digest = xxhash.xxh3_64()
+    with storage.writing(out / _TRAINED) as file:
+        for keys in chain(split.in_blocks(facts.inherited), data.trained_keys()):
+            file.write(content := keys.astype("<u8").tobytes())
+            digest.update(content)
+        trained = {"bytes": file.tell(), "hash": digest.hexdigest()}
+    saved = {"format": folders.FORMAT, "name": facts.name, "validates": facts.validates}
+    saved |= {"trained": trained, **_described(data)}
+    storage.write(out / _SPLIT, json.dumps(saved | {"hash": cache.digest(saved)}))
 
 
-def _write_keys(path: Path, split: Split, inherited: Path | None = None) -> None:
-    with storage.writing(path) as file:
-        if inherited:
-            with inherited.open("rb") as theirs:
-                shutil.copyfileobj(theirs, file)
-        file.writelines(keys.astype("<u8").data for keys in _trained_keys(split))
+def _restored(folder: Path, data: Prepared, whole: Split) -> tuple[Split, Facts] | None:
+    """Return the split of the run in `folder`, or None if `whole` has other documents."""
+    if migrations.is_pending(folder):
+        upgraded = migrations.split_of(folder, data, whole)
+        return upgraded and (upgraded[0], Facts(upgraded[1]))
+    saved = _read(folder)
+    sides = []
+    for side, subsets in _described(whole).items():
+        same = [
+            [(each["documents"], each["is_used"]) for each in s] for s in (subsets, saved[side])
+        ]
+        if same[0] != same[1]:
+            return None
+        pairs = zip(getattr(whole, side), saved[side], strict=True)
+        sides.append([Subset(s.pool, own["only"], own["span"], own["without"]) for s, own in pairs])
+    return Split(*sides), Facts(saved["name"], validates=saved["validates"])
 
 
-def _local_keys(cfg: Config, folder: Path, record: Record) -> Path:
-    if not storage.in_bucket(folder):
-        return folder / _TRAINED
-    name = f"trained-{record.id}"
-    return cache.cached(cfg, name, lambda to: storage.copy(folder / _TRAINED, to / "keys")) / "keys"
+def _trained_keys(cfg: Config, folder: Path, whole: Split, is_own: bool = False) -> Iterator[bytes]:
+    """Yield the keys that the run in `folder` and its own ancestors have trained on."""
+    if migrations.is_pending(folder):
+        yield from migrations.trained_keys(cfg, folder, whole, is_own)
+        for parent in ancestors(folders.latest_settings(folder)):
+            yield from _trained_keys(cfg, parent, whole) if parent != folder else ()
+        return
+    expected = _read(folder)["trained"]
+    digest = xxhash.xxh3_64()
+    if (folder / _TRAINED).exists():
+        with (folder / _TRAINED).open("rb") as file:
+            while block := file.read(min(2**20, expected["bytes"] - file.tell())):
+                digest.update(block)
+                yield block
+    if digest.hexdigest() != expected["hash"]:
+        raise folders.damaged_keys(folder)
 
 
-def save(text: dataset.Prepared, facts: Facts, out: Path) -> None:
-    """Unless the run has its split already."""
-    record = folders.read_record(out)
-    if (split := text.split) and record and record.format > 1 and not (out / _SPLIT).exists():
-        _write_keys(out / _TRAINED, split, facts.inherited)
-        saved = {"format": FORMAT, "hash": facts.name, "split": _described(split)}
-        storage.write(out / _SPLIT, json.dumps(saved))
+def _inherited(cfg: Config, runs: list[Path], whole: Split, is_own: bool = False) -> np.ndarray:
+    """Collect the keys of `runs` in a temporary file, because there may be very many."""
+    with tempfile.TemporaryFile() as file:
+        for folder in runs:
+            file.writelines(_trained_keys(cfg, folder, whole, is_own))
+        file.flush()
+        return np.memmap(file, "<u8", "r") if file.tell() else np.zeros(0, np.uint64)
 
 
-def _of_first_format(
-    cfg: Config, files: dataset.Files, parent: Origin, words: Tokenizer
-) -> tuple[dict[str, Any], Path, bool] | None:
-    """Such a parent has stored no keys, so its data is read again, where it is still there."""
-    assert parent.record
-    record = parent.record
-    theirs = replace(folders.latest_settings(parent.folder), cache_dir=cfg.cache_dir)
-    if files.fingerprints.items() <= record.fingerprints.items():  # They may have moved.
-        theirs = replace(theirs, data=cfg.data, eval_data=cfg.eval_data)
-    theirs = replace(theirs, model=cfg.model, tokenizer=cfg.tokenizer)
-    try:
-        today, then = earlier.files(theirs, parent.folder, record)
-        hashed = earlier.as_hashed(theirs, record, then)
-        folders.refuse_other_content(parent.folder, record, hashed.fingerprints)
-        found = earlier.drawn_again(theirs, parent.folder, record, today, then, words)
-    except UserError:
-        say(f"Warning: the data of {parent.folder} is gone, so copies of it cannot be looked for.")
-        return None
-    name = f"trained-{record.id}"
-    keys = cache.cached(cfg, name, lambda to: _write_keys(to / "keys", found.before))
-    return _described(found.split), keys / "keys", found.is_mended
+# --- Ancestors ---
 
 
-def _of_branch(
-    cfg: Config, files: dataset.Files, words: Tokenizer, whole: Split, parent: Origin
-) -> tuple[Split, Path | None, bool]:
-    """The parent's split if that still applies, else one that holds out nothing it trained on."""
-    assert parent.record
-    found = None
-    if parent.record.format == 1:
-        found = _of_first_format(cfg, files, parent, words)
-    elif (parent.folder / _SPLIT).exists():  # A program's own rows have none.
-        found = _read(parent.folder), _local_keys(cfg, parent.folder, parent.record), False
-    if not found:
-        return dataset.draw(cfg, whole, [Past()] * len(files.sources)), None, False
-    saved, trained, is_mended = found
-    is_alike = cfg.eval_fraction == parent.record.config.eval_fraction
-    if is_alike and (split := _restored(saved, whole)):
-        return split, trained, is_mended
-    past = Past(np.array(saved["keys"], np.uint64), trained, is_strict=not cfg.is_idle)
-    return dataset.draw(cfg, whole, [past] * len(files.sources)), trained, is_mended
+def ancestors(cfg: Config, teacher: str | bool = False) -> list[Path]:
+    """Return the runs that made --branch, --init and a `teacher`, by any spelling."""
+    runs = []
+    for name in filter(
+        None, [cfg.branch or cfg.init, teacher if isinstance(teacher, str) else None]
+    ):
+        folder = storage.locate(folders.run_and_step(name)[0])
+        if folder.is_dir():  # Its files may be links into a run, or it may be one itself.
+            links = [storage.resolved(file).parent.parent for file in folder.glob("*.json")]
+            places = (folder, folder.parent, *links)
+            run = next((place for place in places if (place / "run.json").exists()), None)
+            runs += [storage.resolved(run)] if run else []
+    return list(dict.fromkeys(runs))
 
 
-def _run_of(model: str) -> Path:
-    """The folder that its run has, if it is of one."""
-    folder = storage.locate(folders.run_and_step(model)[0])
-    return folder.parent if folder.name in ("model", "adapter") else folder
+def _new_split(
+    cfg: Config, runs: list[Path], prepared: Prepared, whole: Split
+) -> tuple[Split, Facts]:
+    """Keep the only parent's split if the data is the same. Otherwise draw one."""
+    inherited = _inherited(cfg, runs, whole)
+    parent = folders.read_record(runs[0]) if len(runs) == 1 else None
+    restored = None
+    if parent and parent.config.eval_fraction == cfg.eval_fraction and whole.training:
+        restored = _restored(runs[0], prepared, whole)
+    if restored and (cfg.branch or not all(subset.is_empty for subset in restored[0].validation)):
+        data, facts = restored
+    else:
+        data = dataset.draw(cfg, whole, inherited)
+        facts = Facts(cache.digest(_described(data)) if whole.training else "")
+    for subset in data.validation:
+        if not subset.pool.source.name and (
+            seen := split.overlap(subset, split.in_blocks(inherited))
+        ):
+            counts = singular(f"{len(seen):,} records of {len(subset.pool.entries):,}")
+            say(f"Warning: --eval-data overlaps what {some(runs)} trained on, in {counts}.")
+    return data, facts._replace(inherited=inherited)
 
 
-def _date(cfg: Config, out: Path, record: Record | None) -> str:
-    """A chat template's today is the day when the run began, or the run that it starts from."""
-    parent = cfg.branch or cfg.init
-    if not record and parent and (_run_of(parent) / "run.json").exists():
-        record = folders.read_record(out := _run_of(parent))
+def _resumed(cfg: Config, out: Path, prepared: Prepared, whole: Split) -> tuple[Split, Facts]:
+    restored = _restored(out, prepared, whole)
+    if restored and not migrations.is_pending(out):
+        return restored
+    inherited = _inherited(cfg, [out], whole, is_own=True)
+    if restored:
+        return restored[0], restored[1]._replace(inherited=inherited)
+    if migrations.is_pending(out):
+        data = migrations.without_validation(whole, inherited)
+    else:  # A later release reads the files as other documents.
+        data = dataset.draw(cfg, whole, inherited)
+    return data, Facts(cache.digest(_described(data)), inherited, validates=bool(whole.training))
+
+
+def _date(out: Path, record: Record | None, runs: list[Path]) -> str:
+    """A chat template's "today" is the first day of this run or of its parent."""
+    if not record and runs:
+        out = runs[0]
+        record = folders.read_record(out)
     begun = record and (record.date or folders.first_start(out).get("time", "")[:10])
     return begun or date.today().isoformat()
 
 
-def _of_init(cfg: Config, model: str, whole: Split) -> tuple[Split, Path] | None:
-    """A run's model has seen that run's data too, so what it has not is held out, if any is."""
-    folder = _run_of(model)
-    if not ((folder / _SPLIT).exists() and (record := folders.read_record(folder))):
-        return None
-    trained = _local_keys(cfg, folder, record)
-    past = Past(np.array(_read(folder)["keys"], np.uint64), trained)
-    try:
-        return dataset.draw(cfg, whole, [past] * len(whole.trained)), trained
-    except UserError:
-        split = dataset.draw(cfg, whole, [Past()] * len(whole.trained))
-    say(f"Warning: {folder} has trained on all that can be held out; give --eval-data.")
-    return split, trained
-
-
-def _resumed(cfg: Config, out: Path, record: Record, whole: Split) -> Split:
-    """Where a reader has been mended, nothing that the run has trained on is held out."""
-    saved = _read(out)
-    if split := _restored(saved, whole):
-        return split
-    past = Past(np.array(saved["keys"], np.uint64), _local_keys(cfg, out, record))
-    return dataset.draw(cfg, whole, [past] * len(whole.trained))
+def open_own_rows(
+    cfg: Config, out: Path, record: Record | None, data: Prepared, teacher: str | bool
+) -> tuple[Prepared, Facts]:
+    """A program's own rows have no keys, but their run passes on those of its ancestors."""
+    if not record:
+        return data, _new_split(cfg, ancestors(cfg, teacher), data, data.split)[1]
+    facts = _resumed(cfg, out, data, data.split)[1]
+    if data.own_rows and not facts.validates:
+        data = replace(data, own_rows=(data.own_rows[0], replace(data.own_rows[1], count=0)))
+    return data, facts
 
 
 def open_data(
     cfg: Config,
-    out: Path,
-    record: Record | None,
-    origin: Origin | None,
-    has_begun: bool,
-    frozen: str | bool = False,
-) -> tuple[dataset.Prepared, Facts]:
-    """For the run in `out`, which has this `record` unless it is new."""
-    is_old = record is not None and record.format == 1
-    has_split = record is not None and (has_begun or (out / _SPLIT).exists())
-    files, then = earlier.files(cfg, out, record) if record and is_old else [dataset.find(cfg)] * 2
-    hashed = earlier.as_hashed(cfg, record, then) if record and is_old else then
-    if record:  # Before hours of tokenising.
-        folders.refuse_other_content(out, record, hashed.fingerprints)
-        is_own = bpe.size(cfg) and cfg.tokenizer == record.config.tokenizer
-        if is_own and (is_old or has_split) and has_tokenizer(out / "tokenizer"):
-            cfg = replace(cfg, tokenizer=str(out / "tokenizer"))  # Another trainer may differ.
-    words, pasts = dataset.make_tokenizer(cfg, files)
-    words = replace(words, date=_date(cfg, out, record))
-    was = earlier.tokenizer(out, record, then, words) if record and is_old else words
-    folders.refuse_other_content(out, record, fingerprints := dataset.fingerprints(hashed, was))
-    if cfg.only_evaluates(has_begun) and (files.eval_data or cfg.benchmarks):
-        return replace(dataset.prepared(cfg, then, words, None), fingerprints=fingerprints), Facts()
+    out: Path | None = None,
+    record: Record | None = None,
+    *,
+    teacher: str | bool = False,
+    collator: Collator | None = None,
+    answers: Sequence[str] = (),
+    only_evaluates: bool = False,
+) -> tuple[Prepared, Facts]:
+    """Find, tokenize and split the data of a new run, or of the run in `out` that has `record`."""
+    out = out or Path()
+    runs = [] if record else ancestors(cfg, teacher)
+    parent = folders.read_record(runs[0]) if cfg.branch and runs else None
+    left_out = record.benchmarks if record else []
+    if not record:
+        left_out = [cache.file_hash(cfg, file) for file in benchmarks.find(cfg).values()]
+        left_out += parent.benchmarks if parent else []
+    found = dataset.find(cfg, answers, left_out, strict=not (record or parent))
+    if record:  # This check comes before hours of tokenizing.
+        migrations.check_data(cfg, out, found)
+        folders.refuse_other_content(out, record, found.fingerprints)
+        is_own_bpe = bpe.size(cfg) and cfg.tokenizer == record.config.tokenizer
+        if is_own_bpe and has_tokenizer(out / "tokenizer"):  # Another release may train another.
+            cfg = replace(cfg, tokenizer=str(out / "tokenizer"))
 
-    inherited, is_mended = None, False
-    if record and is_old:
-        split, _, is_mended = earlier.drawn_again(cfg, out, record, files, then, words)
-    elif record and has_split:
-        split = _resumed(cfg, out, record, dataset.tokenise(cfg, files, words))
-    elif origin and cfg.branch:
-        whole = dataset.tokenise(cfg, files, words)
-        split, inherited, is_mended = _of_branch(cfg, files, words, whole, origin)
+    tokenizer = replace(dataset.make_tokenizer(cfg, found), date=_date(out, record, runs))
+    if collator and collator.special_tokens:
+        tokenizer = with_special_tokens(tokenizer, collator.special_tokens)
+    fingerprints = found.fingerprints | {
+        "tokenizer": dataset.fingerprint(tokenizer, found.has_chats)
+    }
+    if record:
+        migrations.check_tokenizer(out, tokenizer)
+        folders.refuse_other_content(out, record, fingerprints)
+    data = Prepared(
+        cfg=cfg,
+        tokenizer=tokenizer,
+        split=Split([], []),
+        fingerprints=fingerprints,
+        has_chats=found.has_chats,
+        collator=collator,
+    )
+
+    if only_evaluates and (found.eval_data or cfg.benchmarks):
+        subsets = dataset.for_evaluation(cfg, found, tokenizer)
+        facts = Facts() if record else _new_split(cfg, runs, data, data.split)[1]
+    elif record:
+        subsets, facts = _resumed(cfg, out, data, dataset.tokenize(cfg, found, tokenizer))
     else:
-        whole = dataset.tokenise(cfg, files, words)
-        model = cfg.init or frozen  # A teacher has also trained on some of the data.
-        found = _of_init(cfg, model, whole) if isinstance(model, str) else None
-        split, inherited = found or (dataset.draw(cfg, whole, pasts), None)
-    text = replace(dataset.prepared(cfg, then, words, split), fingerprints=fingerprints)
-    return text, Facts(cache.digest(_described(split)), is_mended, inherited)
+        subsets, facts = _new_split(cfg, runs, data, dataset.tokenize(cfg, found, tokenizer))
+    return replace(data, split=subsets), facts._replace(benchmarks=left_out)

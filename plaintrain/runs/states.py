@@ -40,6 +40,7 @@ class Counters:
     latest_loss: float | None = None
     best_loss: float | None = None
     best_step: int | None = None
+    earlier_best_step: int | None = None  # on a validation set that the run no longer has
     evaluations_since_best: int | None = None
     evaluation_due: bool | None = None
     peak: list[Any] | None = None  # the highest loss since the last logged row, and its step
@@ -72,8 +73,8 @@ class Counters:
         self.evaluation_due = None
 
     def kept_step(self, cfg: Config) -> int | None:
-        """The step whose checkpoint is kept beside the latest, and exported."""
-        return self.best_step if cfg.keep_best else None
+        """Return the step whose checkpoint is kept beside the latest."""
+        return (self.best_step or self.earlier_best_step) if cfg.keep_best else None
 
     def out_of_patience(self, cfg: Config) -> bool:
         """Whether the run should end here."""
@@ -141,7 +142,9 @@ def _copy_from_parent(run: Run, into: Checkpoints, like: Any) -> None:
     state, counters = checkpoint.restore(folder / "checkpoints" / str(step), like, run.mesh)
     fingerprint.verify(record.config.model, counters.get("fingerprint"), f"{folder}@{step}")
     cfg = replace(run.cfg, branch=record.config.branch, init=record.config.init)
-    has_other_rows = run.fingerprints != record.fingerprints or run.split.is_mended
+    has_other_rows = run.fingerprints != record.fingerprints or not _has_this_split(
+        run, counters.get("split")
+    )
     if has_other_rows or folders.differences(cfg, record.config):
         kept = ["tokens"] + ["epoch_loss_sum", "epoch_tokens"] * (run.data_start != step)
         counters = {name: counters[name] for name in kept if name in counters}
@@ -155,15 +158,22 @@ def _copy_from_parent(run: Run, into: Checkpoints, like: Any) -> None:
     into.check(wait=True)
 
 
+def _has_this_split(run: Run, name: str | None) -> bool:
+    """Return whether losses on the split `name` compare with the run's. "" has always been its."""
+    return run.split.name in ("", name)
+
+
 def _on_these_rows(run: Run, counters: Counters) -> Counters:
-    """Losses on other rows do not compare with those to come."""
-    if not (run.split.is_mended if counters.split is None else counters.split != run.split.name):
+    """Forget the losses on another validation set, but not which checkpoint was the best."""
+    if _has_this_split(run, counters.split):
         return replace(counters, split=run.split.name)
-    outcome = "its best loss starts afresh"
+    outcome = "Its best validation loss starts afresh."
     if not run.eval_sets:
-        outcome = "nothing is left to hold out, so it will export its last weights"
-    say(f"This run's rows are not as they were (see CHANGELOG.md). It goes on, and {outcome}.")
-    return Counters(tokens=counters.tokens, split=run.split.name)
+        outcome = "It has no validation set, so it will export its last weights."
+    if best := counters.kept_step(run.cfg):
+        outcome += f" The checkpoint of step {best:,}, its best so far, is kept."
+    say(f"This run continues with different batches (see CHANGELOG.md). {outcome}")
+    return Counters(tokens=counters.tokens, split=run.split.name, earlier_best_step=best)
 
 
 def _start(
@@ -232,8 +242,8 @@ def _why_it_stays(run: Run, result: dict[str, Any], gone: int | None, has_traine
         return ""
     if gone:
         return f"The best checkpoint, of step {gone:,}, is gone"
-    if run.split.is_mended and not (before or has_trained):
-        return "No step has been made on the mended rows"
+    if not (_has_this_split(run, before.get("split")) or has_trained):
+        return "No step has been made since the batches changed"
     losses = before.get("eval_loss"), result["eval_loss"]
     if before.get("split") == result["split"] and None not in losses and losses[0] < losses[1]:
         return f"Step {before['step']:,} had a lower held-out loss"
@@ -269,7 +279,7 @@ def export(
     if counters.out_of_patience(cfg):
         cause = f"{counters.evaluations_since_best} evaluations with no lower held-out loss"
         say(singular(f"Stopped early at step {step:,}: {cause}."))
-    best = counters.kept_step(cfg) or step
+    best = (cfg.keep_best and counters.best_step) or step
     gone, best = (None, best) if best == step or saved.has(best) else (best, step)
     loss = counters.best_loss if best == counters.best_step else counters.latest_loss
     result = {"step": best, "eval_loss": loss, "split": run.split.name}

@@ -5,7 +5,7 @@ import io
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout
 from typing import Any
 
@@ -16,7 +16,7 @@ from plaintrain.settings import UserError
 # A terminal obeys these: all control characters but the tab and the line feed, and bidi overrides.
 _OBEYED = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _NOUNS = "answer|clip|conversation|document|evaluation|example|file|frame|layer|pair|picture|head"
-_NOUNS += "|prompt|question|record|row|source|text|token|turn"
+_NOUNS += "|image|preference|prompt|question|record|row|sequence|source|text|token|turn"
 
 
 def printable(text: str) -> str:
@@ -53,6 +53,12 @@ def say(text: str, *, aside: bool = False) -> None:
     with unless_disconnected(2 if aside else 1):
         tqdm.write(printable(text), file=stream)
         stream.flush()
+
+
+def say_counts(remarks: Mapping[str, int]) -> None:
+    """Print each remark, with its count in place of {}."""
+    for remark, count in remarks.items():
+        say(singular(remark.replace("{}", f"{count:,}", 1)))
 
 
 class _Lines:

@@ -1,5 +1,6 @@
 """Processes that, unlike multiprocessing's, neither inherit the devices nor run the script."""
 
+import gc
 import os
 import signal
 import threading
@@ -41,6 +42,7 @@ def _begin(parent: int, function: bytes) -> None:
         signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=watch, daemon=True).start()
     _function = cloudpickle.loads(function)
+    gc.freeze()  # Otherwise every full collection would go through all of JAX's objects.
 
 
 def pool(count: int, env: dict[str, str], function: Callable | None = None) -> Any:
@@ -62,7 +64,8 @@ def threads(count: int | None = None) -> Iterator[ThreadPoolExecutor]:
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-def _call(item: Any) -> Any:
+def call(item: Any) -> Any:
+    """In a worker, call the `function` that its pool was given."""
     return _function(item)
 
 
@@ -88,9 +91,9 @@ def in_order(function: Callable, items: Iterable, count: int) -> Iterator:
         workers = pool(count, {"LOKY_MAX_MEMORY_LEAK_SIZE": "1e18"}, function)
     try:
         with _stop_signals_blocked():
-            ahead = deque(workers.submit(_call, item) for item in islice(items, 2 * count))
+            ahead = deque(workers.submit(call, item) for item in islice(items, 2 * count))
         while ahead:
-            ahead.extend(workers.submit(_call, item) for item in islice(items, 1))
+            ahead.extend(workers.submit(call, item) for item in islice(items, 1))
             yield ahead.popleft().result()
     finally:
         workers.shutdown(kill_workers=True)

@@ -1,8 +1,7 @@
-"""Tokenising quickly, in pieces, and once: the same tokens as in one go by tokenizers alone."""
+"""Tokenizing in parallel and only once gives the same tokens as `tokenizers` alone."""
 
 import os
 import sys
-from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
@@ -30,7 +29,7 @@ from helpers import (
     texts_of,
     write_jsonl,
 )
-from plaintrain.inputs import cache, encoder, pieces, readers, token_store
+from plaintrain.inputs import boundaries, cache, token_cache, tokenizing
 from plaintrain.inputs.encoder import Encoder
 from plaintrain.inputs.tokenizer import _wrap, load_tokenizer, train_bpe, with_control_ids
 from prepare import prepare
@@ -75,8 +74,8 @@ def plain_marks(text, encoding):
     """One text at a time, by searching all of it."""
     spans, found = encoding.offsets, [0] * len(encoding)
     whole = [n for n in range(1, len(spans)) if spans[n][0] >= spans[n - 1][1]]
-    word_ends = regex.finditer(rf"\S(?=\s|{encoder._CLASSES[encoder._UNSPACED]})", text)
-    for mark, ends in (1, word_ends), (2, encoder._SENTENCE_END.finditer(text)):
+    word_ends = regex.finditer(rf"\S(?=\s|{boundaries._CLASSES[boundaries._UNSPACED]})", text)
+    for mark, ends in (1, word_ends), (2, boundaries._SENTENCE_END.finditer(text)):
         for end in ends:
             for n in [n for n in whole if spans[n][0] >= end.end()][:1]:
                 found[n] = mark
@@ -88,14 +87,11 @@ def plain_marks(text, encoding):
 def test_the_quick_encoder_gives_the_ids_and_marks_of_the_plain_one(name):
     own = words(name)
     for seed, tokenizer in enumerate([own, with_control_ids(own)], 1):
-        encoder, texts = Encoder(replace(tokenizer, edges=())), odd_texts(seed)
+        encoder, texts = Encoder(tokenizer), odd_texts(seed)
         plain = tokenizer.backend.encode_batch(texts)
-        assert encoder._quickly(texts)[0].tolist() == [id for each in plain for id in each.ids]
-        (found,) = encoder.documents(texts, Counter(), marked=True)
-        expected = [
-            [3, *plain_marks(*pair), 0] for pair in zip(texts, plain, strict=True) if pair[1].ids
-        ]
-        assert found.marks.tolist() == [mark for each in expected for mark in each]
+        assert encoder._with_fastokens(texts)[0].tolist() == [id for e in plain for id in e.ids]
+        expected = [mark for pair in zip(texts, plain, strict=True) for mark in plain_marks(*pair)]
+        assert encoder.with_boundaries(texts)[2].tolist() == expected
 
 
 def test_a_quick_encoder_that_differs_is_not_used(monkeypatch):
@@ -104,7 +100,7 @@ def test_a_quick_encoder_that_differs_is_not_used(monkeypatch):
     monkeypatch.setattr(
         "fastokens.Tokenizer", type("", (), {"from_json_str": lambda _: load(other)})
     )
-    assert Encoder(BYTES).ids([" The The"])[0].tolist() == BYTES.backend.encode(" The The").ids
+    assert Encoder(BYTES).flat([" The The"])[0].tolist() == BYTES.backend.encode(" The The").ids
 
 
 def stores():
@@ -125,13 +121,13 @@ def content(text):
         ("a.txt", "\n</s>\n"),
     ],
 )
-def test_pieces_join_to_the_tokens_and_the_split_of_one_store(name, between, monkeypatch):
+def test_many_shards_have_the_tokens_and_the_split_of_one(name, between, monkeypatch):
     texts = prose(200)
     write_jsonl(Path("a.jsonl"), texts)
     pyarrow.parquet.write_table(pyarrow.table({"text": texts}), "a.parquet", row_group_size=10)
     Path("a.txt").write_text(between.join(texts))
     whole = prepare(replace(CFG, data=("a.jsonl",), cache_dir="other"))
-    monkeypatch.setattr(readers, "PART_BYTES", 2000)
+    monkeypatch.setattr(tokenizing, "CHUNK_CHARACTERS", 2000)
     assert content(prepare(replace(CFG, data=(name,)))) == content(whole)
     assert len(stores()) > 5
 
@@ -139,9 +135,9 @@ def test_pieces_join_to_the_tokens_and_the_split_of_one_store(name, between, mon
 @pytest.mark.slow
 def test_workers_make_the_same_tokens_and_name_a_faults_line(corpus_file, monkeypatch):
     alone = prepare(replace(CFG, cache_dir="other"))
-    monkeypatch.setattr(readers, "PART_BYTES", 1000)
-    monkeypatch.setattr(pieces, "_LEAST_FOR_WORKERS", 0)
-    monkeypatch.delattr(token_store, "write")  # The workers have their own.
+    monkeypatch.setattr(tokenizing, "CHUNK_CHARACTERS", 1000)
+    monkeypatch.setattr(tokenizing, "_LEAST_FOR_WORKERS", 0)
+    monkeypatch.delattr(token_cache, "write")  # The workers have their own.
     assert content(prepare(CFG)) == content(alone)
     corpus_file.write_text(corpus_file.read_text() + "{")
     with pytest.raises(UserError, match="line 61: not valid JSON"):
@@ -149,7 +145,7 @@ def test_workers_make_the_same_tokens_and_name_a_faults_line(corpus_file, monkey
 
 
 @pytest.mark.parametrize("count", [3, 600])
-def test_a_new_file_costs_one_new_piece(count):
+def test_a_new_file_costs_one_new_shard(count):
     Path("d").mkdir()
     for number, text in enumerate(prose(count)):
         Path(f"d/{number}.txt").write_text(text)
@@ -162,19 +158,19 @@ def test_a_new_file_costs_one_new_piece(count):
 
 
 @pytest.mark.slow
-def test_processes_that_share_a_cache_divide_the_pieces_and_outlive_a_kill():
+def test_processes_that_share_a_cache_divide_the_shards_and_outlive_a_kill():
     for number in range(8):
         write_jsonl(Path(f"d/{number}.jsonl"), prose(5, seed=number))
     Path("slow.py").write_text(
         "import os, sys, time, prepare\n"
-        "from plaintrain.inputs import pieces\n"
-        "write = pieces._write\n"
-        "def slowly(folder, job, encoder, spans):\n"
-        "    if sys.argv[1] == 'dies' and spans[0].file.name == '2.jsonl': os._exit(9)\n"
-        "    print(spans[0].file, file=open(sys.argv[1], 'a'), flush=True)\n"
+        "from plaintrain.inputs import tokenizing\n"
+        "write = tokenizing._Job.write\n"
+        "def slowly(job, chunk, names, folder):\n"
+        "    if sys.argv[1] == 'dies' and len(open('dies').readlines()) == 2: os._exit(9)\n"
+        "    print(names[0], file=open(sys.argv[1], 'a'), flush=True)\n"
         "    while sys.argv[1] != 'dies' and not all(map(os.path.exists, 'ab')): time.sleep(0.05)\n"
-        "    write(folder, job, encoder, spans)\n"
-        "pieces._write = slowly\n"
+        "    write(job, chunk, names, folder)\n"
+        "tokenizing._Job.write = slowly\n"
         "prepare.main(sys.argv[2:])\n"
     )
 
@@ -183,6 +179,7 @@ def test_processes_that_share_a_cache_divide_the_pieces_and_outlive_a_kill():
         with open(os.devnull, "w") as nowhere:
             return forks.start(flags, stdout=nowhere, stderr=nowhere)
 
+    Path("dies").touch()
     assert start("dies").wait(100) == 9
     assert [process.wait(100) for process in [start("a"), start("b")]] == [0, 0]
     made = [Path(name).read_text().split() for name in ("dies", "a", "b")]
@@ -192,22 +189,20 @@ def test_processes_that_share_a_cache_divide_the_pieces_and_outlive_a_kill():
 def test_a_file_that_changes_while_it_is_read_leaves_nothing_under_its_hash(
     corpus_file, monkeypatch
 ):
-    pristine, write = corpus_file.read_bytes(), token_store.write
+    pristine, write = corpus_file.read_bytes(), token_cache.write
     with (
         monkeypatch.context() as patch,
         pytest.raises(UserError, match="changed while it was read"),
     ):
-        patch.setattr(token_store, "write", lambda *a: [write_jsonl(corpus_file, "xyz"), write(*a)])
+        patch.setattr(token_cache, "write", lambda *a: [write_jsonl(corpus_file, "xyz"), write(*a)])
         prepare(CFG)
     corpus_file.write_bytes(pristine)
     text = prepare(CFG)
     assert sorted(texts_of(text.train) + texts_of(text.held_out)) == sorted(prose(60))
 
 
-@pytest.mark.parametrize("at_once", [0, 2**26])
-@pytest.mark.parametrize("name", ["tokens.bin", "marks.bin", "ends.bin", "tokens.crc"])
-def test_a_flipped_bit_is_blamed_on_the_store(name, at_once, corpus_file, monkeypatch):
-    monkeypatch.setattr(token_store, "MOST_CHECKED_AT_ONCE", at_once)
+@pytest.mark.parametrize("name", ["tokens.bin", "marks.bin", "ends.bin", "index.bin", "tokens.crc"])
+def test_a_flipped_bit_is_blamed_on_the_shard(name, corpus_file):
     prepare(CFG)
     (store,) = stores()
     (store / name).write_bytes(bytes([(old := (store / name).read_bytes())[0] ^ 1]) + old[1:])
@@ -223,7 +218,7 @@ def test_a_failed_write_names_its_path(corpus_file, monkeypatch):
 
 def test_training_finds_what_was_prepared_ahead(corpus_file, monkeypatch, capsys):
     command.main([*SMALL, "--tokenizer", "bpe:300"])
-    assert "Tokenised, in" in capsys.readouterr().out
+    assert "Tokenized, in" in capsys.readouterr().out
     monkeypatch.setattr(cache.tempfile, "TemporaryDirectory", None)
     assert prepare(replace(CFG, tokenizer="bpe:300", eval_fraction=0.05)).train.documents > 50
 
@@ -249,7 +244,7 @@ def test_data_a_model_and_the_cache_may_lie_in_a_bucket(corpus_file):
             script = sys.executable, ROOT / script
             return run_script(*flags.split(), command=script, devices=1, **bucket.env, **home)
 
-        assert "Tokenised" in (ahead := run("prepare.py", "cheap")).stdout, ahead.stderr
+        assert "Tokenized" in (ahead := run("prepare.py", "cheap")).stdout, ahead.stderr
         bucket.files["d/train.jsonl"] = b"?" * len(
             bucket.files["d/train.jsonl"]
         )  # Never read again.
