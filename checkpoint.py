@@ -18,6 +18,7 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import orbax.checkpoint as ocp
 from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
@@ -50,6 +51,16 @@ def _checksum(x: Array) -> Array:
     for axis in range(x.ndim):
         bits = (bits ^ bits >> 16) * (2 * lax.broadcasted_iota(jnp.uint32, x.shape, axis) + 3)
     return bits.sum(dtype=jnp.uint32)
+
+
+def checksum_of_part(x: np.ndarray, index: tuple[int, ...]) -> int:
+    """Return what `array[index]`, such as one layer, adds to `_checksum(array)`, without JAX."""
+    bits = x.astype(np.float32).view(np.uint32).reshape((1,) * len(index) + x.shape)
+    for axis, size in enumerate(bits.shape):
+        positions = np.arange(size, dtype=np.uint32) + (index[axis] if axis < len(index) else 0)
+        bits ^= bits >> 16
+        bits *= (2 * positions + 3).reshape(-1, *[1] * (bits.ndim - axis - 1))
+    return int(bits.sum(dtype=np.uint32))
 
 
 _checksum_each = jax.jit(partial(jax.tree.map, _checksum))
@@ -228,12 +239,14 @@ def saved_steps(folder: Path) -> list[int]:
 
 
 class Checkpoints:
-    """A run's two latest checkpoints, its best, and those at a multiple of any of `kept_every`.
+    """A run's two latest checkpoints, its best, those `pinned`, and the multiples of `kept_every`.
 
     Leaving its `with` waits for a save to end. All hosts call each method together.
     """
 
-    def __init__(self, folder: Path, kept_every: Sequence[int] = ()) -> None:
+    def __init__(
+        self, folder: Path, kept_every: Sequence[int] = (), pinned: Sequence[int] = ()
+    ) -> None:
         # By default, Orbax assembles a replicated array from slices of all its replicas. If those
         # differed, the result would match no replica's checksum.
         from_one_replica = ocp.type_handlers.ArrayHandler(
@@ -241,6 +254,7 @@ class Checkpoints:
         )
         ocp.type_handlers.register_type_handler(jax.Array, from_one_replica, override=True)
         self._kept_every = kept_every
+        self._pinned = pinned
         self._policy = policies.AnyPreservationPolicy([policies.LatestN(2)])
         options = ocp.CheckpointManagerOptions(
             preservation_policy=self._policy, cleanup_tmp_directories=True
@@ -297,7 +311,10 @@ class Checkpoints:
         self.check(wait=True)
         # Not its policy for the best, which keeps for ever every save that has no metrics.
         kept = [n for n in self._manager.all_steps() if any(n % m == 0 for m in self._kept_every)]
-        self._policy.policies = [policies.LatestN(2), policies.CustomSteps([keep, *kept])]
+        self._policy.policies = [
+            policies.LatestN(2),
+            policies.CustomSteps([keep, *kept, *self._pinned]),
+        ]
         state, is_first = _stored(state), self.latest is None
         header = {"format": FORMAT, "progress": progress, "checksums": _checksums(state)}
         header = json.loads(json.dumps(header))  # A copy, as it will be read.

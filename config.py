@@ -1,19 +1,19 @@
 """The presets, and the command line that changes them. plaintrain/settings.py has each setting."""
 
-import argparse
 import difflib
 import re
+import sys
 import textwrap
 import tomllib
-from collections.abc import Sequence
-from dataclasses import fields, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import fields, make_dataclass, replace
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import tyro
 
 from plaintrain import trees
-from plaintrain.runs import folders
+from plaintrain.runs import identity, launches
 from plaintrain.settings import (
     Architecture,
     Config,
@@ -257,110 +257,162 @@ Train a transformer. The same command again resumes the run.
   --check              verify this machine's devices, and train nothing
   --plan v4-32         the memory and the hours on a TPU, or on h100:N
   --help-all           every flag, with the values of --preset"""
-_LENGTHS = {"--steps", "--epochs", "--tokens"}
+_LENGTHS = {"steps", "epochs", "tokens"}
+
+# Each flag's name, such as "optim.lr", with the words that were typed for it.
+_Flags = dict[str, list[str]]
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise UserError(f"{message}; see --help.")
+def _name_of(flag: str) -> str:
+    """Return a flag's name without its dashes, its "no-" and its "=VALUE"."""
+    section, dot, name = flag.lstrip("-").partition("=")[0].replace("_", "-").rpartition(".")
+    return section + dot + name.removeprefix("no-")
+
+
+def _split_into_flags(args: Sequence[str]) -> list[tuple[str, list[str]]]:
+    flags: list[tuple[str, list[str]]] = [("", [])]
+    for arg in args:
+        if arg.startswith("--") or arg == "-h":
+            flags.append((_name_of(arg), []))
+        flags[-1][1].append(arg)
+    return flags
+
+
+def _value(words: list[str] | None) -> str | None:
+    """Return the value in the words of a flag that takes one."""
+    if not words:
+        return None
+    if len(words) != 1 + ("=" not in words[0]):
+        raise UserError(f"{words[0]} takes one value; see --help.")
+    return words[1] if len(words) == 2 else words[0].partition("=")[2]
+
+
+def _read_config_file(path: str, known: set[str]) -> _Flags:
+    """Return the flags that a TOML file stands for."""
+    try:
+        values = trees.by_path(tomllib.loads(Path(path).expanduser().read_text("utf-8-sig")), list)
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"--config {path} is not TOML in UTF-8 ({error}); fix it.") from error
+    flags = {}
+    for key, value in values.items():
+        flag = identity.flag(key.lower())
+        if flag not in known:
+            nearest = difflib.get_close_matches(flag, known, 1) or ["--help-all"]
+            raise UserError(f"--config {path} sets {flag}, which is no flag; see {nearest[0]}.")
+        if isinstance(value, list):
+            words = [flag, *map(str, value)]
+        elif isinstance(value, bool):
+            section, dot, name = flag[2:].rpartition(".")
+            words = [flag if value else f"--{section}{dot}no-{name}"]
+        else:
+            words = [f"{flag}={value}"]
+        flags[_name_of(flag)] = words
+    return flags
+
+
+def _typed_flags(args: Sequence[str], own: Iterable[str]) -> _Flags:
+    """Return the flags of the command line, over those of its --config files."""
+    typed = _split_into_flags(args)
+    known = set(map(identity.flag, [*identity.settings(Config(), without=set()), *own]))
+    paths = [str(_value(words)) for name, words in typed if name == "config"]
+    flags: _Flags = {"": []}
+    for source in *(_read_config_file(path, known) for path in paths), dict(typed):
+        if source.keys() & _LENGTHS:  # Any length replaces an earlier one.
+            flags = {name: words for name, words in flags.items() if name not in _LENGTHS}
+        flags |= source
+    flags.pop("config", None)
+    return flags
 
 
 def _with_optimizer(recipe: OptimConfig, name: str) -> OptimConfig:
-    if name == "lion":  # Its updates are all of size 1, where AdamW's are about a fifth of that.
+    if name == "lion":  # Its updates all have size 1, where AdamW's are about a fifth of that.
         return replace(recipe, lr=recipe.lr / 5, weight_decay=recipe.weight_decay * 5, beta2=0.99)
     return recipe if (recipe.name, name) == ("muon", "adamw") else OPTIMIZERS.get(name, recipe)
 
 
-def _defaults(args: Sequence[str] | None) -> Config:
-    """The preset, without the choices that a given flag makes stale."""
-    parser = _Parser(add_help=False, allow_abbrev=False)
-    for flag in ("--preset", "--steps", "--epochs", "--tokens", "--tokenizer", "--out", "--branch"):
-        parser.add_argument(flag)
-    parser.add_argument("--optim.name", dest="optimizer")
-    parser.add_argument("--model.rope-scaling", "--model.rope_scaling", dest="scaling")
-    parser.add_argument("--model.no-unroll", "--model.no_unroll", dest="scan", action="store_true")
-    parser.add_argument("--help", action="store_true")
-    given, _ = parser.parse_known_args(args)
-
-    if given.help and given.preset is None:
+def _preset(flags: _Flags) -> Config:
+    """Return the config that the flags change: a preset, or that of a resumed or parent run."""
+    name = _value(flags.get("preset"))
+    out = _value(flags.get("out"))
+    if name is None and "help-all" in flags:
         return PRESETS["bart_base"]
-    cfg = PRESETS.get(given.preset)
-    if given.preset is None and (given.out or given.branch):
-        cfg = folders.defaults(given.out, given.branch)
+    cfg = launches.defaults(out, _value(flags.get("branch"))) if name is None else PRESETS.get(name)
     if cfg is None:
-        cause = f"there is no preset {given.preset!r}" if given.preset else "--preset is missing"
-        cause += f", and {given.out} holds no run" if given.out and not given.preset else ""
+        cause = f"there is no preset {name!r}" if name else "--preset is missing"
+        if out and not name:
+            cause += f", and {out} holds no run"
         raise UserError(f"{cause}; choose one of {', '.join(PRESETS)}.")
-    if given.steps or given.epochs or given.tokens:
-        cfg = replace(cfg, steps=None, epochs=None, tokens=None)
-    if given.tokenizer not in (None, cfg.tokenizer):
-        cfg = replace(cfg, model=replace(cfg.model, vocab_size=0))
-    if given.scan:
-        cfg = replace(cfg, model=replace(cfg.model, unroll_if_fused=False))
-    if given.scaling == "yarn" != cfg.model.rope_scaling:
-        cfg = replace(cfg, model=replace(cfg.model, rope_high_turns=32.0))
-    if given.optimizer not in (None, cfg.optim.name):
-        cfg = replace(cfg, optim=_with_optimizer(cfg.optim, given.optimizer))
     return cfg
 
 
-def _of_file(path: str, given: set[str]) -> list[str]:
-    """The flags in a TOML file, but those that are `given` anyway."""
-    try:
-        values = trees.by_path(tomllib.loads(Path(path).expanduser().read_text("utf-8-sig")), list)
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"--config {path} is not TOML in UTF-8 ({error}); mend it.") from error
-    known, flags = set(map(folders.flag, folders.settings(Config(), without=set()))), []
-    for name, value in values.items():
-        if (flag := folders.flag(name.lower())) not in known:
-            near = difflib.get_close_matches(flag, known, 1) or ["--help-all"]
-            raise UserError(f"--config {path} sets {flag}, which is no flag; see {near[0]}.")
-        if flag in given or (flag in _LENGTHS and given & _LENGTHS):
-            continue
-        if isinstance(value, bool):
-            flags.append(flag if value else re.sub(r"^--(\w+\.)?", r"\g<0>no-", flag))
-        else:
-            flags += [flag, *map(str, value)] if isinstance(value, list) else [f"{flag}={value}"]
-    return flags
+def _defaults(flags: _Flags) -> Config:
+    """Return the preset, without the choices that a typed flag makes stale."""
+    cfg = _preset(flags)
+    model = cfg.model
+    if flags.keys() & _LENGTHS:
+        cfg = replace(cfg, steps=None, epochs=None, tokens=None)
+    if _value(flags.get("tokenizer")) not in (None, cfg.tokenizer):
+        model = replace(model, vocab_size=0)
+    if flags.get("model.unroll", [""])[0].startswith("--model.no"):
+        model = replace(model, unroll_if_fused=False)
+    if _value(flags.get("model.rope-scaling")) == "yarn" and model.rope_scaling != "yarn":
+        model = replace(model, rope_high_turns=32.0)
+    optimizer = _value(flags.get("optim.name"))
+    if optimizer and optimizer != cfg.optim.name:
+        cfg = replace(cfg, optim=_with_optimizer(cfg.optim, optimizer))
+    return replace(cfg, model=model)
 
 
-def _names(args: Sequence[str]) -> set[str]:
-    return {re.sub(r"(?<=[-.])(?<!\w-)no-|=.*", "", arg.replace("_", "-")) for arg in args}
+def _with_repeated(cfg: Config, flags: _Flags) -> Config:
+    """Note the flags that were typed with the preset's value, since they override --init too."""
+    if not (cfg.init or cfg.branch):
+        return cfg
+    ours = identity.settings(cfg)
+    preset = identity.settings(PRESETS.get(cfg.preset, Config()))
+    inherited = ["tokenizer", *(f"model.{field.name}" for field in fields(Architecture))]
+    typed = [name for name in inherited if name in cfg.repeated or _name_of(name) in flags]
+    return replace(cfg, repeated=tuple(name for name in typed if ours[name] == preset[name]))
 
 
 def _whole_number(words: list[str]) -> int:
-    """1e3 is one too."""
+    """Parse an integer, which may be written as 1e3."""
     (word,) = words
     is_float = re.fullmatch(r"(?i)[\d.]+(e\+?\d\d?|\.0)", word)
     return int(float(word)) if is_float and float(word).is_integer() else int(word)
 
 
-def parse_args(args: Sequence[str] | None = None, about: str | None = "") -> Config:
-    """The config that a command line asks for. A program's help opens with what it is `about`."""
-    parser = _Parser(add_help=False, allow_abbrev=False)
-    parser.add_argument("--config", action="append", default=[])
-    parser.add_argument("-h", "--help", action="store_true")
-    parser.add_argument("--help-all", action="store_true")
-    own, args = parser.parse_known_args(args)
-    if own.help:
-        text = _HELP.format(presets=textwrap.fill(f"Presets: {', '.join(PRESETS)}", 80))
-        console.say(f"{about}\n{text[text.index('Presets') :]}" if about else text)
-        raise SystemExit(0)
-    for path in reversed(own.config):
-        args = _of_file(path, _names(args)) + args
-    args += ["--help"] * own.help_all
-
+def _parse(kind: type, args: list[str], default: Any, with_help: bool = False) -> Any:
     numbers = tyro.constructors.ConstructorRegistry()
     rule = tyro.constructors.PrimitiveConstructorSpec(
         1, "INT", _whole_number, lambda value: isinstance(value, int), lambda value: [str(value)]
     )
-    numbers.primitive_rule(lambda kind: rule if kind.type is int else None)
-    options: Any = () if own.help_all else (tyro.conf.HelptextFromCommentsOff,)  # Those are slow.
-    cfg = tyro.cli(Config, args=args, default=_defaults(args), registry=numbers, config=options)
-    if not (cfg.init or cfg.branch):
-        return cfg
-    named = _names(args)
-    ours, preset = (folders.settings(each) for each in (cfg, PRESETS.get(cfg.preset, Config())))
-    brought = ["tokenizer", *(f"model.{field.name}" for field in fields(Architecture))]
-    given = [name for name in brought if name in cfg.repeated or folders.flag(name) in named]
-    return replace(cfg, repeated=tuple(name for name in given if ours[name] == preset[name]))
+    numbers.primitive_rule(lambda info: rule if info.type is int else None)
+    options: Any = () if with_help else (tyro.conf.HelptextFromCommentsOff,)  # Comments are slow.
+    return tyro.cli(kind, args=args, default=default, registry=numbers, config=options)
+
+
+def parse_flags(
+    args: Sequence[str] | None, about: str | None, own: dict[str, Any]
+) -> tuple[Config, dict[str, Any]]:
+    """Return the config of a command line, and the values of a program's `own` flags.
+
+    `own` has their defaults. The program's --help opens with what it is `about`.
+    """
+    flags = _typed_flags(sys.argv[1:] if args is None else args, own)
+    if "help" in flags or "h" in flags:
+        text = _HELP.format(presets=textwrap.fill(f"Presets: {', '.join(PRESETS)}", 80))
+        console.say(f"{about}\n{text[text.index('Presets') :]}" if about else text)
+        raise SystemExit(0)
+    if own:
+        kinds = [(name, str | None if own[name] is None else type(own[name])) for name in own]
+        own_flags = make_dataclass("Flags", kinds)
+        words = [word for name in own for word in flags.pop(_name_of(name), [])]
+        own = vars(_parse(own_flags, words, own_flags(**own)))
+    words = ["--help" if word == "--help-all" else word for each in flags.values() for word in each]
+    cfg = _parse(Config, words, _defaults(flags), with_help="help-all" in flags)
+    return _with_repeated(cfg, flags), own
+
+
+def parse_args(args: Sequence[str] | None = None, about: str | None = "") -> Config:
+    """Return the config that a command line asks for."""
+    return parse_flags(args, about, {})[0]

@@ -23,6 +23,7 @@ import safetensors.numpy
 from huggingface_hub import split_state_dict_into_shards_factory
 from jax.sharding import NamedSharding, PartitionSpec
 
+import checkpoint
 from model import init_params, param_table
 from plaintrain import edits, fingerprint
 from plaintrain.hf import adapters, families, florence, hub
@@ -116,7 +117,7 @@ def _parts(cfg: ModelConfig, kind: str, skip_unnamed: bool = False) -> dict[str,
 def find_model(name: str, *, weights: bool = True) -> Path:
     """The folder of a model or an adapter, given by that, by its run or by its hub name."""
     files = ["*config.json", "tokenizer*.json", "vocab.json", "merges.txt", codebook.FILE]
-    files += ["chat_template.jinja", adapters.WEIGHTS]
+    files += ["chat_template.jinja", adapters.WEIGHTS, adapters.BASE]
     root = hub.model_folder(name, files)
     folder = next((f for f in (root, root / "model") if (f / "config.json").is_file()), None)
     if folder is None and (root / adapters.CONFIG).is_file():
@@ -140,16 +141,28 @@ def find_model(name: str, *, weights: bool = True) -> Path:
     return folder
 
 
+def wrong_base(folder: Path, problem: str) -> UserError:
+    """Return the error for an adapter whose base model is missing or has changed."""
+    return UserError(
+        f"the adapter in {folder} needs its base, but {problem.rstrip('.')}. Put the base's folder "
+        f"or hub name into {folder / adapters.CONFIG}, as base_model_name_or_path. A LoRA run also "
+        "has the merged weights in its model/ folder."
+    )
+
+
 def base_name(folder: Path) -> str:
-    """Of the model that the adapter in `folder` is for. It may have moved along with that."""
+    """Return the name of the model that the adapter in `folder` is for."""
     settings = fields.read_object(folder / adapters.CONFIG)
-    name, revision = str(settings.get("base_model_name_or_path")), settings.get("revision")
-    near = folder, Path(name), folder.parent / name, folder.parent / Path(name).name
-    found = (str(path.resolve()) for path in near if (path / "config.json").is_file())
-    name = next(found, f"{name}@{revision}" if revision else name)
-    if Path(name, adapters.CONFIG).exists() and not Path(name, "config.json").exists():
-        raise UserError(f"the adapter in {folder} is for another adapter; merge that first.")
-    return name
+    name = str(settings.get("base_model_name_or_path"))
+    places = [folder, Path(name)]
+    if Path(name).name == adapters.BASE_COPY:  # This base is a part of the adapter's own run.
+        places.insert(1, folder.parent / adapters.BASE_COPY)
+    for place in places:
+        if (place / "config.json").is_file():
+            return str(place.resolve())
+    if Path(name, adapters.CONFIG).exists():
+        raise UserError(f"{name} is another adapter, which must be merged first")
+    return f"{name}@{settings['revision']}" if settings.get("revision") else name
 
 
 def base_of(folder: Path, *, weights: bool = False) -> Path:
@@ -159,7 +172,7 @@ def base_of(folder: Path, *, weights: bool = False) -> Path:
     try:
         return find_model(base_name(folder), weights=weights)
     except UserError as error:
-        raise UserError(f"the adapter in {folder} needs its base: {error}") from error
+        raise wrong_base(folder, str(error)) from error
 
 
 def _verify(folder: Path, theirs: dict[str, Any], cfg: ModelConfig) -> None:
@@ -177,7 +190,7 @@ def _verify(folder: Path, theirs: dict[str, Any], cfg: ModelConfig) -> None:
 
 
 def load_config(
-    folder: Path, recipe: ModelConfig | None = None, *, verify: bool = True
+    folder: Path, recipe: ModelConfig | None = None, *, verify: bool = True, adapted: bool = True
 ) -> ModelConfig:
     """Return the architecture in `folder`, with the training settings of `recipe`.
 
@@ -196,7 +209,7 @@ def load_config(
     if verify:
         _verify(folder, theirs, cfg)
     if cfg.tie_embeddings and not cfg.encoder_layers:  # A head that was trained apart stays so.
-        with suppress(UserError), _open_weights(folder) as tensors:
+        with suppress(UserError), _open_weights(folder, adapted) as tensors:
             cfg = replace(cfg, tie_embeddings=_are_tied(tensors))
     return cfg
 
@@ -244,7 +257,11 @@ def _weight_files(folder: Path) -> list[Path]:
 @contextmanager
 def _open_weights(folder: Path, adapted: bool = True) -> Iterator[dict[str, Any]]:
     """Every tensor in `folder`, from one safetensors file or from several, with its adapter."""
-    files, adapter = _weight_files(base_of(folder)), adapted and adapters.read(folder)
+    files = _weight_files(base_of(folder))
+    adapter = adapters.read(folder) if adapted else None
+    expected = adapters.read_base(folder) if adapter else None
+    if expected and expected != weights_digest(Config(), folder, adapted=False):
+        raise wrong_base(folder, f"{base_of(folder)} has other weights")
     try:
         with ExitStack() as stack:
             opened = [stack.enter_context(safetensors.safe_open(f, "numpy")) for f in files]
@@ -354,14 +371,41 @@ def load_head(folder: Path, cfg: ModelConfig) -> np.ndarray:
         return _sources(tensors, replace(cfg, vision_codes=0))[path, ()][0][:].astype("f4")
 
 
-def weights_digest(cfg: Config, folder: Path, *, adapted: bool = True) -> str:
-    """A hash of all weights in `folder`."""
-    adapter = [folder / name for name in (adapters.WEIGHTS, adapters.CONFIG)]
-    files = _weight_files(base_of(folder)) + adapter * (adapted and adapter[1].exists())
+def files_digest(cfg: Config, folder: Path, adapted: bool) -> str:
+    """Hash the files that hold the weights of the model in `folder`."""
+    files = _weight_files(base_of(folder))
+    if adapted and (folder / adapters.CONFIG).exists():
+        files += [folder / adapters.WEIGHTS, folder / adapters.CONFIG]
     try:
         return cache.digest([cache.file_hash(cfg, File(file)) for file in files])
     except FileNotFoundError as error:
         raise UserError(f"the model in {folder} does not load: {error}. Choose another.") from error
+
+
+def digest_of_checksums(checksums: dict[str, Any]) -> str:
+    """Hash each parameter's checksum. Zeros do not count, since an export may add zero biases."""
+    return cache.digest(sorted((path, value) for path, value in checksums.items() if value))
+
+
+def weights_digest(cfg: Config, folder: Path, *, adapted: bool = True) -> str:
+    """Hash the weights in `folder`, with the same result for any files and for their checkpoint."""
+
+    def compute() -> str:
+        net = load_config(folder, verify=False, adapted=adapted)
+        table = by_path(param_table(net))
+        checksums: dict[str, int] = defaultdict(int)
+        with _open_weights(folder, adapted) as tensors:
+            for (path, outer), (tensor, part, first) in _sources(tensors, net).items():
+                columns = slice(first, first + part.shape[-1])
+                index = (*(slice(size) for size in part.shape[:-1]), columns)
+                block = tensor[index[::-1]].T if part.transposed else tensor[index]
+                block = block.reshape(table[path].shape[len(outer) :])
+                checksums[path] = (
+                    checksums[path] + checkpoint.checksum_of_part(block, outer)
+                ) % 2**32
+        return digest_of_checksums(checksums)
+
+    return cache.noted(cfg, f"weights-{files_digest(cfg, folder, adapted)}", compute, share=False)
 
 
 # --- Out ---

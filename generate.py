@@ -38,7 +38,7 @@ from plaintrain.inputs.tokenizer import (
     with_markup,
 )
 from plaintrain.nn import lora, parallel
-from plaintrain.runs import edit_checks, models
+from plaintrain.runs import edit_checks, models, outputs
 from plaintrain.search import Decoding
 from plaintrain.settings import MeshConfig, ModelConfig, UserError, check_range, flag_named
 from plaintrain.system import console, hosts, storage
@@ -464,7 +464,7 @@ def _draw_to_file(model: Model, flags: _Flags, path: Path) -> None:
     model = replace(model, decoding=_overruled(sampling, flags))
     frames = flags.frames or (1 if path.suffix.lower() == ".png" else None)
     (codes,) = draw(model, [flags.prompt], frames=frames, seed=flags.seed)
-    codebook.save_frames(book, codebook.decode(book, codes), path)
+    outputs.write(path, codebook.image_file(book, codebook.decode(book, codes), path.suffix))
     say(f"{path} has {len(codes)} frame{'s' * (len(codes) > 1)}.", aside=True)
 
 
@@ -486,10 +486,11 @@ def _answer_file(model: Model, flags: _Flags, asked: list[prompt_files.Asked]) -
         say(singular(warning), aside=True)
     distinct, path = list(dict.fromkeys(keys)), storage.locate(str(flags.out))
     seeds = np.concatenate([_seeds([ids], flags.seed) for ids, _ in distinct])
-    with storage.writing(path) as file:
-        answers = dict(zip(distinct, _answers(model, distinct, seeds), strict=True))
-        for each, key in zip(asked, keys, strict=True):
-            file.write(prompt_files.line(each.record, answers[key]))
+    answers = dict(zip(distinct, _answers(model, distinct, seeds), strict=True))
+    lines = (
+        prompt_files.line(each.record, answers[key]) for each, key in zip(asked, keys, strict=True)
+    )
+    outputs.write(path, b"".join(lines))
     say(f"{path} has {singular(f'{len(asked):,} answers')}.", aside=True)
 
 
@@ -500,6 +501,8 @@ def main(args: Sequence[str] | None = None) -> None:
     with console.command():
         _check(flags)
         asked = prompt_files.read(flags.prompts) if flags.prompts is not None else []
+        if flags.out:
+            outputs.check(storage.locate(flags.out))
         model = load(flags.model, tokenizer=flags.tokenizer, tensor=flags.tensor)
         if flags.out and not asked:
             _draw_to_file(model, flags, storage.locate(flags.out))

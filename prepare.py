@@ -15,7 +15,7 @@ from plaintrain.inputs import cache, default_corpora, make_codes
 from plaintrain.inputs.packing import Answers
 from plaintrain.inputs.prepared import Prepared, answer_fields
 from plaintrain.inputs.tokenizer import Tokenizer
-from plaintrain.runs import origins, setup, splits
+from plaintrain.runs import origins, sizes, splits
 from plaintrain.settings import Config
 from plaintrain.system import console
 
@@ -34,8 +34,8 @@ def _with_origin(cfg: Config) -> Config:
     origin = origins.of_parent(cfg) if cfg.branch else None
     origin = origin or (origins.of_init(cfg, weights=False) if cfg.init else None)
     if origin:
-        cfg = origins.applied(cfg, origin, [])
-    return setup.with_codebook(cfg, origin)[0]
+        cfg = origins.inherit(cfg, origin, [])
+    return sizes.with_codebook(cfg, origin)[0]
 
 
 def prepare(cfg: Config) -> Prepared:

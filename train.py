@@ -22,7 +22,7 @@ import data
 import model
 import optim
 import utils
-from config import parse_args
+from config import parse_flags
 from model import Batch
 from plaintrain import trees
 from plaintrain.inputs.prepared import Collator as Collator
@@ -30,9 +30,9 @@ from plaintrain.inputs.tokenizer import Tokenizer
 from plaintrain.nn import gradient_release
 from plaintrain.nn.custom_loss import CustomLoss, Loss
 from plaintrain.nn.custom_loss import Predictions as Predictions
-from plaintrain.runs import batches, setup, states
+from plaintrain.runs import exports, setup, states
 from plaintrain.runs.progress import Outcome, Progress
-from plaintrain.runs.setup import Run
+from plaintrain.runs.run import Run
 from plaintrain.settings import Config
 from plaintrain.system import console, hosts
 from plaintrain.trees import Params
@@ -406,7 +406,9 @@ def train(
             custom_loss=CustomLoss(loss, frozen) if loss else None,
         )
         if cfg.show_batch is not None:
-            batches.show(run, cfg.show_batch)
+            from plaintrain.tools import show_batch
+
+            show_batch.show(run, cfg.show_batch)
             return State(params={}, opt_state=None, step=jnp.int32(0))
         if cfg.jax_smi:
             stack.callback(utils.track_memory(run.local / "jax-smi"))
@@ -415,29 +417,33 @@ def train(
         start = int(state.step)
         with Progress(run, checkpoints, start, counters, command) as progress:
             state = loop(run, state, progress, custom_loss)
-        states.export(run, checkpoints, state, counters, final_weights, start)
+        exports.export(run, checkpoints, state, counters, final_weights, start)
     return replace(state, outcome=progress.outcome())
 
 
 def main(
-    args: Sequence[str] | None = None, program: Callable | None = None, about: str | None = ""
+    args: Sequence[str] | None = None,
+    program: Callable | None = None,
+    about: str | None = "",
+    **own_flags: Any,
 ) -> None:
-    """Train as the command line says, or call `program(cfg)`, whose --help shows `about`.
+    """Train as the command line says, or call `program(cfg, **own_flags)`.
 
+    A program's --help shows `about`, and `own_flags` are the defaults of its extra flags.
     A user's error prints one message, without a traceback.
     """
-    from plaintrain.perf import check, plan  # Only the command line needs these tools.
+    from plaintrain.tools import check, plan  # Only the command line needs these tools.
 
     hosts.quiet_libraries()
     with console.command():
-        cfg = parse_args(args, about)
+        cfg, own_values = parse_flags(args, about, own_flags)
         if cfg.plan is not None and not program:
             plan.show(cfg, init_state, make_train_step)
             return
         hosts.connect(cfg.hosts)
         with hosts.leaving_if_one_dies(), hosts.only_first_prints():
             if program:
-                program(cfg)
+                program(cfg, **own_values)
             elif cfg.check:
                 check.run(cfg, init_state, gradients_to_check, make_train_step)
             else:

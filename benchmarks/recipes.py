@@ -19,7 +19,7 @@ from matplotlib.figure import Figure
 
 import train
 from config import PRESETS, Config
-from plaintrain.runs import folders
+from plaintrain.runs import identity
 from plaintrain.system import hosts
 
 _SEEDS = 3
@@ -37,7 +37,7 @@ class Result(NamedTuple):
 
 def run(cfg: Config, out: Path) -> Result:
     """Train as `cfg` says, unless that has been done under `out`."""
-    out /= f"{folders.find(cfg).name}-{cfg.steps or 'epoch'}"
+    out /= f"{identity.folder(cfg).name}-{cfg.steps or 'epoch'}"
     if not (out / "model").exists():
         every = (cfg.steps or 1000) // 6 if cfg.seed == 1 else 0  # Only one seed is drawn.
         bare: Any = {"save_every": 0, "keep_best": False, "predictions": 0, "jax_smi": False}

@@ -14,9 +14,9 @@ from typing import NamedTuple
 
 import train
 from config import parse_args
-from plaintrain.perf import plan
-from plaintrain.perf.plan import Operation, Program, arrays_in, parse, shape_bytes, trips
 from plaintrain.system import console, hosts
+from plaintrain.tools import plan
+from plaintrain.tools.plan import Operation, Program, arrays_in, parse, shape_bytes, trips
 
 _MATMULS, _ATTENTION, _BYTES = 750e12, 400e12, 3e12  # a second, as the best kernels reach them
 _LAUNCH = 2e-6

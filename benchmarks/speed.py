@@ -77,7 +77,7 @@ def plaintrain_side(cfg: Config) -> Side:
     from model import Batch, Source
     from plaintrain.hf import families
     from plaintrain.inputs.tokenizer import load_tokenizer
-    from plaintrain.perf import memory
+    from plaintrain.system import memory
 
     device = jax.devices()[0]
     if cfg.init:  # Only its shapes: both sides have random weights.

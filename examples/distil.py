@@ -7,7 +7,6 @@ teacher's, and the rest the data's own. --temperature (1) softens both models. T
 train.py's.
 """
 
-import argparse
 import sys
 from functools import partial
 from pathlib import Path
@@ -56,9 +55,4 @@ def run(cfg: Config, teacher: str | None, share: float, temperature: float) -> t
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument("--teacher")
-    parser.add_argument("--share", type=float, default=0.5)
-    parser.add_argument("--temperature", type=float, default=1.0)
-    own, others = parser.parse_known_args()
-    train.main(others, partial(run, **vars(own)), __doc__)
+    train.main(None, run, __doc__, teacher=None, share=0.5, temperature=1.0)

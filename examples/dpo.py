@@ -7,7 +7,6 @@ in "prompt" or in --source-field, or else it is what both answers begin with. Th
 those of train.py. The reference model is the initial model.
 """
 
-import argparse
 import sys
 from dataclasses import replace
 from functools import partial
@@ -66,7 +65,4 @@ def run(cfg: Config, beta: float = 0.1) -> train.State:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument("--beta", type=float, default=0.1)
-    own, others = parser.parse_known_args()
-    train.main(others, partial(run, beta=own.beta), __doc__)
+    train.main(None, run, __doc__, beta=0.1)

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import model
 
-RELEASED = "129e9af18a25b38c"
+RELEASED = "b7b7b5b62abc61e4"
 
 _TOP_LEVEL = "attention.py", "loss.py", "model.py", "train.py", "utils.py"
 _OURS = {"config", "data", "optim", "settings"}  # Editing these needs no check.

@@ -21,6 +21,7 @@ import model
 from model import Batch, Source
 from plaintrain import edits
 from plaintrain.hf import reference
+from plaintrain.nn import lora
 from plaintrain.settings import Architecture, ModelConfig, ModelFree, UserError
 from plaintrain.trees import Params, ParamSpec
 
@@ -174,6 +175,30 @@ def _fingerprint(cfg: ModelConfig, code: str) -> list[float]:
 def of_this_code(cfg: ModelConfig) -> list[float]:
     """Return the fingerprint of what model.py computes for the architecture of `cfg`."""
     return _fingerprint(_architecture(cfg), edits.version())
+
+
+@cache
+def _objective(cfg: ModelConfig, code: str) -> float:
+    if code == edits.RELEASED:
+        return 0.0
+    small = replace(
+        narrow(lora.base(cfg)), vision_codes=0, load_balance_weight=0, **vars(ModelFree())
+    )
+    batch = _probe_batch(small, _LENGTH)
+    with jax.default_matmul_precision("highest"):
+        sums = jax.jit(lambda params: model.objective(params, small, batch, model.Compute())[1])
+        found = jax.device_get(sums(_probe_params(small)))
+    return float(np.nan_to_num(found["objective"] - found["loss"])) / _LENGTH
+
+
+def of_objective(cfg: ModelConfig) -> float:
+    """Return what an edit of model.py adds to the cross-entropy on the probe."""
+    return _objective(cfg, edits.version())
+
+
+def has_objective(cfg: ModelConfig, stored: float | None) -> bool:
+    """Return whether this code minimizes the loss that has the `stored` fingerprint."""
+    return stored is None or bool(np.isclose(of_objective(cfg), stored, rtol=1e-3, atol=1e-4))
 
 
 def of_transformers(cfg: ModelConfig) -> list[float]:

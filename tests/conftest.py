@@ -93,7 +93,7 @@ def memoized_steps():
     import jax
 
     import train
-    from plaintrain.runs import folders
+    from plaintrain.runs import identity
 
     modules = [module for name, module in sys.modules.items() if re.fullmatch(TRACED, name)]
 
@@ -102,7 +102,7 @@ def memoized_steps():
 
         def get(cfg, mesh, *rest):
             code = tuple(value for m in modules for value in vars(m).values() if callable(value))
-            settings = folders.settings(cfg, without=folders.PER_HOST).items()
+            settings = identity.settings(cfg, without=identity.PER_HOST).items()
             read = repr([item for item in settings if not re.fullmatch(unread, item[0])])
             key = read, mesh, rest, code
             return made.get(key) or made.setdefault(key, make(cfg, mesh, *rest))

@@ -102,11 +102,12 @@ if __name__ == "__main__":
     import jax
     from jax._src import compiler
 
-    import train
-    from plaintrain.runs.reporter import plot
+    import config
+    import train  # noqa: F401
+    from plaintrain.runs import plots
 
-    plot({"": []}, "")  # It imports matplotlib and loads the fonts.
-    train.parse_args(["--preset", "gpt_tiny"])  # And this the rest of tyro.
+    plots.of_run([], "loss")  # It imports matplotlib and loads the fonts.
+    config.parse_args(["--preset", "gpt_tiny"])  # And this the rest of tyro.
     # JAX lets only host 0 store a compiled step, though on a CPU each host has one of its own.
     compiler.distributed = SimpleNamespace(global_state=SimpleNamespace(process_id=0, client=None))
     gc.freeze()

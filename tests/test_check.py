@@ -17,8 +17,8 @@ from config import PRESETS, parse_args
 from helpers import ONE_STAGE, SMALL, SMALL_GPT, run_gpt, snapshot
 from plaintrain import search, trees
 from plaintrain.nn import ring_attention
-from plaintrain.perf import check
 from plaintrain.runs import comparisons, setup
+from plaintrain.tools import check
 
 pytestmark = pytest.mark.slow
 

@@ -8,7 +8,7 @@ import pytest
 import train
 from config import PRESETS, Config, parse_args
 from helpers import SMALL, run_script
-from plaintrain.runs import folders
+from plaintrain.runs import identity
 from plaintrain.settings import NoiseConfig
 
 
@@ -40,7 +40,7 @@ def test_every_setting_is_a_flag_with_help(capsys):
     for field in fields(Config):
         inner = fields(field.type) if is_dataclass(field.type) else []
         for name in [f"{field.name}.{part.name}" for part in inner] or [field.name]:
-            assert folders.flag(name) in text or name == "repeated"
+            assert identity.flag(name) in text or name == "repeated"
 
 
 @pytest.mark.slow

@@ -327,7 +327,7 @@ def ways_to_load(train, generate):
     """Return functions that each load the run in the folder "run"."""
 
     def start(*flags):
-        return lambda: train.train(train.parse_args([*flags, "--steps", "2"]))
+        return lambda: train.train(train.parse_flags([*flags, "--steps", "2"], "", {})[0])
 
     return [
         start("--out", "run"),

@@ -240,9 +240,9 @@ from plaintrain.system import storage
 folders._RENEWAL_SECONDS = 0.5
 folder = storage.locate("gs://bucket/run")
 storage.write(folder / "run.lock", "of a run that was killed")
-with folders.held(folder):
+with folders.locked(folder):
     print("taken over")
-    with folders.held(folder):
+    with folders.locked(folder):
         print("taken twice")
 """
 
@@ -257,7 +257,7 @@ def test_in_a_bucket_a_dead_runs_lock_is_taken_over_and_a_live_ones_is_not():
 
 def test_a_folder_is_free_again_when_its_run_ends():
     for _ in range(2):
-        with folders.held(Path("run")), pytest.raises(UserError), folders.held(Path("run")):
+        with folders.locked(Path("run")), pytest.raises(UserError), folders.locked(Path("run")):
             pass
 
 

@@ -29,8 +29,8 @@ from helpers import (
     write_jsonl,
 )
 from plaintrain.inputs import token_cache
-from plaintrain.runs.reporter import Reporter
 from plaintrain.runs.setup import open_run
+from plaintrain.runs.throughput import Meter
 from plaintrain.system import workers
 from test_faults import (
     ENDLESS,
@@ -190,7 +190,7 @@ def test_waiting_for_slow_rows_is_logged_and_said_once(capsys):
 
 
 def test_a_late_batch_costs_nothing_while_the_devices_are_still_at_work():
-    report, looks = Reporter(opened(*SMALL), 0), []
+    report, looks = Meter(opened(*SMALL)), []
     batch = Future()
 
     def is_ready():
@@ -199,4 +199,4 @@ def test_a_late_batch_costs_nothing_while_the_devices_are_still_at_work():
 
     assert report.wait_for([(1, {"loss": SimpleNamespace(is_ready=is_ready)})], batch) == "rows"
     report.start_clock()
-    assert len(looks) == 6 and report._speed(1, 1)["data_wait"] == 0
+    assert len(looks) == 6 and report.count_step(1)["data_wait"] == 0

@@ -16,7 +16,7 @@ import train
 from config import UserError, parse_args
 from helpers import ROOT, SMALL_GPT, metrics_of, prose, run_gpt, snapshot, write_jsonl
 from plaintrain.inputs import default_corpora
-from plaintrain.runs import folders, scores, setup
+from plaintrain.runs import folders, launches, scores, setup
 from plaintrain.system import hosts
 
 pytestmark = pytest.mark.usefixtures("corpus_file")
@@ -27,7 +27,7 @@ def launched(flags):
     """Open a run as train.py does, and stop before its first step."""
     with ExitStack() as stack:
         run = setup.open_run(parse_args(flags.split()), holding=stack)
-        folders.add_start(run.out, run.cfg, None, from_step=0, steps=run.steps)
+        launches.add(run.out, run.cfg, None, from_step=0, steps=run.steps)
         return run
 
 

@@ -150,7 +150,8 @@ import jax, numpy as np, checkpoint, utils
 from pathlib import Path
 from plaintrain.system import hosts
 
-hosts.connect(train.parse_args().hosts)
+import config
+hosts.connect(config.parse_args().hosts)
 mesh = jax.sharding.Mesh(np.array(jax.devices()[::-1]), "data")  # Replica 0 is on host 1.
 own = [jax.device_put(np.full(8, d.id, "f4"), d) for d in mesh.local_devices]
 state = {"w": jax.make_array_from_single_device_arrays((8,), jax.NamedSharding(mesh, jax.P()), own)}

@@ -33,7 +33,7 @@ from helpers import (
 )
 from plaintrain.inputs.tokenizer import load_tokenizer
 from plaintrain.nn import experts
-from plaintrain.perf import plan
+from plaintrain.tools import plan
 from test_ring import around_a_ring, attend, inputs, output_and_gradients, segments_of
 
 SPLASH = partial(attend, kernel="interpreted splash")

@@ -34,7 +34,7 @@ from helpers import (
 )
 from plaintrain.runs import compare
 from plaintrain.runs.setup import open_run
-from plaintrain.system import storage
+from plaintrain.system import journal
 from plaintrain.system.console import printable
 
 pytestmark = pytest.mark.usefixtures("corpus_file")
@@ -109,9 +109,9 @@ def test_a_damaged_record_gets_one_message(harm):
 def test_a_wrong_step_in_the_metrics_erases_no_other_row_and_is_not_silent(steps, kept, capsys):
     path, lines = Path("metrics.jsonl"), [f'{{"step": {step}}}\n' for step in steps]
     path.write_text("".join(lines))
-    journal = storage.Journal(path, path, 5)
+    log = journal.Journal(path, path, 5)
     assert path.read_text() == "".join(lines[:kept])
-    assert [row["step"] for row in journal.earlier] == [step for step in steps[:kept] if step <= 5]
+    assert [row["step"] for row in log.earlier] == [step for step in steps[:kept] if step <= 5]
     assert "out of order" in capsys.readouterr().out
     assert [copy.read_text() for copy in Path("damaged").iterdir()] == ["".join(lines)]
 
@@ -139,7 +139,10 @@ def test_init_is_known_by_its_content_and_is_not_needed_to_resume(capsys):
     params["embed"][100, 3] += 1
     convert.export(Path("first"), params, GPT, BYTES)
     before = snapshot("run")
-    for flags, message in ("first", "what --init holds has changed"), ("./typo", "not a folder"):
+    for flags, message in (
+        ("first", "does not have the weights that run began"),
+        ("./typo", "not a folder"),
+    ):
         with pytest.raises(UserError, match=message):
             run_gpt("--init", flags, "--steps", 4, "--out", "run")
     assert snapshot("run") == before
@@ -231,13 +234,13 @@ def test_a_branch_needs_steps_and_counts_the_epochs_of_new_data_from_its_start(c
     best = min(row["eval_loss"] for row in metrics_of("branch", "eval_loss") if row["step"] > 3)
     names, _, cells = (line.split("|") for line in capsys.readouterr().out.splitlines())
     row = dict(zip(map(str.strip, names), map(str.strip, cells), strict=True))
-    assert row["best held-out loss"] == f"{best:.4f}"
+    assert row["best eval_loss"] == f"{best:.4f}"
 
 
 def test_a_name_stays_text_in_the_table():
     name = "<img src=x> *a* _b_ `c` [d](http://e) &lt; f_g \\*"
     page = markdown_it.MarkdownIt("gfm-like", {"linkify": False}).render(
-        compare._table([{"run": name, "steps done": 1}])
+        compare._markdown([{"run": name, "steps done": 1}])
     )
     assert f"<td>{html.escape(name)}</td>" in page
 

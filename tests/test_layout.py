@@ -12,8 +12,9 @@ import train
 import utils
 from config import parse_args
 from helpers import run_gpt
-from plaintrain.perf import memory, plan
 from plaintrain.runs.setup import without_data
+from plaintrain.system import memory
+from plaintrain.tools import plan
 
 V3, V4, V5E, V6E, H100 = "TPU v3", "TPU v4", "TPU v5 lite", "TPU v6 lite", "NVIDIA H100 80GB HBM3"
 
@@ -95,7 +96,7 @@ def test_the_layout_follows_the_memory_the_mesh_and_the_flags(flags, kind, count
 
 def test_a_run_prints_its_layout_and_chooses_anew_on_a_resume(corpus_file, capsys, monkeypatch):
     run_gpt("--steps", 1, "--out", "run")
-    assert "layout    layers scanned, remat light, loss chunk 48\n" in capsys.readouterr().out
+    assert "layout      layers scanned, remat light, loss chunk 48\n" in capsys.readouterr().out
     monkeypatch.setattr(memory, "_FILLED", 0)
     train.main(["--out", "run"])
-    assert "layout    layers scanned, remat full" in capsys.readouterr().out
+    assert "layout      layers scanned, remat full" in capsys.readouterr().out

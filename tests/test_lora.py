@@ -144,7 +144,7 @@ def test_a_run_starts_at_the_base_stores_only_adapters_and_resumes_bit_for_bit(c
     assert len(safetensors.numpy.load_file("run/adapter/adapter_model.safetensors")) == 14
 
     convert.export(Path("base"), random_params(net, seed=1), net, words)
-    with pytest.raises(UserError, match="what --init holds has changed"):
+    with pytest.raises(UserError, match="does not have the weights that run began"):
         go("--out run")
     shutil.rmtree("base")
     with pytest.raises(UserError, match="is not a folder"):

@@ -11,7 +11,7 @@ import data
 from config import UserError, parse_args
 from helpers import SMALL_GPT, corpus_of, metrics_of, prose, run_gpt, run_small, write_jsonl
 from plaintrain.inputs.tokenizer import load_tokenizer, numbers_tokenizer, save_tokenizer
-from plaintrain.runs.setup import targets_per_row
+from plaintrain.runs.sizes import targets_per_row
 from prepare import prepare
 
 BYTES = load_tokenizer("bytes", for_decoder=True)

@@ -35,8 +35,9 @@ from helpers import (
     unpack,
 )
 from plaintrain.hf import families
-from plaintrain.perf import memory, plan
 from plaintrain.runs.setup import open_run
+from plaintrain.system import memory
+from plaintrain.tools import plan
 
 needs_the_compiler = pytest.mark.skipif(
     importlib.util.find_spec("libtpu") is None, reason="jax[tpu] is not installed"
@@ -348,7 +349,7 @@ def test_a_devices_peak_goes_by_its_whole_name(kind, teraflops):
 )
 def test_a_model_too_large_for_the_memory_ends_with_advice(bound):
     limit = LIMIT.format("DATA", 3 * 2**30)
-    limited = patched(f"from plaintrain.perf import memory\n{bound}\n{limit}")
+    limited = patched(f"from plaintrain.system import memory\n{bound}\n{limit}")
     flags = "--preset llama_7b --tokenizer bytes --out run"
     done = run_script(*flags.split(), devices=1, command=limited)
     assert done.returncode == 1 and "Traceback" not in done.stderr, done.stderr

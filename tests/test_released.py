@@ -13,7 +13,7 @@ import train
 from config import PRESETS, parse_args
 from helpers import SMALL, SMALL_GPT, STORED, metrics_of, unpack
 from plaintrain.inputs import split
-from plaintrain.runs import folders
+from plaintrain.runs import identity
 
 RELEASED = json.loads((STORED / "94b7b8e.json").read_text())
 CHOSEN = [f"model.{name}" for name in ("remat", "unroll_if_fused", "loss_chunk")]  # by the memory
@@ -53,7 +53,7 @@ def test_a_preset_keeps_its_numbers_and_its_default_folder(name):
     expected = RELEASED["defaults"] | then["settings"]
     expected = {key: value for key, value in expected.items() if key not in CHOSEN}
     assert {key: now[key] for key in expected} == expected
-    assert folders.find(PRESETS[name]) == Path(then["folder"])
+    assert identity.folder(PRESETS[name]) == Path(then["folder"])
 
 
 def losses_of(family):

@@ -32,7 +32,7 @@ from helpers import (
 )
 from plaintrain.inputs import codebook, images
 from plaintrain.nn.custom_loss import CustomLoss
-from plaintrain.runs import folders, migrations
+from plaintrain.runs import folders, identity, migrations
 from plaintrain.runs.setup import open_run
 from plaintrain.system import storage
 
@@ -116,7 +116,7 @@ def test_a_stored_dpo_run_is_found_by_its_command_and_continues(third_release, c
     flags = THIRD["dpo-run"]["flags"].split()
     asked = parse_args([*flags, "--model.dropout", "0"])
     named = replace(asked, data=cfg.data, eval_data=cfg.eval_data, seq_len=cfg.seq_len)
-    folder = folders.find(named, CustomLoss(partial(dpo.dpo, beta=0.1), True))
+    folder = identity.folder(named, CustomLoss(partial(dpo.dpo, beta=0.1), True))
     folder.parent.mkdir()
     shutil.move("dpo-run", folder)  # This is where the release put it without --out.
     before = metrics_of(folder)
@@ -257,7 +257,7 @@ def test_a_token_store_with_checksums_opens_and_is_checked(second_release):
 
 
 def test_every_preset_of_the_second_release_keeps_its_default_folder():
-    found = {name: str(folders.find(PRESETS[name])) for name in SECOND["folders"]}
+    found = {name: str(identity.folder(PRESETS[name])) for name in SECOND["folders"]}
     assert found == SECOND["folders"]
 
 
@@ -345,7 +345,7 @@ def test_a_vqgans_codebook_of_format_2_opens_whole():
     ],
 )
 def test_a_released_command_still_finds_its_default_folder(flags, folder):
-    assert folders.find(parse_args(flags.split())) == Path("runs", folder)
+    assert identity.folder(parse_args(flags.split())) == Path("runs", folder)
 
 
 @pytest.mark.parametrize("name", ["run/run.json", "run/checkpoints/2/header/metadata"])

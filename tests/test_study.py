@@ -1,8 +1,6 @@
 """Checkpoints as models, a look inside a run, sweeps, and files of prompts."""
 
-import csv
 import inspect
-import io
 import json
 import re
 import shutil
@@ -40,8 +38,7 @@ from helpers import (
     write_jsonl,
 )
 from plaintrain.inputs import templates
-from plaintrain.runs import compare, folders
-from plaintrain.runs.setup import open_run
+from plaintrain.runs import identity
 from plaintrain.system import console
 
 # --- Checkpoints are models ---
@@ -240,33 +237,6 @@ def test_under_mup_activations_move_as_far_at_any_width():
     assert (np.maximum(with_it, 1 / with_it) < 1.5).all() and (without > 2).all()
 
 
-def test_thirty_runs_are_compared_by_rows_and_over_seeds(corpus_file, capsys):
-    cfg = open_run(parse_args([*SMALL_GPT, "--out", "first"])).cfg
-    record, names = folders.read_record(Path("first")), []
-    for number in range(30):
-        own = replace(cfg, seed=number % 3, optim=replace(cfg.optim, lr=1 + number // 3))
-        names.append(f"=run {number}")
-        folders.claim(Path(names[-1]), replace(record, config=own))
-        Path(names[-1], "metrics.jsonl").write_text(
-            json.dumps({"step": 1, "eval_loss": 30.0 - number})
-        )
-    compare.main([*names, "--picture", "all.SVG", "--csv", "all.csv"])
-    runs, means = (table.splitlines() for table in capsys.readouterr().out.split("\n\n"))
-    assert len(runs) == 32 and max(map(len, runs + means)) < 80
-    assert re.findall(r"[\d.]+", means[2]) == ["10.0", "3", "2.0000", "1.0000"]
-    assert next(csv.DictReader(io.StringIO(Path("all.csv").read_text()))) == {
-        "run": "'=run 0",
-        "seed": "0",
-        "optim.lr": "1.0",
-        "steps done": "1",
-        "best held-out loss": "30.0",
-        "at step": "1",
-    }
-    assert len(set(re.findall("stroke: (#......)", Path("all.SVG").read_text()))) >= 30
-    with pytest.raises(SystemExit, match=r"must end in one of .*png"):
-        compare.main([*names, "--picture", "all.doc"])
-
-
 # --- Files in and out ---
 
 
@@ -329,7 +299,7 @@ def test_the_help_is_one_screen_of_flags_that_exist(capsys):
         parse_args(["--preset", "gpt_tiny", "-h"])
     text, known = (
         capsys.readouterr().out,
-        map(folders.flag, folders.settings(config.Config(), set())),
+        map(identity.flag, identity.settings(config.Config(), set())),
     )
     assert len(text.splitlines()) < 36 and max(map(len, text.splitlines())) <= 80
     assert set(re.findall(r"--[\w.-]*\w", text)) - set(known) == {"--config", "--help-all"}

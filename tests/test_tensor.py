@@ -26,8 +26,9 @@ from helpers import (
     state_shapes,
     uneven_batch,
 )
-from plaintrain.perf import memory, plan
-from plaintrain.runs import folders
+from plaintrain.runs import identity
+from plaintrain.system import memory
+from plaintrain.tools import plan
 from test_hosts import FLAGS, assert_same_run, on_two_hosts, succeeded
 from test_mesh import KEY, on_a_mesh, with_dropout, without_a_mesh
 
@@ -125,7 +126,7 @@ def test_two_hosts_split_each_layer_and_one_process_resumes_them(corpus_file):
 
 def test_the_split_is_no_part_of_a_runs_name():
     split = parse_args(["--preset", "gpt_tiny", "--mesh.tensor", "2"])
-    assert folders.find(split) == folders.find(PRESETS["gpt_tiny"])
+    assert identity.folder(split) == identity.folder(PRESETS["gpt_tiny"])
 
 
 @pytest.mark.slow

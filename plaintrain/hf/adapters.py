@@ -14,6 +14,8 @@ from plaintrain.settings import UserError, require
 from plaintrain.system import storage
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+BASE = "base_weights.json"  # It has the digest of the base's weights. peft ignores it.
+BASE_COPY = "init-checkpoint"  # A LoRA run that began from a checkpoint has it here, as a model.
 ROWS = ".token_adapter.trainable_tokens_delta"  # In spite of the name, they replace a table's own.
 _PREFIX = "base_model.model."
 # With any of these, it is no plain sum of the base's weights and a product.
@@ -134,3 +136,13 @@ def write(folder: Path, adapter: Adapter) -> None:
     named = {_PREFIX + name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
     storage.write(folder / WEIGHTS, safetensors.numpy.save(named, {"format": "pt"}))
     storage.write(folder / CONFIG, json.dumps(adapter.settings, indent=2))
+
+
+def write_base(folder: Path, digest: str) -> None:
+    """Record which weights the adapter in `folder` is for."""
+    storage.write(folder / BASE, json.dumps({"digest": digest}))
+
+
+def read_base(folder: Path) -> str | None:
+    """Return the digest of the weights that the adapter in `folder` is for, if it has one."""
+    return fields.read_object(folder / BASE).get("digest")

@@ -96,17 +96,17 @@ def decode(book: Book, codes: np.ndarray) -> np.ndarray:
     return patches_NGGPP3.swapaxes(2, 3).reshape(-1, book.side, book.side, 3)
 
 
-def save_frames(book: Book, decoded: np.ndarray, path: Path) -> None:
-    """Write decoded frames as a GIF, or side by side as a PNG."""
+def image_file(book: Book, decoded: np.ndarray, suffix: str) -> bytes:
+    """Return decoded frames as the content of a GIF, or side by side as a PNG."""
     size = max(round(book.side * book.aspect), 1), book.side
     frames = [Image.fromarray(frame).resize(size) for frame in decoded]
     file = io.BytesIO()
-    if path.suffix.lower() == ".gif":
+    if suffix.lower() == ".gif":
         options = {"append_images": frames[1:], "duration": _FRAME_MILLISECONDS, "loop": 0}
         frames[0].save(file, "GIF", save_all=True, **options)
     else:
         Image.fromarray(np.hstack(list(map(np.asarray, frames)))).save(file, "PNG")
-    storage.write(path, file.getvalue())
+    return file.getvalue()
 
 
 # --- On disk ---

@@ -234,8 +234,12 @@ def list_files(name: str, cache: Path) -> list[File]:
     top = base.resolve()
     pattern = Path(glob.escape(str(top)), path.relative_to(base))
     _, found = _search(system, str(top if base == path else pattern))
+    paths = [Path(info["name"]) for _, _, info in found]
+    runs = {p.parent for p in paths if p.name == "run.json" and p.with_name("tokenizer").is_dir()}
     files = []
-    for _, is_named, info in found:
-        relative = Path(info["name"]).relative_to(top)
+    for (_, is_named, _), file in zip(found, paths, strict=True):
+        if runs and not runs.isdisjoint(file.parents):  # A run's logs are no data.
+            continue
+        relative = file.relative_to(top)
         files.append(File(base / relative, None, relative.parts, is_named))
     return files

@@ -159,7 +159,7 @@ def write_data(flags: Flags) -> None:
             file.write(clips.to_lines(codes, clip.caption, pixel_hash=f"{key:016x}").encode())
             lengths.append(len(codes))
         codebook.save(book, out)
-        codebook.save_frames(book, decoded, out / _PREVIEW)
+        storage.write(out / _PREVIEW, codebook.image_file(book, decoded, ".gif"))
 
     error = np.square(decoded - shown.astype(np.float32)).mean() ** 0.5
     captioned = sum(bool(clip.caption) for clip in found)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from itertools import chain, islice
-from typing import Any
+from typing import IO, Any, cast
 
 from plaintrain.inputs import fields
 from plaintrain.inputs.files import File
@@ -64,8 +64,9 @@ def utf8_lines(file: File) -> Iterator[bytes]:
             yield from map(str.encode, lines(file))
             return
         number = 0
-        while block := stream.buffer.read(_BLOCK):
-            some_lines = (block + stream.buffer.readline(limit + 1)).splitlines()
+        raw = cast(IO[bytes], stream.buffer)
+        while block := raw.read(_BLOCK):
+            some_lines = (block + raw.readline(limit + 1)).splitlines()
             number += len(some_lines)
             fields.check_size(len(some_lines[-1]), limit, f"{file}, line {number}: ")
             yield from some_lines

@@ -10,25 +10,26 @@ import argparse
 import json
 import shlex
 from collections.abc import Iterator
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import xxhash
 
+import checkpoint
+import convert
 from config import PRESETS
-from plaintrain.hf import florence
-from plaintrain.inputs import cache, dataset, samples, sources, split, token_cache
+from plaintrain.hf import adapters, florence
+from plaintrain.inputs import cache, dataset, fields, samples, sources, split, token_cache
 from plaintrain.inputs.files import File
 from plaintrain.inputs.prepared import Collator, Prepared
 from plaintrain.inputs.records import CAPTIONS, CHATS, CLIPS, PAIRS, STREAMS, TEXT, TOKENS
 from plaintrain.inputs.split import Pool, Split, Subset
 from plaintrain.inputs.tokenizer import Tokenizer, has_tokenizer, load_tokenizer
-from plaintrain.runs import folders
+from plaintrain.runs import folders, identity, launches
 from plaintrain.runs.folders import Record
 from plaintrain.settings import Config, UserError
-from plaintrain.system import storage
 from plaintrain.system.console import say, silenced
 
 
@@ -65,7 +66,7 @@ def _had_own_rows(record: Record) -> bool:
 
 def _began_with(folder: Path, cfg: Config, custom_loss: Any) -> bool:
     """Return whether this command began the run in `folder`, which is named after its rows."""
-    start = folders.first_start(folder)
+    start = launches.read(folder)[0]
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--data", nargs="*", default=[])
     parser.add_argument("--eval-data", "--eval_data", nargs="*", default=[])
@@ -80,37 +81,57 @@ def _began_with(folder: Path, cfg: Config, custom_loss: Any) -> bool:
         seq_len=theirs["seq_len"],
     )
     is_same_data = given == (cfg.data, cfg.eval_data, cfg.seq_len) and then.data != cfg.data
-    return is_same_data and folders.find(then, custom_loss) == folder
+    return is_same_data and identity.folder(then, custom_loss) == folder
 
 
-def find_folder(cfg: Config, custom_loss: Any, collator: Collator | None) -> Path:
+def find_folder(
+    cfg: Config, custom_loss: Any, collator: Collator | None, loss_code: str | None
+) -> Path:
     """Return the run's folder, which an earlier release may have given another name."""
-    folder = folders.find(cfg, custom_loss, collator and collator.name)
+    collator_name = collator.name if collator else None
+    folder = identity.folder(cfg, custom_loss, collator=collator_name, loss_code=loss_code)
     if cfg.out or (folder / "run.json").exists():
         return folder
     if collator:
-        others = (path.parent for path in sorted(Path("runs").glob(f"{cfg.preset}-*/starts.jsonl")))
-        return next((other for other in others if _began_with(other, cfg, custom_loss)), folder)
-    other = folders.find(replace(cfg, repeated=()), custom_loss)
-    record = folders.read_record(other)
-    return other if record and min(record.format, record.first_format) == 1 else folder
+        runs = [path.parent for path in sorted(Path("runs").glob(f"{cfg.preset}-*/starts.jsonl"))]
+        others = [other for other in runs if _began_with(other, cfg, custom_loss)]
+    else:  # The name once knew a loss only by its name, and in format 1 no repeated flags.
+        others = [identity.folder(cfg, custom_loss)]
+        other = identity.folder(replace(cfg, repeated=()), custom_loss)
+        record = folders.read_record(other)
+        if record and min(record.format, record.first_format) == 1:
+            others.append(other)
+    for other in others:
+        record = folders.read_record(other)
+        if record and record.fingerprints.get("loss_code", loss_code) == loss_code:
+            return other
+    return folder
 
 
 def as_begun(cfg: Config, record: Record | None, notes: list[str]) -> Config:
     """In a run that began in format 1, a flag that repeats its preset's value has no effect."""
     if not (record and min(record.format, record.first_format) == 1):
         return cfg
-    ours, theirs = folders.settings(cfg), folders.settings(record.config)
+    ours, theirs = identity.settings(cfg), identity.settings(record.config)
     for name in cfg.repeated:
         if ours[name] != theirs[name]:
-            notes.append(f"This run keeps {folders.flag(name)} {theirs[name]}, as it began.")
+            notes.append(f"This run keeps {identity.flag(name)} {theirs[name]}, as it began.")
     return replace(cfg, repeated=())
 
 
-def upgraded(cfg: Config, record: Record, collator: Collator | None, has_own_rows: bool) -> Record:
+def upgraded(
+    cfg: Config, out: Path, record: Record, collator: Collator | None, has_own_rows: bool
+) -> Record:
     """Return an old record without the fingerprints that only this module can still check."""
     if record.format == 3:
         return record
+    history = launches.read(out)
+    intervals = {launch["config"].get("keep_every", 0) for launch in history}
+    record = replace(
+        record,
+        kept_every=sorted({record.config.keep_every, *intervals} - {0}),
+        first_step=history[0]["from_step"] if history and record.config.branch else 0,
+    )
     unchecked = ["data", "eval_data", "tokenizer"]
     if has_own_rows != _had_own_rows(record) and not (collator and _had_own_rows(record)):
         return record  # This is another run, which the fingerprints will show.
@@ -126,6 +147,23 @@ def upgraded(cfg: Config, record: Record, collator: Collator | None, has_own_row
     return replace(record, fingerprints=fingerprints)
 
 
+def first_day(out: Path, record: Record) -> str:
+    """Return the date on which a run began, if that is known."""
+    return record.date or next((launch["time"][:10] for launch in launches.read(out)), "")
+
+
+def has_parents_reference(out: Path, record: Record | None) -> bool:
+    """Return whether a branch began when frozen=True meant the initial weights of its parent."""
+    if not record or record.fingerprints.get("frozen") == "branch point":
+        return False
+    if min(record.format, record.first_format) < 3 and not record.config.init:
+        raise UserError(
+            f"{out} was trained against a frozen model with random weights, which was a bug. "
+            "Give another --out to train against the weights that it branched from."
+        )
+    return min(record.format, record.first_format) < 3
+
+
 def least_steps(record: Record | None, done: int) -> int:
     """Earlier releases counted epochs otherwise, so their runs may be past today's last step."""
     return done if record and min(record.format, record.first_format) < 3 else 0
@@ -135,8 +173,38 @@ def finish(out: Path, record: Record) -> None:
     """Replace an old run.json by this launch's `record`, once the new split has been saved."""
     old = _record(out)
     if old.format < 3:
-        kept = {"result": old.result, "data_start": old.data_start, "first_format": old.format}
-        storage.write(out / "run.json", json.dumps(asdict(record) | kept, indent=2))
+        record = replace(record, result=old.result, data_start=old.data_start)
+        folders.write_record(out, replace(record, first_format=old.format))
+
+
+# --- Checking that a model is the same ---
+
+
+def old_checkpoint_digest(folder: Path, step: int, record: Record) -> str:
+    """Return the digest that an old run has recorded for a checkpoint."""
+    header = checkpoint.header(folder / "checkpoints" / str(step))
+    return cache.digest(header.get("checksums") or record.id, step)
+
+
+def old_model_digest(cfg: Config, folder: Path, adapted: bool) -> str:
+    """Return the digest that an old run has recorded for a model. Format 1 ignored an adapter."""
+    return convert.files_digest(cfg, folder, adapted)
+
+
+def check_adapter(folder: Path) -> None:
+    """An old adapter has no digest of its base, but the record of its run has."""
+    is_old = (folder / adapters.CONFIG).exists() and not adapters.read_base(folder)
+    if not (is_old and folder.name == "adapter" and (folder.parent / "run.json").exists()):
+        return
+    record = _record(folder.parent)
+    base = convert.base_of(folder)
+    is_on_another = (
+        fields.read_object(folder / adapters.CONFIG)["r"] != record.config.model.lora_rank
+    )
+    if is_on_another or base.name == adapters.BASE_COPY or "init" not in record.fingerprints:
+        return
+    if old_model_digest(Config(), base, adapted=False) != record.fingerprints["init"]:
+        raise convert.wrong_base(folder, f"{base} has other weights now")
 
 
 # --- Checking that the data is the same ---
@@ -311,7 +379,7 @@ def trained_keys(cfg: Config, folder: Path, whole: Split, is_own: bool) -> Itera
         return
     digests = " ".join(subset.pool.source.digest for subset in whole.training)
     if not (is_own or digests == record.fingerprints["data"]):
-        cfg = replace(folders.latest_settings(folder), cache_dir=cfg.cache_dir)
+        cfg = replace(launches.latest_settings(folder), cache_dir=cfg.cache_dir)
     tokenizer = "bytes" if record.config.tokenizer == "bytes" else str(folder / "tokenizer")
     cfg = replace(cfg, model=record.config.model, tokenizer=tokenizer, init=None)
     try:

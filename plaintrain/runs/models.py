@@ -1,6 +1,7 @@
-"""A model by its name: a Hugging Face folder, or the checkpoint of RUN@STEP or an unfinished run.
+"""Find a model by its name, which is a Hugging Face folder or a run's checkpoint.
 
-Both kinds answer the same questions, and neither is copied to be read.
+A name only says where to look. What identifies a model is the digest of its weights, which is the
+same for a checkpoint and for its export.
 """
 
 from dataclasses import replace
@@ -15,24 +16,22 @@ import checkpoint
 import convert
 import model
 from plaintrain import fingerprint, trees
-from plaintrain.hf import families
+from plaintrain.hf import adapters, families
 from plaintrain.inputs import cache
 from plaintrain.inputs.tokenizer import has_tokenizer
 from plaintrain.nn import lora
-from plaintrain.runs import folders
+from plaintrain.runs import folders, launches, migrations
 from plaintrain.runs.folders import Record
 from plaintrain.settings import Config, ModelConfig, UserError
 from plaintrain.system import storage
 from plaintrain.trees import Params
 
-BASE = "init-checkpoint"  # A LoRA run that began from one has it here, as a model.
-
 
 class Exported(NamedTuple):
-    """A Hugging Face folder, or an adapter's."""
+    """A Hugging Face folder, which holds a model, an adapter or both."""
 
     folder: Path
-    adapted: bool = True  # whether an adapter beside the weights counts
+    adapted: bool = True  # whether an adapter beside the weights is applied
 
     def config(self, recipe: ModelConfig | None = None, *, verify: bool = True) -> ModelConfig:
         return convert.load_config(self.folder, recipe, verify=verify)
@@ -41,7 +40,7 @@ class Exported(NamedTuple):
         return convert.load_generation(self.folder)
 
     def tokenizer(self) -> Path:
-        """An adapter may bring its own."""
+        """Return the tokenizer's folder. An adapter may bring its own."""
         return self.folder if has_tokenizer(self.folder) else convert.base_of(self.folder)
 
     def digest(self, cfg: Config) -> str:
@@ -55,19 +54,24 @@ class Exported(NamedTuple):
 
 
 class Saved(NamedTuple):
-    """A checkpoint of the run in `folder`."""
+    """A checkpoint of the run in `folder`. It has the same methods as `Exported`."""
 
     folder: Path
     step: int
     record: Record
+    base: Any = None  # a LoRA run's base, if it has been found already
+
+    @property
+    def _checkpoint(self) -> Path:
+        return self.folder / "checkpoints" / str(self.step)
 
     def config(self, recipe: ModelConfig | None = None, *, verify: bool = True) -> ModelConfig:
+        own = self.record.config.model
         if verify:
-            progress = checkpoint.header(self.folder / "checkpoints" / str(self.step))["progress"]
-            name = f"{self.folder}@{self.step}"
-            fingerprint.verify(self.record.config.model, progress.get("fingerprint"), name)
-        own = {name: getattr(self.record.config.model, name) for name in families.ARCHITECTURE}
-        return replace(recipe or ModelConfig(), **own)
+            stored = checkpoint.header(self._checkpoint)["progress"].get("fingerprint")
+            fingerprint.verify(own, stored, f"{self.folder}@{self.step}")
+        architecture = {name: getattr(own, name) for name in families.ARCHITECTURE}
+        return replace(recipe or ModelConfig(), **architecture)
 
     def generation(self) -> dict[str, Any]:
         return self.record.generation or convert.load_generation(self.folder / "model")
@@ -75,42 +79,66 @@ class Saved(NamedTuple):
     def tokenizer(self) -> Path:
         return self.folder / "tokenizer"
 
+    def _field(self) -> str:
+        """Return the field of the saved state that holds the model's weights."""
+        field = checkpoint.header(self._checkpoint)["progress"].get("final_weights", "params")
+        if not field:
+            raise UserError(
+                f"train.final_weights is no field of {self._checkpoint}; export that step instead."
+            )
+        return field
+
     def digest(self, cfg: Config) -> str:
-        header = checkpoint.header(self.folder / "checkpoints" / str(self.step))
-        return cache.digest(header.get("checksums") or self.record.id, self.step)
+        prefix = f"{self._field()}."
+        checksums = checkpoint.header(self._checkpoint).get("checksums", {})
+        own = {k.removeprefix(prefix): v for k, v in checksums.items() if k.startswith(prefix)}
+        if not own:
+            return cache.digest(self.record.id, self.step)
+        if self.record.config.model.lora_rank:
+            own["base"] = self.record.fingerprints.get("init")
+        return convert.digest_of_checksums(own)
 
     def params(self, cfg: ModelConfig, shardings: Params | None = None) -> Params:
-        """Under LoRA, they are merged into its base."""
-        own, folder = self.record.config.model, self.folder / "checkpoints" / str(self.step)
-        places, table = trees.by_path(shardings or {}), model.param_table(own)
-        whole: Any = SingleDeviceSharding(jax.local_devices()[0])
-        whole = NamedSharding(places["embed"].mesh, PartitionSpec()) if places else whole
+        """Return the weights. Those of a LoRA run are merged into its base."""
+        own = self.record.config.model
+        table = model.param_table(own)
         stored = trees.trainable(table, table) if own.lora_rank else table
-        like = [
-            jax.ShapeDtypeStruct(spec.shape, spec.dtype, sharding=places.get(path, whole))
+        by_path = trees.by_path(shardings or {})
+        replicated: Any = SingleDeviceSharding(jax.local_devices()[0])
+        if shardings:
+            replicated = NamedSharding(by_path["embed"].mesh, PartitionSpec())
+        shapes = [
+            jax.ShapeDtypeStruct(spec.shape, spec.dtype, sharding=by_path.get(path, replicated))
             for path, spec in trees.by_path(stored).items()
         ]
-        if not (field := checkpoint.header(folder)["progress"].get("final_weights", "params")):
-            raise UserError(
-                f"train.final_weights is no field of {folder}; export that step instead."
-            )
-        shapes = jax.tree.unflatten(jax.tree.structure(stored), like)
-        params = checkpoint.restore_field(folder, field, shapes)
+        like = jax.tree.unflatten(jax.tree.structure(stored), shapes)
+        params = checkpoint.restore_field(self._checkpoint, self._field(), like)
         if own.lora_rank:
-            base = self._base().params(lora.base(own), shardings)
+            base = (self.base or self._find_base()).params(lora.base(own), shardings)
             params = lora.merged(own, trees.merged(base, params))
         wanted = trees.by_path(model.param_table(cfg))
         cast = [x.astype(wanted[path].dtype) for path, x in trees.by_path(params).items()]
         params = jax.tree.unflatten(jax.tree.structure(params), cast)
-        return params if places else jax.device_get(params)
+        return params if shardings else jax.device_get(params)
 
-    def _base(self) -> "Exported | Saved":
+    def _find_base(self) -> "Exported | Saved":
         if kept := kept_base(self.folder):
             return kept
-        cfg = folders.latest_settings(self.folder)
-        base = as_taken(cfg, find(cfg.init), self.record) if cfg.init else None
-        if not base or base.digest(cfg) != self.record.fingerprints.get("init"):
-            raise UserError(f"{self.folder} has only adapters, and {cfg.init} is not their base.")
+        cfg = launches.latest_settings(self.folder)
+        digest = self.record.fingerprints.get("init", "")
+        problem = "has other weights now"
+        try:
+            name = cfg.init or ""
+            base = having(cfg, find(name), digest) or checkpoint_having(cfg, name, digest)
+        except UserError:
+            base = None
+            problem = "does not open"
+        if not base:
+            raise UserError(
+                f"{self.folder}@{self.step} has only adapters, and its base {cfg.init} {problem}. "
+                f"To say where the base is, repeat the run's command with --out {self.folder} "
+                "--init BASE."
+            )
         return base
 
     def head(self, cfg: ModelConfig) -> np.ndarray:
@@ -121,31 +149,54 @@ Named = Exported | Saved
 
 
 def kept_base(run: Path) -> Exported | None:
-    """The checkpoint that a LoRA run began from may be gone, so the run has a copy."""
-    is_kept = (run / BASE / "config.json").exists()
-    return Exported(convert.find_model(str(run / BASE))) if is_kept else None
+    """Return a LoRA run's copy of its base. It has one if it began from a checkpoint."""
+    if not (run / adapters.BASE_COPY / "config.json").exists():
+        return None
+    return Exported(convert.find_model(str(run / adapters.BASE_COPY)))
 
 
-def as_taken(cfg: Config, found: Named, record: Record | None) -> Named:
-    """A run in format 1, and so its branches, took a model without the adapter beside it."""
-    theirs = record and record.fingerprints.get("init")
-    if not (record and isinstance(found, Exported)) or found.digest(cfg) == theirs:
+def having(cfg: Config, found: Named, digest: str) -> Named | None:
+    """Return `found` if it has the weights whose `digest` a run has recorded."""
+    if found.digest(cfg) == digest:
         return found
-    plain = found._replace(adapted=False)
-    return plain if plain.digest(cfg) == theirs else found
+    if isinstance(found, Saved):
+        return found if migrations.old_checkpoint_digest(*found[:3]) == digest else None
+    for adapted in True, False:
+        if migrations.old_model_digest(cfg, found.folder, adapted) == digest:
+            return found._replace(adapted=adapted)
+    return None
+
+
+def checkpoint_having(cfg: Config, name: str, digest: str) -> Named | None:
+    """Return a checkpoint with this `digest`, of the run that `name` is or is the export of."""
+    folder = storage.locate(folders.run_and_step(name)[0])
+    folder = folder.parent if folder.name == "model" else folder
+    record = folders.read_record(folder) if (folder / "run.json").exists() else None
+    if not record:
+        return None
+    steps = checkpoint.saved_steps(folder / "checkpoints")
+    return next(filter(None, (having(cfg, Saved(folder, n, record), digest) for n in steps)), None)
 
 
 def find(name: str, *, weights: bool = True) -> Named:
-    """A run that has no model yet stands for its latest checkpoint."""
+    """Find a model. A run that has no export yet stands for its latest checkpoint."""
     run, step = folders.run_and_step(name)
-    if not ((folder := storage.locate(run)) / "run.json").exists():
-        return Exported(convert.find_model(name, weights=weights))
-    saved = checkpoint.saved_steps(folder / "checkpoints")
-    is_exported = (folder / "model/config.json").exists()
-    record = folders.read_record(folder) if step is not None or saved else None
-    if step is None and not (record and (not is_exported or record.result.get("step") == 0)):
-        return Exported(convert.find_model(name, weights=weights))
-    if not record or step not in (None, *saved):
+    folder = storage.locate(run)
+    record = folders.read_record(folder) if (folder / "run.json").exists() else None
+    if record and step is None and (folder / "config.json").exists():
+        raise UserError(
+            f"{name} is both a run and another model. Give {name}/model for the run's weights, "
+            "or copy the other model's files into a folder of their own."
+        )
+    saved = checkpoint.saved_steps(folder / "checkpoints") if record else []
+    if record and step is None and saved:
+        is_exported = (folder / "model/config.json").exists() and record.result.get("step") != 0
+        step = None if is_exported else saved[-1]
+    if not record or step is None:
+        folder = convert.find_model(name, weights=weights)
+        migrations.check_adapter(folder)
+        return Exported(folder)
+    if step not in saved:
         has = f"only those of the steps {', '.join(map(str, saved))}" if saved else "none"
         raise UserError(f"{name} needs a checkpoint, and {folder} has {has}; see --keep-every.")
-    return Saved(folder, step or saved[-1], record)
+    return Saved(folder, step, record)

@@ -1,4 +1,4 @@
-"""What a run takes over: from the model of --init, the run of --branch, or its own past."""
+"""What a run inherits: from the model of --init, from the run of --branch, or from its own past."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,8 +9,7 @@ import convert
 from config import PRESETS
 from plaintrain.hf import families
 from plaintrain.inputs.tokenizer import has_tokenizer
-from plaintrain.nn import lora
-from plaintrain.runs import folders, models
+from plaintrain.runs import folders, identity, launches, models
 from plaintrain.runs.folders import Record
 from plaintrain.settings import Config, ModelConfig, UserError
 from plaintrain.system import storage
@@ -20,118 +19,172 @@ from plaintrain.system import storage
 class Origin:
     """An architecture with its tokenizer, and where its weights are."""
 
-    flag: str  # as messages name it
-    folder: Path  # It may have a codebook.
+    flag: str  # "--init" or "--branch", for messages
+    folder: Path
     model: ModelConfig
     tokenizer: str | None
     generation: dict[str, Any]
-    init: str | None
-    fingerprints: dict[str, str]  # "init" is a hash of those weights.
-    record: Record | None = None  # of the run in `folder`, unless that is a model's
-    step: int = 0  # the checkpoint there that a new branch starts from
-    weights: models.Named | None = None  # if the run takes them from a model
+    init: str | None  # the name of the initial weights
+    digest: str | None  # and their digest
+    record: Record | None = None  # of the run in `folder`, unless that is a model's folder
+    step: int = 0  # the checkpoint that a new branch starts from
+    weights: models.Named | None = None  # None if they come from a checkpoint with its optimizer
 
 
-def of_init(cfg: Config, record: Record | None = None, *, weights: bool = True) -> Origin:
-    """The model of --init, as the run that has this `record` took it."""
-    found = models.as_taken(cfg, models.find(str(cfg.init), weights=weights), record)
-    # A run that has begun is checked against its own checkpoint instead.
-    architecture = found.config(cfg.model, verify=weights and record is None)
-    words, name = storage.resolved(found.tokenizer()), folders.run_and_step(str(cfg.init))[0]
+class ChangedWeights(UserError):
+    """A name no longer stands for the weights that a run began with."""
+
+
+def _changed(cfg: Config, role: str, out: Path | None, digest: str) -> ChangedWeights:
+    other = models.checkpoint_having(cfg, str(cfg.init), digest)
+    fix = "Name the original weights instead, by a folder, a hub name or RUN@STEP."
+    if other:
+        fix = f"To resume, name {other.folder}@{other[1]} instead, which has them, and --out {out}."
+    return ChangedWeights(
+        f"{role} {cfg.init} does not have the weights that {out} began with. {fix} "
+        "For a new run, give another --out."
+    )
+
+
+def of_init(
+    cfg: Config,
+    out: Path | None = None,
+    digest: str | None = None,
+    *,
+    weights: bool = True,
+    verify: bool = True,
+    role: str = "--init",
+) -> Origin:
+    """Open the model of --init. If the run in `out` has recorded a `digest`, it must match."""
+    found = models.find(str(cfg.init), weights=weights)
+    if digest:
+        matching = models.having(cfg, found, digest)
+        if not matching:
+            raise _changed(cfg, role, out, digest)
+        found = matching
+    init = cfg.init
+    if isinstance(found, models.Saved):  # Its run may continue, so the name includes the step.
+        init = f"{folders.run_and_step(str(init))[0]}@{found.step}"
+    tokenizer = storage.resolved(found.tokenizer())
     return Origin(
         flag="--init",
         folder=found.folder,
-        model=architecture,
-        tokenizer=str(words) if has_tokenizer(words) else None,
+        model=found.config(cfg.model, verify=weights and verify),
+        tokenizer=str(tokenizer) if has_tokenizer(tokenizer) else None,
         generation=found.generation(),
-        init=f"{name}@{found.step}" if isinstance(found, models.Saved) else cfg.init,
+        init=init,
+        digest=digest or (found.digest(cfg) if weights else None),
         weights=found,
-        fingerprints={"init": found.digest(cfg)} if weights else {},
     )
 
 
 def _of_run(cfg: Config, flag: str, folder: Path, record: Record) -> Origin:
+    """Describe the model of the run in `folder`, whose checkpoint has the weights."""
     theirs = record.config
-    is_other = cfg.init not in (None, theirs.init, PRESETS.get(cfg.preset, Config()).init)
-    if is_other and not (theirs.model.lora_rank and theirs.init):  # An adapter's base may move.
-        raise UserError("--branch brings the weights; leave --init out.")
-    kept = families.ARCHITECTURE + ["lora_tokens"] * bool(cfg.model.lora_rank)
-    architecture = {name: getattr(theirs.model, name) for name in kept}
+    kept = list(families.ARCHITECTURE)
+    if cfg.model.lora_rank:
+        kept.append("lora_tokens")
+    is_renamed = cfg.init not in (None, PRESETS.get(cfg.preset, Config()).init)
     return Origin(
         flag=flag,
         folder=folder,
-        model=replace(cfg.model, **architecture),
+        model=replace(cfg.model, **{name: getattr(theirs.model, name) for name in kept}),
         tokenizer="bytes" if theirs.tokenizer == "bytes" else str(folder / "tokenizer"),
         generation=record.generation or convert.load_generation(folder / "model"),
-        init=cfg.init if is_other else theirs.init,
-        fingerprints={k: v for k, v in record.fingerprints.items() if k == "init"},
+        init=cfg.init if is_renamed else theirs.init,
+        digest=record.fingerprints.get("init"),
         record=record,
     )
 
 
 def of_parent(cfg: Config) -> Origin:
-    """The run of --branch."""
+    """Open the run of --branch."""
     folder, record, step = folders.parent(str(cfg.branch))
     saved = checkpoint.saved_steps(folder / "checkpoints")
     if not saved or step not in (None, *saved):
         has = f"only those of the steps {', '.join(map(str, saved))}" if saved else "none"
         raise UserError(f"--branch {cfg.branch} needs a checkpoint, and {folder} has {has}.")
-    ours, theirs = folders.settings(cfg), folders.settings(record.config)
+    ours = identity.settings(cfg)
+    theirs = identity.settings(record.config)
     kept = ["optim.name", "model.freeze_image_encoder", "model.lora_rank", "model.lora_targets"]
-    kept += ["seed"] * bool(cfg.model.lora_rank and not theirs["init"])  # It makes the base.
-    if name := next((name for name in kept if ours[name] != theirs[name]), None):
-        raise UserError(
-            f"--branch keeps the optimizer's state, so {folders.flag(name)} must stay "
-            f"{theirs[name]}. To take only the weights, give --init {folder} instead."
-        )
-    return replace(_of_run(cfg, "--branch", folder, record), step=step or saved[-1])
+    if cfg.model.lora_rank and not theirs["init"]:  # Then the seed makes the frozen weights.
+        kept.append("seed")
+    for name in kept:
+        if ours[name] != theirs[name]:
+            raise UserError(
+                f"--branch keeps the optimizer's state, so {identity.flag(name)} must stay "
+                f"{theirs[name]}. To take only the weights, give --init {folder} instead."
+            )
+    origin = _of_run(cfg, "--branch", folder, record)
+    has_base = cfg.model.lora_rank and theirs["init"]  # LoRA's base may have moved.
+    if not has_base and origin.init not in _names_of_init(folder, record):
+        raise UserError("--branch brings the weights; leave --init out.")
+    return replace(origin, step=step or saved[-1])
 
 
-def _with_base(cfg: Config, origin: Origin) -> Origin:
-    """Adapters' checkpoints lack the frozen weights, so a branch needs its parent's --init."""
+def _names_of_init(folder: Path, record: Record) -> list[str | None]:
+    """Return the names by which a run's first and latest launches found its initial weights."""
+    return [record.config.init, launches.latest_settings(folder).init]
+
+
+def _with_lora_base(cfg: Config, origin: Origin) -> Origin:
+    """Add the frozen weights, which a LoRA run's checkpoints do not have."""
     if not (cfg.model.lora_rank and origin.init):
         return origin
     if kept := models.kept_base(origin.folder):
         return replace(origin, weights=kept)
-    mend = f"Give the model that {origin.folder} adapts as --init."
     try:
-        base = of_init(replace(cfg, init=origin.init), origin.record)
+        base = of_init(replace(cfg, init=origin.init), origin.folder, origin.digest, verify=False)
     except UserError as error:
-        raise UserError(f"{error} {mend}") from error
-    if base.fingerprints != origin.fingerprints:
-        raise UserError(f"{origin.init} no longer has the weights that it had, or others. {mend}")
+        fix = f"Give the model that {origin.folder} adapts as --init."
+        raise UserError(f"{error} {fix}") from error
     return replace(origin, weights=base.weights)
 
 
-def find(cfg: Config, out: Path, begun: Record | None, notes: list[str]) -> Origin | None:
-    """A run that has `begun` needs no run that it branched from, and --init only for LoRA."""
-    if cfg.branch is not None:
-        return _with_base(cfg, _of_run(cfg, "--branch", out, begun) if begun else of_parent(cfg))
-    if begun and cfg.init and folders.run_and_step(begun.config.init or "")[0] == cfg.init:
-        cfg = replace(cfg, init=begun.config.init)  # That run may have gone on since.
-    if begun and cfg.init == begun.config.init and models.kept_base(out):
-        return _with_base(cfg, _of_run(cfg, "--init", out, begun))
-    try:
-        return None if cfg.init is None else of_init(cfg, begun)
-    except UserError:
-        if not begun or cfg.model.lora_rank or cfg.init != begun.config.init:
+def _of_resumed(cfg: Config, out: Path, record: Record, notes: list[str]) -> Origin:
+    """Open the --init of a run that has a checkpoint. It may be gone, unless the run uses LoRA."""
+    if cfg.init == str(record.config.init).rpartition("@")[0]:  # It was an unfinished run.
+        cfg = replace(cfg, init=record.config.init)
+    is_known_name = cfg.init == record.config.init or cfg.init in _names_of_init(out, record)
+    if is_known_name and models.kept_base(out):
+        return _with_lora_base(cfg, _of_run(cfg, "--init", out, record))
+    try:  # The run checks the code against its own checkpoint instead.
+        return of_init(cfg, out, record.fingerprints.get("init"), verify=False)
+    except ChangedWeights:
+        raise
+    except UserError as error:
+        if cfg.model.lora_rank:
+            raise UserError(f"{error} Give the model that {out} adapts as --init.") from error
+        if not is_known_name:
             raise
-        notes.append(f"--init {cfg.init} does not open, but the checkpoint has all that it gave.")
-        return _of_run(cfg, "--init", out, begun)
+    notes.append(f"--init {cfg.init} does not open, but the checkpoint has all the weights.")
+    return _of_run(cfg, "--init", out, record)
+
+
+def find(
+    cfg: Config, out: Path, record: Record | None, is_resumed: bool, notes: list[str]
+) -> Origin | None:
+    """Open --branch or --init, for the run in `out` that may have a `record` already."""
+    if cfg.branch is not None:
+        origin = _of_run(cfg, "--branch", out, record) if record and is_resumed else of_parent(cfg)
+        return _with_lora_base(cfg, origin)
+    if cfg.init is None:
+        return None
+    if record and is_resumed:
+        return _of_resumed(cfg, out, record, notes)
+    return of_init(cfg, out, record.fingerprints.get("init") if record else None)
 
 
 def _with_vision(cfg: Config, text: ModelConfig, notes: list[str]) -> ModelConfig:
-    """The `text` model of --init with the codes of `cfg`, and with its reach if that is longer."""
+    """Give the `text` model of --init the vision codes of `cfg`, and its context if longer."""
     if text.encoder_layers:
-        raise UserError(
-            f"{cfg.init or cfg.branch} has an encoder, and vision codes need a decoder."
-        )
+        raise UserError(f"{cfg.init} has an encoder, and vision codes need a decoder.")
     if cfg.model.lora_rank:
         raise UserError(
             f"{cfg.init} has no vision tables, and --lora.rank would not train new ones."
         )
     changes = {name: getattr(cfg.model, name) for name in families.VISION}
-    notes.append(f"{cfg.init} reads only text, so the vision tables start fresh.")
+    notes.append(f"{cfg.init} reads only text, so the vision tables start from random weights.")
     if text.positions == "rope":
         changes["max_positions"] = max(text.max_positions, cfg.model.max_positions)
         if cfg.model.rope_base > text.rope_base:
@@ -143,28 +196,10 @@ def _with_vision(cfg: Config, text: ModelConfig, notes: list[str]) -> ModelConfi
     return replace(text, **changes)
 
 
-def with_teacher(
-    cfg: Config, origin: Origin | None, frozen: str | bool
-) -> tuple[Config, Origin | None]:
-    """Find the `frozen` model of a custom loss. Without an `origin`, it brings the tokenizer."""
-    start = cfg.init or (origin.init if origin else None)
-    name = frozen if isinstance(frozen, str) else start
-    if not (frozen and name):
-        return cfg, None
-    if name == start and origin and origin.weights:
-        return cfg, origin
-    teacher = of_init(replace(cfg, init=name, model=lora.base(cfg.model)))
+def _architecture(cfg: Config, origin: Origin, notes: list[str]) -> ModelConfig:
+    """Return the origin's architecture. Flags may change only what no weight's shape depends on."""
     preset = PRESETS.get(cfg.preset, Config())
-    is_open = cfg.tokenizer.startswith("bpe") or cfg.tokenizer == preset.tokenizer
-    if is_open and teacher.tokenizer and not origin:
-        model = replace(cfg.model, vocab_size=teacher.model.vocab_size)
-        cfg = replace(cfg, tokenizer=teacher.tokenizer, model=model)
-    return cfg, teacher
-
-
-def applied(cfg: Config, origin: Origin, notes: list[str]) -> Config:
-    """`cfg` with the architecture and the tokenizer of `origin`."""
-    preset, model = PRESETS.get(cfg.preset, Config()), origin.model
+    model = origin.model
     if cfg.model.image_size and not model.image_size:
         raise UserError(
             f"{origin.flag} {cfg.branch or cfg.init} has no image encoder; give a Florence-2 model."
@@ -173,28 +208,45 @@ def applied(cfg: Config, origin: Origin, notes: list[str]) -> Config:
         if origin.record:
             raise UserError(f"{origin.folder} has no vision tables; give its model as --init.")
         model = _with_vision(cfg, model, notes)
-    stretched = {}
+    overrides = {}
     for name in families.ARCHITECTURE:
-        asked, loaded = getattr(cfg.model, name), getattr(model, name)
-        left_open = asked == 0 and name in ("vocab_size", "max_positions", "kv_heads")
-        left_open |= name == "head_width" and asked == model.head_size
-        left_open |= asked == getattr(preset.model, name) and f"model.{name}" not in cfg.repeated
-        if left_open or asked == loaded:
+        given = getattr(cfg.model, name)
+        loaded = getattr(model, name)
+        is_unset = given == 0 and name in ("vocab_size", "max_positions", "kv_heads")
+        is_default = given == getattr(preset.model, name) and f"model.{name}" not in cfg.repeated
+        is_same = given == loaded or (name == "head_width" and given == model.head_size)
+        if is_unset or is_default or is_same:
             continue
-        for_rope = model.positions == "rope" and name.startswith(("rope_", "max_positions"))
-        if not for_rope and name != "image_size":
-            flag = folders.flag(f"model.{name}")
-            raise UserError(f"{flag} is {asked}, but {origin.flag} brings {loaded}; leave it out.")
-        stretched[name] = asked  # No weight has a shape that depends on these.
-    cfg = replace(cfg, model=replace(model, **stretched), init=origin.init)
-    known = [cfg.init, origin.tokenizer] + [preset.tokenizer] * ("tokenizer" not in cfg.repeated)
-    if origin.record:
-        known.append(origin.record.config.tokenizer)
-        cfg = replace(cfg, batch_size=cfg.batch_size or origin.record.config.batch_size)
+        is_for_rope = model.positions == "rope" and name.startswith(("rope_", "max_positions"))
+        if not is_for_rope and name != "image_size":
+            flag = identity.flag(f"model.{name}")
+            raise UserError(f"{flag} is {given}, but {origin.flag} brings {loaded}; leave it out.")
+        overrides[name] = given
+    return replace(model, **overrides)
+
+
+def _tokenizer(cfg: Config, origin: Origin, notes: list[str]) -> str:
+    """Return the origin's tokenizer. If it has none, the user must have named one."""
+    is_named = cfg.tokenizer != PRESETS.get(cfg.preset, Config()).tokenizer
+    is_named |= "tokenizer" in cfg.repeated
     if not origin.tokenizer:
         notes.append(f"{cfg.init} has no tokenizer, so --tokenizer {cfg.tokenizer} is used.")
-    elif cfg.tokenizer not in known:
+        return cfg.tokenizer
+    same = [origin.init, origin.tokenizer, origin.record and origin.record.config.tokenizer]
+    if is_named and cfg.tokenizer not in same:
         notes.append(
             f"{origin.flag} brings its own tokenizer; --tokenizer {cfg.tokenizer} is not used."
         )
-    return replace(cfg, tokenizer=origin.tokenizer or cfg.tokenizer)
+    return origin.tokenizer
+
+
+def inherit(cfg: Config, origin: Origin, notes: list[str]) -> Config:
+    """Give `cfg` the architecture and the tokenizer of `origin`, and a parent's batch size."""
+    parents_batch_size = origin.record.config.batch_size if origin.record else None
+    return replace(
+        cfg,
+        model=_architecture(cfg, origin, notes),
+        tokenizer=_tokenizer(cfg, origin, notes),
+        init=origin.init,
+        batch_size=cfg.batch_size or parents_batch_size,
+    )

@@ -17,10 +17,10 @@ from model import Batch
 from plaintrain.inputs import mixtures
 from plaintrain.inputs.tokenizer import Tokenizer
 from plaintrain.nn import vision
-from plaintrain.runs import folders, reporter, scores, states
+from plaintrain.runs import launches, scores, states, summary, throughput
 from plaintrain.runs.interrupts import Interrupts
 from plaintrain.runs.reporter import Diverged, Reporter
-from plaintrain.runs.setup import Run
+from plaintrain.runs.run import Run
 from plaintrain.runs.states import Counters
 from plaintrain.settings import Config
 from plaintrain.system import console, hosts
@@ -48,7 +48,7 @@ def _not_finite(metrics: dict[str, Any]) -> list[str]:
 
 
 def checked(
-    run: Run, step: int, metrics: dict[str, Any], saved: int | None, *, held_out: bool = False
+    run: Run, step: int, metrics: dict[str, Any], saved: int | None, *, is_validation: bool = False
 ) -> dict[str, Any]:
     """Wait for `metrics` and return them as numbers, or raise if training has diverged.
 
@@ -61,7 +61,7 @@ def checked(
     diverged = [name for name in _not_finite(metrics) if name in _VITAL]
     if not diverged:
         return metrics
-    prefix = "eval_" if held_out else ""
+    prefix = "eval_" if is_validation else ""
     values = ", ".join(f"{prefix}{name} is {metrics[name]}" for name in diverged)
     fix = "a lower --optim.lr"
     if run.cfg.precision == "fp16":
@@ -98,9 +98,9 @@ class Progress:
         self._warned_of: set[str] = set()
         self._predicts = run.cfg.predictions > 0 and bool(run.eval_sets)
         self.predictions_are_untried = self._predicts
-        say(reporter.summary(run, start))
+        say(summary.of_run(run, start))
         afresh = start > 0 and counters.is_fresh
-        folders.add_start(
+        launches.add(
             run.out, run.recorded_cfg, command, from_step=start, steps=run.steps, afresh=afresh
         )
 
@@ -133,13 +133,13 @@ class Progress:
     def batches(self, start: int) -> Iterator[Batch]:
         """Return the batches after `start` steps. They end early if a data worker dies."""
         say(f"Compiling the training step. {_COMPILING}")
-        self._report.start_clock()
+        self._report.meter.start_clock()
         count = self._run.steps - start
-        return reporter.profiled(self._run, self._until_a_worker_dies(start), count)
+        return throughput.profiled(self._run, self._until_a_worker_dies(start), count)
 
     def _until_a_worker_dies(self, step: int) -> Iterator[Batch]:
         run = self._run
-        wait = partial(self._report.wait_for, self._unread)
+        wait = partial(self._report.meter.wait_for, self._unread)
         try:
             for batch in run.batches(step, wait=wait):
                 yield batch
@@ -172,7 +172,7 @@ class Progress:
         while self._unread:
             self._read(*self._unread.popleft())
         yield
-        self._report.start_clock()
+        self._report.meter.start_clock()
 
     def _warn_if_not_finite(self, step: int, metrics: dict[str, Any]) -> None:
         for name in _not_finite(metrics):
@@ -190,7 +190,7 @@ class Progress:
         counters.epoch_loss_sum += metrics["loss"] * tokens
         counters.peak = max(counters.peak or [], [metrics["loss"], step])
         peak = dict(zip(["max_loss", "max_loss_step"], counters.peak, strict=True))
-        if self._report.update(step, metrics | peak, counters.tokens):
+        if self._report.step(step, metrics | peak, counters.tokens):
             counters.peak = None
         if self._run.ends_epoch(step):  # A step that spans two epochs counts for the first.
             self._report.epoch(step, counters.epoch_loss_sum / max(counters.epoch_tokens, 1))
@@ -216,15 +216,13 @@ class Progress:
         overall = means[0] if means else {}
         if run.cfg.data_weights and means:
             overall = mixtures.overall([each.pool.source for each in run.text.evaluated], means)
-        metrics = checked(run, step, overall, self._checkpoints.latest, held_out=True)
+        metrics = checked(run, step, overall, self._checkpoints.latest, is_validation=True)
         self._warn_if_not_finite(step, metrics)
         if metrics and not run.steps:
             metrics |= scores.perplexities(run.cfg, run.text, metrics)
         self._report.evaluation(step, metrics, accuracies)
         if metrics:
-            self.counters.count_evaluation(
-                step, metrics["objective" if run.custom_loss else "loss"]
-            )
+            self.counters.count_evaluation(step, metrics[run.selection_metric])
         return True
 
     def predict(self, step: int, weights: Params) -> None:

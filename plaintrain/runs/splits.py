@@ -21,7 +21,7 @@ from plaintrain.inputs.fields import some
 from plaintrain.inputs.prepared import Collator, Prepared
 from plaintrain.inputs.split import Split, Subset
 from plaintrain.inputs.tokenizer import has_tokenizer, with_special_tokens
-from plaintrain.runs import folders, migrations
+from plaintrain.runs import folders, launches, migrations
 from plaintrain.runs.folders import Record
 from plaintrain.settings import Config, UserError
 from plaintrain.system import storage
@@ -37,6 +37,10 @@ class Facts(NamedTuple):
     inherited: np.ndarray | None = None  # its ancestors' keys, if the split has yet to be saved
     validates: bool = True  # False if a program's validation rows may have been trained on
     benchmarks: Sequence[str] = ()  # the hashes of files that were left out of --data
+
+    def is_named(self, name: str | None) -> bool:
+        """Return whether losses on the split `name` compare with ours. "" has never changed."""
+        return self.name in ("", name)
 
 
 # --- split.json and trained.keys ---
@@ -102,7 +106,7 @@ def _trained_keys(cfg: Config, folder: Path, whole: Split, is_own: bool = False)
     """Yield the keys that the run in `folder` and its own ancestors have trained on."""
     if migrations.is_pending(folder):
         yield from migrations.trained_keys(cfg, folder, whole, is_own)
-        for parent in ancestors(folders.latest_settings(folder)):
+        for parent in ancestors(launches.latest_settings(folder)):
             yield from _trained_keys(cfg, parent, whole) if parent != folder else ()
         return
     expected = _read(folder)["trained"]
@@ -185,8 +189,7 @@ def _date(out: Path, record: Record | None, runs: list[Path]) -> str:
     if not record and runs:
         out = runs[0]
         record = folders.read_record(out)
-    begun = record and (record.date or folders.first_start(out).get("time", "")[:10])
-    return begun or date.today().isoformat()
+    return (record and migrations.first_day(out, record)) or date.today().isoformat()
 
 
 def open_own_rows(

@@ -15,6 +15,14 @@ from plaintrain.settings import UserError
 
 # A terminal obeys these: all control characters but the tab and the line feed, and bidi overrides.
 _OBEYED = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+# What Markdown would obey. An underscore inside a word is plain.
+_MARKUP = re.compile(
+    r"\\(?![^\W_])|[`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])|:(?=//|\w+:)|(?<=\bwww)\."
+)
+_SECRETS = re.compile(
+    r"""(?<=://)[^/\s"@]*:[^/\s"]*@|(?<=https://)[^/\s"@]+@|(?P<url>\w)\?[\w-]+=[^\s"']*"""
+    r"""|(?P<flag>--[\w-]*(?:key|token|secret|password)[= ])[^\s"]+"""
+)
 _NOUNS = "answer|clip|conversation|document|evaluation|example|file|frame|layer|pair|picture|head"
 _NOUNS += "|image|preference|prompt|question|record|row|sequence|source|text|token|turn"
 
@@ -24,6 +32,16 @@ def printable(text: str) -> str:
     text = _OBEYED.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
     encoding = sys.stdout.encoding or "utf-8"
     return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def as_markdown(text: str) -> str:
+    """Escape `text`, so that it is one line of plain text in Markdown."""
+    return printable(_MARKUP.sub(r"\\\g<0>", " ".join(text.split())))
+
+
+def without_secrets(text: str) -> str:
+    """Remove the passwords and queries of URLs, and the values of flags such as --api-key."""
+    return _SECRETS.sub(lambda found: found["url"] or found["flag"] or "", text)
 
 
 def singular(text: str) -> str:

@@ -28,12 +28,20 @@ from checkpoint import Checkpoints
 from plaintrain import trees
 from plaintrain.inputs.tokenizer import load_tokenizer
 from plaintrain.nn import lora
-from plaintrain.perf import memory, plan
-from plaintrain.runs import comparisons, folders, reporter, setup
+from plaintrain.runs import (
+    comparisons,
+    devices,
+    folders,
+    identity,
+    provenance,
+    setup,
+    summary,
+)
 from plaintrain.runs.comparisons import Comparison
 from plaintrain.settings import Config, ModelConfig, UserError
-from plaintrain.system import hosts, storage
+from plaintrain.system import hosts, memory, storage
 from plaintrain.system.console import say
+from plaintrain.tools import plan
 from plaintrain.trees import Params
 
 _MOST_PARAMETERS = 5e8  # A model that would be larger with two layers gets only one.
@@ -192,19 +200,19 @@ def _report(name: str, compare: Callable[[], Comparison], failures: list[str]) -
 
 
 def _print_setup(cfg: Config, mesh: Mesh) -> None:
-    versions = ", ".join(f"{name} {version}" for name, version in folders.versions().items())
-    say(f"preset    {cfg.preset}, at commit {folders.commit() or 'unknown'}")
+    versions = ", ".join(f"{name} {version}" for name, version in provenance.versions().items())
+    say(f"preset    {cfg.preset}, at commit {provenance.commit() or 'unknown'}")
     say(f"versions  {versions}")
     say(f"runtime   {' '.join(jax.local_devices()[0].client.platform_version.split())}")
-    say(reporter.of_plan(cfg, mesh))
+    say(summary.without_data(cfg, mesh))
 
 
 def run(asked: Config, init_state: Callable, gradients: Callable, make_step: Callable) -> None:
     """Check these three functions of train.py on this machine, and raise if anything fails."""
     mesh = utils.make_mesh(**vars(asked.mesh))
     with hosts.failing_together(slow=True):
-        setup.refuse_cpu_fallback(asked, mesh)
-        out = folders.find(asked)
+        devices.refuse_cpu_fallback(asked, mesh)
+        out = identity.folder(asked)
         full = setup.without_data(asked, mesh)
     folders.check_usable(out)
     cfg = _shrunk(full, mesh)

@@ -12,9 +12,10 @@ from pathlib import Path
 import jax
 import numpy as np
 
+import checkpoint
 import data
 from plaintrain.inputs.split import Pool, Subset
-from plaintrain.runs.setup import Run
+from plaintrain.runs.run import Run
 from plaintrain.settings import UserError
 from plaintrain.system.console import say
 
@@ -88,18 +89,34 @@ def _spelled(run: Run, ids: np.ndarray, is_target: np.ndarray) -> str:
     return text.replace("\\", "\\\\").replace("\n", "\\n")
 
 
+def _first_step(run: Run) -> int:
+    """Return the first step whose batch comes from today's data and split."""
+    before = max(run.first_step, run.data_start)
+    if run.latest_checkpoint:
+        header = checkpoint.header(run.out / "checkpoints" / str(run.latest_checkpoint))
+        counters = header["progress"]
+        is_same = run.split.is_named(counters.get("split"))
+        before = max(before, counters.get("split_since", 0) if is_same else run.latest_checkpoint)
+    return before + 1
+
+
 def show(run: Run, step: int) -> None:
     """Print the batch of `step` as text."""
-    first = max(run.data_start, 0) + 1
+    first = _first_step(run)
     if not first <= step <= run.steps:
+        earlier = ""
+        if 0 < step < first:
+            earlier = f" Earlier steps were those of {run.cfg.branch or 'an earlier release'}."
         raise UserError(
-            f"--show-batch is {step:,}; give one of its steps, {first:,} to {run.steps:,}."
+            f"--show-batch is {step:,}; give one of its steps, {first:,} to {run.steps:,}.{earlier}"
         )
     reads: Reads = []
     training = [_watched(subset, reads) for subset in run.text.split.training]
     rows, _ = replace(run.text, split=run.text.split._replace(training=training)).rows(run.cfg)
 
     say(f"Step {step:,} of {run.out}. The targets are between « and ».")
+    if step > run.latest_checkpoint:
+        say("The run has no checkpoint from this step on, so it may not have trained on it yet.")
     for number in range(run.batch_size):
         reads.clear()
         batch = data.train_batch(

@@ -21,10 +21,11 @@ import data
 import utils
 from model import Batch
 from plaintrain.inputs import packing
-from plaintrain.perf import memory, tpu_names
-from plaintrain.runs import reporter, setup
+from plaintrain.runs import setup, summary
 from plaintrain.settings import Config, UserError
+from plaintrain.system import memory
 from plaintrain.system.console import say
+from plaintrain.tools import tpu_names
 
 # --- What a compiled step does, read from its text ---
 
@@ -273,7 +274,7 @@ def show(cfg: Config, init_state: Callable, make_step: Callable) -> str:
         cfg = setup.without_data(cfg, mesh)
         batch = batch_shapes(cfg, mesh, cfg.batch_size or 0)
         cfg = memory.fitted(cfg, mesh, batch)
-        say(reporter.of_plan(cfg, mesh))
+        say(summary.without_data(cfg, mesh))
         state = utils.shapes_of(lambda: init_state(cfg, mesh), cfg.model, mesh)
         lowered = make_step(cfg, mesh, cfg.steps or 100_000).lower(state, batch)
         text = _compiled(mesh, state, lowered).as_text()
