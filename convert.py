@@ -31,6 +31,7 @@ from plaintrain.hf.families import bare
 from plaintrain.inputs import cache, codebook, fields
 from plaintrain.inputs.files import File
 from plaintrain.inputs.tokenizer import (
+    ALL_FILES,
     Tokenizer,
     is_byte_level,
     save_tokenizer,
@@ -116,8 +117,7 @@ def _parts(cfg: ModelConfig, kind: str, skip_unnamed: bool = False) -> dict[str,
 
 def find_model(name: str, *, weights: bool = True) -> Path:
     """The folder of a model or an adapter, given by that, by its run or by its hub name."""
-    files = ["*config.json", "tokenizer*.json", "vocab.json", "merges.txt", codebook.FILE]
-    files += ["chat_template.jinja", adapters.WEIGHTS, adapters.BASE]
+    files = ["*config.json", *ALL_FILES, codebook.FILE, adapters.WEIGHTS, adapters.BASE]
     root = hub.model_folder(name, files)
     folder = next((f for f in (root, root / "model") if (f / "config.json").is_file()), None)
     if folder is None and (root / adapters.CONFIG).is_file():
@@ -450,11 +450,12 @@ def export(
     tokenizer: Tokenizer,
     generation: dict[str, Any] | None = None,
     book: codebook.Book | None = None,
-) -> None:
-    """Write a folder that transformers loads. All hosts call this, and the first one writes.
+    base_config: dict[str, Any] | None = None,
+) -> str:
+    """Write a folder that transformers loads, and return its model type. All hosts call this.
 
-    Files are replaced one by one, so that what the user has added, such as a model card, stays.
-    `generation` is settings for generating to pass on, as `load_generation` gives them.
+    Files are replaced one by one, so any that the user has added stay. The export inherits the
+    `generation` settings and the `base_config` of the model that training began with.
     """
     kind = exported_type(cfg, params)
     if kind == "qwen2" and not is_byte_level(tokenizer):
@@ -486,7 +487,11 @@ def export(
 
     if cfg.image_size:
         tokenizer = with_image_token(tokenizer)
+    max_length = min(tokenizer.max_length or cfg.max_positions, cfg.max_positions)
+    tokenizer = replace(tokenizer, max_length=max_length)
     documents = families.write_configs(cfg, tokenizer, kind)
+    if base_config and base_config.get("model_type") == kind:
+        documents["config.json"] = families.inheritable(base_config) | documents["config.json"]
     generation = families.inheriting(documents["generation_config.json"], generation or {})
     if parsing := generation.pop(florence.PARSING, None):
         documents["processor_config.json"][florence.PARSING] = parsing
@@ -507,6 +512,7 @@ def export(
                 codebook.save(book, folder)
             for name, content in documents.items():
                 storage.write(folder / name, json.dumps(content, indent=2))
+    return kind
 
 
 def export_adapters(

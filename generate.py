@@ -27,7 +27,7 @@ import utils
 from model import Source, head, param_table
 from plaintrain import fingerprint, search
 from plaintrain.hf import families, florence
-from plaintrain.inputs import clips, codebook, images, prompt_files, templates
+from plaintrain.inputs import chats, clips, codebook, fields, images, prompt_files, templates
 from plaintrain.inputs.codebook import Book
 from plaintrain.inputs.frames import find_clips, pixels_of
 from plaintrain.inputs.tokenizer import (
@@ -40,7 +40,7 @@ from plaintrain.inputs.tokenizer import (
 from plaintrain.nn import lora, parallel
 from plaintrain.runs import edit_checks, models, outputs
 from plaintrain.search import Decoding
-from plaintrain.settings import MeshConfig, ModelConfig, UserError, check_range, flag_named
+from plaintrain.settings import Config, MeshConfig, ModelConfig, UserError, check_range, flag_named
 from plaintrain.system import console, hosts, storage
 from plaintrain.system.console import say, singular
 from plaintrain.trees import Params
@@ -108,16 +108,19 @@ def _seeds(prompts: Sequence[Sequence[int]], seed: int) -> np.ndarray:
     return np.stack(seeds)
 
 
+def _wanted_tokens(decoding: Decoding, lengths: Any) -> Any:
+    """Return the most new tokens that the settings allow after prompts of these `lengths`."""
+    if decoding.max_length and not decoding.max_new_tokens:
+        return np.maximum(decoding.max_length - lengths, 1)
+    return np.full_like(lengths, min(decoding.max_new_tokens or _NEW_TOKENS, 2**31 - 1))
+
+
 def _limits(cfg: ModelConfig, decoding: Decoding, lengths: np.ndarray) -> list[np.ndarray]:
-    """The least and the most new tokens after prompts of these lengths."""
-    least, most = decoding.min_length - lengths, np.full_like(lengths, _NEW_TOKENS)
+    """Return the least and the most new tokens after prompts of these `lengths`."""
+    least = decoding.min_length - lengths
     if decoding.min_new_tokens is not None:
         least[:] = min(decoding.min_new_tokens, cfg.max_positions)
-    if decoding.max_new_tokens:
-        most[:] = min(decoding.max_new_tokens, cfg.max_positions)
-    elif decoding.max_length:
-        most = np.maximum(decoding.max_length - lengths, 1)
-    return [least, np.minimum(most, cfg.max_positions + 1 - lengths)]
+    return [least, np.minimum(_wanted_tokens(decoding, lengths), cfg.max_positions + 1 - lengths)]
 
 
 def _check_room(cfg: ModelConfig, rows: int, length: int, new: int) -> None:
@@ -268,27 +271,34 @@ def _clip_ids(model: Model, path: Path | str) -> list[int]:
     return clips.prompt_ids(model.cfg, model.tokenizer, frames)
 
 
-_spelling = lru_cache(maxsize=1)(with_control_ids)
+_with_control_ids = lru_cache(maxsize=1)(with_control_ids)
 
 
-def _prompt_ids(model: Model, prompt: Any, picture: Path | str | None, chat: bool) -> list[int]:
-    """Of a text, or of a `chats.Chat`."""
-    cfg, tokenizer, chat = model.cfg, model.tokenizer, chat or not isinstance(prompt, str)
-    if chat and (cfg.encoder_layers or picture):
-        raise UserError("--chat is for a decoder, and takes no --image.")
-    if cfg.image_size and not picture:
+def _prompt_ids(model: Model, prompt: Any, image: Path | str | None, chat: bool) -> list[int]:
+    """Encode a prompt, which is a text or a `chats.Chat`."""
+    cfg = model.cfg
+    tokenizer = model.tokenizer
+    if isinstance(prompt, str):
+        fields.check_size(len(prompt), fields.LONGEST_EXAMPLE)
+        if chat:
+            prompt = chats.Chat([{"role": "user", "content": prompt}], {})
+    if cfg.image_size and not image:
         raise UserError("this model needs an --image for each prompt.")
-    if picture and not (cfg.image_size or cfg.vision_codes):
+    if image and not (cfg.image_size or cfg.vision_codes):
         raise UserError("this model takes no --image.")
-    if chat:
-        is_text = isinstance(prompt, str)
-        asked: Any = [[{"role": "user", "content": prompt}]] if is_text else prompt
-        return templates.template(model.plain or tokenizer).prompt(*asked)
-    ids = encode(_spelling(tokenizer), florence.spell_out(prompt) if cfg.image_size else prompt)
+    if isinstance(prompt, chats.Chat):
+        if cfg.encoder_layers or image:
+            raise UserError(
+                "--chat and conversations are for a decoder, and take no --image. To read a "
+                "record's field as plain text, name it with --source-field."
+            )
+        return templates.template(model.plain or tokenizer).prompt(*prompt)
+    text = florence.spell_out(prompt) if cfg.image_size else prompt
+    ids = [id for part in fields.cut(text) for id in encode(_with_control_ids(tokenizer), part)]
     if cfg.encoder_layers:
         return [tokenizer.bos, *ids, tokenizer.eos]
-    if picture:
-        return [tokenizer.bos, *_clip_ids(model, picture), *ids]
+    if image:
+        return [tokenizer.bos, *_clip_ids(model, image), *ids]
     return tokenizer.opened(ids) or [tokenizer.bos]
 
 
@@ -305,26 +315,82 @@ def _batches(lengths: list[int], beams: int) -> Iterator[tuple[list[int], int, i
         del order[:rows]
 
 
-def _answers(
-    model: Model, asked: Sequence[tuple[Sequence[int], Any]], seeds: np.ndarray
-) -> list[str]:
-    """The new text after each prompt's ids and picture."""
-    cfg, texts = model.cfg, [""] * len(asked)
-    lengths = [len(ids) + cfg.image_tokens for ids, _ in asked]
-    are_few = len(asked) <= _AT_ONCE
-    bar = console.progress_bar("generating", len(asked), unit="prompt", disable=are_few)
+def warn_if_past_training(tokenizer: Tokenizer, length: int) -> None:
+    """Warn if a sequence of this `length` is longer than any that the model was trained on."""
+    if length > (tokenizer.max_length or length):
+        say(
+            f"Warning: a sequence has {length:,} tokens, and the model was trained on at most "
+            f"{tokenizer.max_length:,}. Expect worse results past that length.",
+            aside=True,
+        )
+
+
+def _warn_of_lengths(
+    model: Model, prompts: Sequence[Sequence[int]], results: list[list[int]]
+) -> None:
+    """Report the answers that the position limit cut short, and any untrained positions."""
+    cfg = model.cfg
+    cut = longest = 0
+    for prompt, ids in zip(prompts, results, strict=True):
+        start = 1 if cfg.encoder_layers else len(prompt)
+        if start + len(ids) > cfg.max_positions:
+            has_ended = ids[-1] in model.decoding.eos and model.decoding.forced_eos is None
+            cut += not has_ended and len(ids) < _wanted_tokens(model.decoding, start)
+        longest = max(longest, len(prompt) + cfg.image_tokens, start + len(ids) - 1)
+    if cut:
+        warning = (
+            f"Warning: the model's limit of {cfg.max_positions:,} positions cut {cut:,} answers"
+        )
+        say(singular(f"{warning} short. A shorter prompt leaves more room."), aside=True)
+    warn_if_past_training(model.tokenizer, longest)
+
+
+def continuations(
+    model: Model,
+    prompts: Sequence[Sequence[int]],
+    image_files: Sequence[Any] = (),
+    seeds: np.ndarray | None = None,
+) -> list[list[int]]:
+    """Return the new ids after any number of prompts. Those of similar length share a batch."""
+    cfg = model.cfg
+    seeds = _seeds(prompts, 0) if seeds is None else seeds
+    results: list[list[int]] = [[] for _ in prompts]
+    lengths = [len(ids) + cfg.image_tokens for ids in prompts]
+    are_few = len(prompts) <= _AT_ONCE
+    bar = console.progress_bar("generating", len(prompts), unit="prompt", disable=are_few)
     with bar, jax.default_matmul_precision("highest"):
-        for numbers, rows, length in _batches(lengths, model.decoding.beams):
-            filled, pixels = np.resize(numbers, rows), None
-            encoded, pictures = zip(*(asked[number] for number in filled), strict=True)
+        for numbers, batch_size, length in _batches(lengths, model.decoding.beams):
+            batch = np.resize(numbers, batch_size)  # The last batch is filled with repeats.
+            pixels = None
             if cfg.image_size:
-                pixels = np.stack([images.load_image(Path(p), cfg.image_size) for p in pictures])
-            given: Any = {"pixels": pixels, "seed": seeds[filled], "padded_to": length}
-            new = generate_ids(model.params, cfg, model.decoding, encoded, **given)
-            for number, before, ids in zip(numbers, encoded, new, strict=False):
-                ids = ids[:-1] if ids and ids[-1] in model.decoding.eos else ids
-                texts[number] = new_text(model.tokenizer, [] if cfg.encoder_layers else before, ids)
+                pixels = np.stack(
+                    [images.load_image(Path(image_files[n]), cfg.image_size) for n in batch]
+                )
+            new = generate_ids(
+                model.params,
+                cfg,
+                model.decoding,
+                [prompts[number] for number in batch],
+                pixels=pixels,
+                seed=seeds[batch],
+                padded_to=length,
+            )
+            for number, ids in zip(numbers, new, strict=False):
+                results[number] = ids
             bar.update(len(numbers))
+    _warn_of_lengths(model, prompts, results)
+    return results
+
+
+def _answers(
+    model: Model, prompts: Sequence[Sequence[int]], image_files: Sequence[Any], seeds: np.ndarray
+) -> list[str]:
+    """Return the new text after each prompt's ids."""
+    texts = []
+    for prompt, ids in zip(prompts, continuations(model, prompts, image_files, seeds), strict=True):
+        if ids and ids[-1] in model.decoding.eos:
+            ids.pop()
+        texts.append(new_text(model.tokenizer, [] if model.cfg.encoder_layers else prompt, ids))
     return texts
 
 
@@ -345,9 +411,8 @@ def complete(
         raise UserError("give a list of prompts, not one string.")
     if pictures and len(pictures) != len(prompts):
         raise UserError("this model needs an --image for each prompt, or for none.")
-    both = zip_longest(prompts, pictures)
-    asked = [(_prompt_ids(model, text, picture, chat), picture) for text, picture in both]
-    return _answers(model, asked, _seeds([ids for ids, _ in asked], seed)) if asked else []
+    encoded = [_prompt_ids(model, *pair, chat) for pair in zip_longest(prompts, pictures)]
+    return _answers(model, encoded, pictures, _seeds(encoded, seed)) if encoded else []
 
 
 def draw(
@@ -389,8 +454,12 @@ class _Flags:
     model: Annotated[str, tyro.conf.Positional]
     # A decoder continues it, and an encoder-decoder reads it. For Florence-2, <CAPTION> if empty.
     prompt: str = ""
-    # A file of records, each with a prompt, a source or messages, or a .txt with one on each line.
+    # A file of records, with fields as in training, or a .txt with one prompt on each line.
     prompts: str | None = None
+    # The field of --prompts that holds the prompt, as in training.
+    source_field: str = Config.source_field
+    # The field of --prompts that holds a text to continue, or a conversation, as in training.
+    text_field: str = Config.text_field
     # Put the prompt into the model's chat template, as a user's message.
     chat: bool = False
     # A picture to caption. A model with vision codes also takes a GIF or a folder of frames.
@@ -468,30 +537,33 @@ def _draw_to_file(model: Model, flags: _Flags, path: Path) -> None:
     say(f"{path} has {len(codes)} frame{'s' * (len(codes) > 1)}.", aside=True)
 
 
-def _answer_file(model: Model, flags: _Flags, asked: list[prompt_files.Asked]) -> None:
-    """A prompt that comes twice is answered once, since each answer is that of its prompt alone."""
-    room, keys, cut = model.cfg.max_positions - model.cfg.image_tokens, [], 0
+def _answer_file(model: Model, flags: _Flags, prompts: list[prompt_files.Prompt]) -> None:
+    """Write --out. Each answer depends on its prompt alone, so a repeated one is answered once."""
+    room = model.cfg.max_positions - model.cfg.image_tokens
     kept = max(room - (model.decoding.max_new_tokens or _NEW_TOKENS), room // 2)
-    for place, _, prompt, picture in asked:
+    inputs = []
+    truncated = 0
+    for each in prompts:
         try:
-            ids = _prompt_ids(model, prompt, picture, flags.chat)
+            ids = _prompt_ids(model, each.prompt, each.image, chat=False)
         except UserError as error:
-            raise UserError(f"{place}: {error}") from error
-        if len(ids) > room:  # As in training, a source loses its end, and others their start.
+            raise UserError(f"{each.place}: {error}") from error
+        if len(ids) > room:  # As in training, a source loses its end, and a decoder's its start.
             ids = [*ids[: room - 1], ids[-1]] if model.cfg.encoder_layers else ids[-kept:]
-            cut += 1
-        keys.append((tuple(ids), picture))
-    if cut:
-        warning = f"Warning: {cut:,} prompts had to be cut to the model's {room:,} positions."
+            truncated += 1
+        inputs.append((tuple(ids), each.image))
+    if truncated:
+        warning = f"Warning: {truncated:,} prompts had to be cut to the model's {room:,} positions."
         say(singular(warning), aside=True)
-    distinct, path = list(dict.fromkeys(keys)), storage.locate(str(flags.out))
-    seeds = np.concatenate([_seeds([ids], flags.seed) for ids, _ in distinct])
-    answers = dict(zip(distinct, _answers(model, distinct, seeds), strict=True))
-    lines = (
-        prompt_files.line(each.record, answers[key]) for each, key in zip(asked, keys, strict=True)
-    )
-    outputs.write(path, b"".join(lines))
-    say(f"{path} has {singular(f'{len(asked):,} answers')}.", aside=True)
+
+    distinct = list(dict.fromkeys(inputs))
+    encoded, image_files = zip(*distinct, strict=True)
+    seeds = np.concatenate([_seeds([ids], flags.seed) for ids in encoded])
+    answers = dict(zip(distinct, _answers(model, encoded, image_files, seeds), strict=True))
+    pairs = zip(prompts, inputs, strict=True)
+    lines = [prompt_files.with_completion(each.record, answers[key]) for each, key in pairs]
+    outputs.write(storage.locate(str(flags.out)), b"".join(lines))
+    say(f"{flags.out} has {singular(f'{len(prompts):,} answers')}.", aside=True)
 
 
 def main(args: Sequence[str] | None = None) -> None:
@@ -500,16 +572,20 @@ def main(args: Sequence[str] | None = None) -> None:
     hosts.quiet_libraries()
     with console.command():
         _check(flags)
-        asked = prompt_files.read(flags.prompts) if flags.prompts is not None else []
+        prompts = []
+        if flags.prompts is not None:
+            names = Config(text_field=flags.text_field, source_field=flags.source_field)
+            prompts = prompt_files.read(names, flags.prompts, flags.chat)
         if flags.out:
             outputs.check(storage.locate(flags.out))
         model = load(flags.model, tokenizer=flags.tokenizer, tensor=flags.tensor)
-        if flags.out and not asked:
+        if flags.out and not prompts:
             _draw_to_file(model, flags, storage.locate(flags.out))
             return
         model = replace(model, decoding=_overruled(model.decoding, flags))
-        if asked:
-            return _answer_file(model, flags, asked)
+        if prompts:
+            _answer_file(model, flags, prompts)
+            return
         pictures = [flags.image] if flags.image else []
         prompt = flags.prompt or ("<CAPTION>" if model.cfg.image_size else "")
         (text,) = complete(model, [prompt], pictures, seed=flags.seed, chat=flags.chat)

@@ -283,7 +283,9 @@ def test_the_sample_stays_on_a_cpu_in_a_run_that_began_on_it_and_where_nothing_t
     assert runs[0].id == begun.id and {run.cfg.data for run in runs} == {()} and not hub.fetched
     assert not any("warm-up" in note for run in runs for note in run.notes)
     short = opened("tpu", "--preset", "bart_base", "--steps", "7")
-    assert "ends inside its warm-up of 1,000 steps, at a learning rate of 2.1e-06" in short.notes[-1]
+    assert (
+        "ends inside its warm-up of 1,000 steps, at a learning rate of 2.1e-06" in short.notes[-1]
+    )
 
 
 # --- Models ---

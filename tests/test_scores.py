@@ -149,3 +149,17 @@ def test_a_corrected_file_replaces_its_score(corpus_file):
         (row,) = (row for row in metrics_of("run", "eval_loss") if row["step"] == 1)
         scores.append(row["quiz_accuracy"])
     assert sorted(scores) == [0, 1]
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"question_stem": "Why?", "choices": {"text": ["a"], "label": ["A"]}, "answerKey": "A"},
+        {"question": "Why?", "passage": "So.", "choices": ["a", "b"], "answer": 0},
+        {"context": "So.", "question": "Why?", "choices": ["a", "b"], "answer": 0},
+        {"text": "A fine film", "label": 1},
+    ],
+)
+def test_a_benchmark_in_another_form_is_an_error_that_names_the_harness(record):
+    with pytest.raises(UserError, match=r"examples/harness\.py"):
+        read(record)

@@ -21,7 +21,6 @@ import model
 import train
 import utils
 from config import PRESETS, UserError, parse_args
-from examples import rouge
 from helpers import (
     BYTES,
     FAMILIES,
@@ -37,7 +36,7 @@ from helpers import (
     uneven_batch,
     write_jsonl,
 )
-from plaintrain.inputs import templates
+from plaintrain.inputs import prompt_files, templates
 from plaintrain.runs import identity
 from plaintrain.system import console
 
@@ -277,18 +276,9 @@ def test_conversations_lines_and_faults_in_a_file_of_prompts(monkeypatch):
         )
     chat, line = (json.loads(Path(f"{name}.jsonl").read_bytes()) for name in ("jsonl", "txt"))
     assert chat == {"messages": turns, "given_completion": "old", "completion": line["completion"]}
-    Path("a.jsonl").write_text('{"prompt": "a"}\n{"text": "b"}')
+    Path("a.jsonl").write_text('{"prompt": "a"}\n{"body": "b"}')
     with pytest.raises(SystemExit, match="line 2: a record needs a 'prompt'"):
         generate.main(["model", "--prompts", "a.jsonl", "--out", "a.jsonl"])
-
-
-def test_rouge_scores_a_file_of_answers(capsys):
-    pairs = [("the cats sat", "the cat sat"), ("a river", "no stone")]
-    Path("a.jsonl").write_text(
-        "\n".join(json.dumps({"target": a, "completion": b}) for a, b in pairs)
-    )
-    rouge.main(Path("a.jsonl"))
-    assert "rouge1: 50.0 +- 50.0" in capsys.readouterr().out
 
 
 # --- The first five minutes ---
@@ -328,3 +318,37 @@ def test_the_bar_is_wide_in_80_columns(monkeypatch):
     line = bar.format_meter(**bar.format_dict | {"ncols": 80, "ascii": False})
     bar.close()
     assert len(line) <= 80 and line.count("█") >= 6 and line.endswith("45%")
+
+
+def user(content):
+    return {"role": "user", "content": content}
+
+
+@pytest.mark.parametrize(
+    ("record", "flags", "expected"),
+    [
+        ({"text": "a", "source": "news"}, {}, "a"),
+        ({"source": "a", "target": "b"}, {}, "a"),
+        ({"article": "a", "text": "b"}, {"source_field": "article"}, "a"),
+        ({"instruction": "a", "input": "b", "source": "alpaca"}, {}, [user("a\n\nb")]),
+        ({"instruction": "a", "input": "b"}, {"source_field": "instruction"}, "a\n\nb"),
+        ({"system": "s", "prompt": "a"}, {}, [{"role": "system", "content": "s"}, user("a")]),
+        ({"text": "b", "messages": [user("a")]}, {"text_field": "messages"}, [user("a")]),
+        ({"image": "a.png", "text": "a cat"}, {}, "<CAPTION>"),
+    ],
+)
+def test_a_prompt_is_in_the_field_that_training_reads(record, flags, expected):
+    Path("a.jsonl").write_text(json.dumps(record))
+    (found,) = prompt_files.read(config.Config(**flags), "a.jsonl", as_chat=False)
+    assert getattr(found.prompt, "messages", found.prompt) == expected
+
+
+def test_an_answer_that_the_positions_cut_is_reported_and_a_huge_prompt_is_refused(capsys):
+    convert.export(Path("model"), random_params(net := FAMILIES["llama"]), net, BYTES)
+    Path("a.txt").write_text(f"{'a' * 60}\nb")
+    flags = "model --prompts a.txt --out b.jsonl --min-new-tokens 9 --max-new-tokens 9"
+    generate.main(flags.split())
+    assert "64 positions cut 1 answer short" in capsys.readouterr().err
+    Path("a.txt").write_text("a" * (10**7 + 1))
+    with pytest.raises(SystemExit, match="line 1: the record is past the limit"):
+        generate.main(flags.split())

@@ -69,7 +69,18 @@ def section(theirs: dict[str, Any], key: str) -> dict[str, Any]:
 
 
 _LEARNED = {"norm": "layer", "positions": "learned", "experts": 0}
-_NO_INNER_DROPOUT = {"attention_dropout": 0.0, "activation_dropout": 0.0}
+
+
+def _write_bart(cfg: ModelConfig) -> dict[str, Any]:
+    return {
+        "dropout": cfg.dropout,
+        "attention_dropout": 0.0,
+        "activation_dropout": 0.0,
+        "init_std": cfg.init_std,
+        "normalize_before": False,  # CTranslate2 reads it.
+    }
+
+
 _BART = Family(
     class_name="BartForConditionalGeneration",
     block=_LEARNED
@@ -87,7 +98,7 @@ _BART = Family(
     fixed={"activation_function": "gelu", "scale_embedding": False, "tie_word_embeddings": True},
     defaults={"eos_token_id": 2, "decoder_start_token_id": 2},
     equal=("eos_token_id", "decoder_start_token_id"),
-    write=lambda cfg: _NO_INNER_DROPOUT | {"dropout": cfg.dropout, "init_std": cfg.init_std},
+    write=_write_bart,
     modules={
         "embed": "model.shared",
         "positions": "model.{stack}.embed_positions",
@@ -124,9 +135,14 @@ def _read_gpt2(theirs: dict[str, Any]) -> dict[str, Any]:
 
 
 def _write_gpt2(cfg: ModelConfig) -> dict[str, Any]:
-    activation = next(key for key in _GELUS if _GELUS[key] == cfg.activation)
-    dropouts = {"embd_pdrop": cfg.dropout, "resid_pdrop": cfg.dropout, "attn_pdrop": 0.0}
-    return {"initializer_range": cfg.init_std, "activation_function": activation} | dropouts
+    return {
+        "activation_function": next(key for key in _GELUS if _GELUS[key] == cfg.activation),
+        "initializer_range": cfg.init_std,
+        "embd_pdrop": cfg.dropout,
+        "resid_pdrop": cfg.dropout,
+        "attn_pdrop": 0.0,
+        "n_ctx": cfg.max_positions,  # llama.cpp reads it.
+    }
 
 
 _GPT2 = Family(
@@ -448,6 +464,16 @@ def read_config(theirs: dict[str, Any], recipe: ModelConfig) -> ModelConfig:
         return ModelConfig(**settings, **others)
     except UserError as error:
         raise UserError(f"is not a possible model: {str(error).rstrip('.')}") from error
+
+
+# These keys describe the base's files, or are other spellings of what `write_configs` writes.
+_STALE = {"torch_dtype", "transformers_version", "auto_map", "fingerprint", "edited", *VISION}
+_STALE |= {"rope_parameters", "rope_scaling", "original_max_position_embeddings", "layer_types"}
+
+
+def inheritable(theirs: dict[str, Any]) -> dict[str, Any]:
+    """Return the keys of a base model's config.json that an export keeps unless it has its own."""
+    return {key: value for key, value in theirs.items() if key not in _STALE and key[:1] != "_"}
 
 
 def generation_settings(cfg: ModelConfig, tokenizer: Tokenizer) -> dict[str, Any]:

@@ -4,15 +4,26 @@ import csv
 import re
 from functools import partial
 from pathlib import Path
+from string import ascii_uppercase
 from typing import Any, NamedTuple
 
 from plaintrain.inputs import readers, sources, text_files
-from plaintrain.inputs.fields import Record, text_of, value_of
+from plaintrain.inputs.chats import listed, parsed
+from plaintrain.inputs.fields import Record, has, text_of, value_of
 from plaintrain.inputs.files import COMPRESSED, File
 from plaintrain.inputs.tokenizer import Tokenizer, encode, with_control_ids
 from plaintrain.settings import Config, UserError
 
 _NAMES = {"context": "query", "choices": "endings", "answer": "label"}  # ours, and HellaSwag's
+# The fields that each published benchmark must have, and those that it may have too.
+_FORMS = {
+    "HellaSwag": ("activity_label ctx_a ctx_b endings", "label ctx ind source_id split split_type"),
+    "PIQA": ("goal sol1 sol2", "label"),
+    "ARC": ("question answerkey", "choices"),
+    "MMLU": ("question choices", "answer subject"),
+    "LAMBADA": ("text", "domain"),
+}
+_NUMBERING = {"id", "idx", "index", "", "unnamed: 0", "__index_level_0__"}
 _MMLU = "The following are multiple choice questions (with answers) about {}.\n\n"
 
 
@@ -22,6 +33,14 @@ class Question(NamedTuple):
     continuations: list[tuple[list[int], list[int]]]  # each with its context
     characters: list[int]
     answer: int | None
+    length: int  # the most positions that the model needs for it
+
+
+def positions(cfg: Config, context: list[int], continuation: list[int]) -> int:
+    """Return the sequence length that scoring a continuation takes."""
+    if cfg.model.encoder_layers:
+        return max(len(context), len(continuation) + 1)
+    return len(context) + len(continuation) - 1
 
 
 def _answer(given: Any, choices: list[str]) -> int:
@@ -61,39 +80,63 @@ def _cleaned(text: str) -> str:
     return re.sub(r"\[.*?\]", "", text.strip().replace(" [title]", ". ")).replace("  ", " ")
 
 
-def _as_published(record: Record, subject: str) -> Record:
-    """In our fields, if it is a record of HellaSwag, ARC, PIQA, MMLU or LAMBADA."""
-    field = partial(value_of, record)
+def _form(record: Record) -> str | None:
+    """Return the benchmark that has exactly this record's fields, or None for our own form.
+
+    Any other field may be a part of the question, so scoring without it would be wrong.
+    """
+    names = {key.strip().lower() for key, value in record.items() if value is not None}
+    if names & {"context", "query"} and not names & {"question", "passage"}:
+        return None
+    for form, fields in _FORMS.items():
+        required, optional = (set(each.split()) for each in fields)
+        if required <= names <= required | optional | _NUMBERING:
+            return form
+    raise UserError(
+        f"a question needs a 'context', or exactly the fields of one of {', '.join(_FORMS)}, and "
+        f"this has {sorted(names)!s:.200}. For any other benchmark, run examples/harness.py."
+    )
+
+
+def _in_our_form(record: Record, subject: str) -> Record:
+    """Build the context and the choices of a published benchmark's record."""
     text = partial(text_of, record)
-    choices = field("choices") or field("question.choices")
-    label = int(label) if re.fullmatch(r"\d{1,3}", label := text("label").strip()) else label
-    if field("context") is not None or field("query") is not None:
+    form = _form(record)
+    label: Any = text("label").strip()
+    label = int(label) if re.fullmatch(r"\d{1,3}", label) else label
+    if form is None:
         return record
-    if field("ctx_a") is not None and isinstance(endings := field("endings"), list):
-        activity, ending = text("activity_label"), text("ctx_b").capitalize()
-        context = _cleaned(f"{activity}: {text('ctx_a')} {ending}")
-        return {"context": context, "choices": [_cleaned(str(e)) for e in endings], "answer": label}
-    if field("goal") is not None:
-        context = f"Question: {text('goal')}\nAnswer:"
+    if form == "HellaSwag":
+        context = _cleaned(
+            f"{text('activity_label')}: {text('ctx_a')} {text('ctx_b').capitalize()}"
+        )
+        endings = [_cleaned(str(ending)) for ending in listed(value_of(record, "endings"))]
+        return {"context": context, "choices": endings, "answer": label}
+    if form == "LAMBADA":
+        context, space, word = text("text").rpartition(" ")
+        return {"context": context if space else None, "target": f" {word}"}
+
+    is_nested = isinstance(value_of(record, "question"), dict)  # as in ARC's own files
+    question = text("goal" if form == "PIQA" else "question.stem" if is_nested else "question")
+    choices = parsed(value_of(record, "question.choices" if is_nested else "choices"))
+    if not question.strip():
+        raise UserError("the question is empty. Fix the record.")
+    context = f"Question: {question}\nAnswer:"
+    if form == "PIQA":
         return {"context": context, "choices": [text("sol1"), text("sol2")], "answer": label}
-    if field("answerKey") is not None and isinstance(choices, list | dict):
+    if form == "ARC":
         if isinstance(choices, list):
-            choices = {key: [value_of(c, key) for c in choices] for key in ("text", "label")}
-        texts, labels = value_of(choices, "text"), value_of(choices, "label")
-        numbers = {str(each): number for number, each in enumerate(labels or ())}
-        question = text("question.stem" if isinstance(field("question"), dict) else "question")
-        context = f"Question: {question}\nAnswer:"
-        return {"context": context, "choices": texts, "answer": numbers.get(text("answerKey"))}
-    if field("question") is not None and isinstance(choices, list) and len(choices) <= 26:
-        letters = [chr(ord("A") + number) for number in range(len(choices))]
-        about = (text("subject") or subject).replace("_", " ")
-        lines = [text("question").strip(), *map("{}. {}".format, letters, choices), "Answer:"]
-        context = _MMLU.format(about) * bool(about) + "\n".join(lines)
-        return {"context": context, "choices": letters, "answer": field("answer")}
-    if " " in text("text"):
-        context, _, word = text("text").rpartition(" ")
-        return {"context": context, "target": f" {word}"}
-    return record
+            choices = {key: [value_of(each, key) for each in choices] for key in ("text", "label")}
+        numbers = {str(each): n for n, each in enumerate(value_of(choices, "label") or ())}
+        answer = numbers.get(text("answerKey"))
+        return {"context": context, "choices": value_of(choices, "text"), "answer": answer}
+    if not (isinstance(choices, list) and all(isinstance(c, str | int | float) for c in choices)):
+        raise UserError("'choices' must be a list of texts. Fix the record.")
+    letters = ascii_uppercase[: len(choices)]
+    lines = [question.strip(), *map("{}. {}".format, letters, choices), "Answer:"]
+    about = (text("subject") or subject).replace("_", " ")
+    context = (_MMLU.format(about) if about else "") + "\n".join(lines)
+    return {"context": context, "choices": list(letters), "answer": value_of(record, "answer")}
 
 
 def _question(cfg: Config, words: Tokenizer, record: Record) -> Question:
@@ -101,7 +144,7 @@ def _question(cfg: Config, words: Tokenizer, record: Record) -> Question:
         return name if value_of(record, name) is not None else _NAMES[name]
 
     answer = None
-    if isinstance(choices := value_of(record, field("choices")), list):
+    if isinstance(choices := parsed(value_of(record, field("choices"))), list):
         texts = [text_of({"a choice": choice}, "a choice") for choice in choices]
         answer = _answer(value_of(record, field("answer")), texts)
     else:
@@ -113,7 +156,8 @@ def _question(cfg: Config, words: Tokenizer, record: Record) -> Question:
         )
     context = text_of(record, field("context"))
     continuations = [_encoded(cfg, words, context, text) for text in texts]
-    return Question(continuations, list(map(len, texts)), answer)
+    length = max(positions(cfg, *pair) for pair in continuations)
+    return Question(continuations, list(map(len, texts)), answer, length)
 
 
 def find(cfg: Config) -> dict[str, File]:
@@ -160,8 +204,9 @@ def read_questions(cfg: Config, file: File, tokenizer: Tokenizer) -> list[Questi
     labels = iter(text_files.read_text(File(piqa_labels)).split() if piqa_labels.exists() else ())
 
     def convert(record: Record) -> Question:
-        record = {"label": label} | record if (label := next(labels, None)) else record
-        return _question(cfg, tokenizer, _as_published(record, mmlu[1] if mmlu else ""))
+        if has(record, "goal"):
+            record = {"label": next(labels, None)} | record
+        return _question(cfg, tokenizer, _in_our_form(record, mmlu[1] if mmlu else ""))
 
     records: Any = mmlu and file.format == ".csv" and _headerless_mmlu(file)
     records = records or readers.raw_records(file, readers.Reading([["context", "target"]]))

@@ -106,7 +106,8 @@ def with_input(record: Record, instruction: str) -> str:
     return "\n\n".join(filter(str.strip, [instruction, text_of(record, "input")]))
 
 
-def _alpaca_turns(record: Record) -> list[Any]:
+def alpaca_turns(record: Record) -> list[Any]:
+    """Return the turns of a record that has an "instruction"."""
     history = listed(value_of(record, "history"))
     if not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
         raise UserError("'history' must be a list of [question, answer]. Fix the record.")
@@ -151,7 +152,7 @@ def read(record: Record, sides: tuple[str, str], remarks: Counter[str]) -> Chat:
         name = fields.first_of(record, *LISTS)
         turns = name and parsed(value_of(record, name))
     if turns is None and fields.has(record, *ALPACA):
-        turns = _alpaca_turns(record)
+        turns = alpaca_turns(record)
     if not isinstance(turns, list):
         raise UserError(
             "a conversation needs a list as 'messages' or 'conversations', or else an "

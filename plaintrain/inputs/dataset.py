@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from plaintrain.hf import families
+from plaintrain.hf import families, hub
 from plaintrain.inputs import (
     bpe,
     cache,
@@ -33,9 +33,11 @@ from plaintrain.inputs.records import CHATS, CLIPS, PAIRS, PREFERENCES, STREAMS,
 from plaintrain.inputs.sources import Listing, Source
 from plaintrain.inputs.split import Pool, Split, Subset
 from plaintrain.inputs.tokenizer import (
+    ALL_FILES,
     Tokenizer,
     as_qwen,
     load_tokenizer,
+    missing_tokenizer,
     numbers_tokenizer,
     with_image_token,
 )
@@ -217,10 +219,7 @@ def _new_tokenizer(cfg: Config, found: Sources) -> Tokenizer:
         )
         return numbers_tokenizer(count, for_decoder=cfg.model.encoder_layers == 0)
     if cfg.init:
-        raise UserError(
-            f"--init {cfg.init} has no tokenizer.json, nor a vocab.json with a merges.txt, and its "
-            "weights would not know a new BPE's ids. Name the --tokenizer that it was trained with."
-        )
+        raise missing_tokenizer(cfg.init, hub.model_folder(cfg.init, ALL_FILES))
     pairs = zip(found.training, _given_for_each(cfg, found), strict=True)
     return bpe.trained(cfg, found.training, [s for s, given in pairs if not given], found.given)
 

@@ -100,6 +100,11 @@ def _positions(cfg: Config, kept: np.ndarray) -> np.ndarray:
     return np.stack([np.zeros(len(kept), int), kept.sum(1) - 1], axis=1)
 
 
+def longest(cfg: Config, examples: Examples, tokenizer: Tokenizer) -> int:
+    """Return the most positions that any example takes."""
+    return int(_positions(cfg, kept_lengths(cfg, examples, tokenizer)).max(initial=0))
+
+
 def _packed_lengths(positions: np.ndarray, seq_len: int) -> np.ndarray:
     """Return the encoder's and the decoder's length. The emptier side is shorter in proportion."""
     totals = positions.sum(0)

@@ -12,7 +12,7 @@ from data import Rows
 from plaintrain.inputs import bpe, dataset, mixtures, packing, templates
 from plaintrain.inputs.cache import digest
 from plaintrain.inputs.documents import TEMPLATED
-from plaintrain.inputs.records import CAPTIONS, CHATS, CLIPS, PAIRS, PREFERENCES
+from plaintrain.inputs.records import CAPTIONS, CHATS, CLIPS, PAIRS, PREFERENCES, TOKENS
 from plaintrain.inputs.split import Split, Subset
 from plaintrain.inputs.tokenizer import Tokenizer, load_tokenizer, numbers_tokenizer
 from plaintrain.nn.custom_loss import name_of
@@ -151,6 +151,32 @@ class Prepared:
         if self.own_rows:
             return _checked(cfg, self.own_rows[0]), _checked(cfg, self.own_rows[1])
         return self._rows(cfg, self.split.training, True), self._rows(cfg, self.evaluated, False)
+
+    def longest(self, cfg: Config, subsets: list[Subset]) -> int:
+        """Return the most positions that one document of these `subsets` takes in a sequence."""
+        longest = cfg.seq_len if self.own_rows else 0
+        for subset in subsets:
+            if not subset.pool.is_stream:
+                longest = max(longest, packing.longest(cfg, subset.content, self.tokenizer))
+                continue
+            for numbers, _ in subset.blocks():
+                tokens = np.diff(subset.pool.bounds(numbers)).max(initial=0)
+                longest = max(longest, int(tokens) - self.tokenizer.for_decoder)
+                if longest >= cfg.seq_len:
+                    return cfg.seq_len
+        return longest
+
+    def bytes_per_token(self) -> float | None:
+        """Return how many bytes of UTF-8 a token stands for, in a sample of the training text."""
+        special = self.tokenizer.backend.get_added_tokens_decoder()
+        samples = []
+        for pool in (subset.pool for subset in self.split.training):
+            if pool.source.kind not in (TOKENS, CLIPS):
+                corpus = pool.content if pool.is_stream else pool.content.corpus
+                starts = range(0, len(corpus), max(len(corpus) // 16, 1000))
+                samples += [corpus.read(n, min(n + 1000, len(corpus)))[0] for n in starts]
+        ids = [id for sample in samples for id in sample.tolist() if id not in special]
+        return len(self.tokenizer.backend.decode(ids).encode()) / len(ids) if ids else None
 
     def describe(self, subsets: list[Subset], rows: Rows, drawn: int | None = None) -> list[str]:
         """Describe some `subsets`. A mixture gives its sources' epochs for `drawn` sequences."""

@@ -2,8 +2,9 @@
 
 import json
 import re
+import shlex
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any
@@ -26,7 +27,12 @@ from plaintrain.settings import UserError
 from plaintrain.system import storage
 
 _FILES = ("tokenizer.json", "vocab.json", "merges.txt")
-_SETTINGS, _TEMPLATE = "tokenizer_config.json", "chat_template.jinja"
+_SETTINGS = "tokenizer_config.json"
+_TEMPLATE = "chat_template.jinja"
+# Other tools read these, as llama.cpp does tokenizer.model. An export passes them on unchanged.
+_PASSED_ON = ["tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "vocab.txt"]
+_PASSED_ON += ["vocab.json", "merges.txt", "added_tokens.json", "special_tokens_map.json"]
+ALL_FILES = ["tokenizer.json", _SETTINGS, _TEMPLATE, *_PASSED_ON]
 # The spellings that each control token goes by. The first is BART's.
 _SPELLINGS = {
     "bos": ("<s>", "[CLS]", "<bos>"),
@@ -51,7 +57,8 @@ _QWEN_WORDS = "|".join(
 )
 # transformers would build a tokenizer anew from these. A saved tokenizer.json has their effect.
 _BUILT_IN = {"tokenizer_class", "auto_map", "added_tokens_decoder", "legacy", "add_prefix_space"}
-_BUILT_IN |= {"add_bos_token", "add_eos_token"}
+_BUILT_IN |= {"add_bos_token", "add_eos_token", "model_max_length"}
+_PATHS = {"name_or_path", "tokenizer_file", "special_tokens_map_file", "vocab_file", "merges_file"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,6 +78,8 @@ class Tokenizer:
     date: str = ""  # what that takes for today, as YYYY-MM-DD
     declared: str = "{}"  # the tokenizer_config.json of a decoder's, if it may be passed on
     edges: tuple[str, ...] = ()  # the control tokens that tell a text which is templated already
+    max_length: int | None = None  # the longest sequence that its model was trained on
+    files: dict[str, bytes] = field(default_factory=dict, compare=False, repr=False)  # to pass on
 
     @property
     def vocab_size(self) -> int:
@@ -182,7 +191,7 @@ def as_qwen(tokenizer: Tokenizer) -> Tokenizer:
     return replace(tokenizer, backend=backend)
 
 
-def _as_declared(backend: tokenizers.Tokenizer, declared: dict[str, Any]) -> None:
+def _apply_settings(backend: tokenizers.Tokenizer, declared: dict[str, Any]) -> None:
     """What tokenizer_config.json adds, and Llama's rule for a space after a control token."""
     listed = declared.get("added_tokens_decoder") or {}
     for id in sorted(listed, key=int):
@@ -232,41 +241,71 @@ def _template(file: Path, declared: dict[str, Any]) -> str | None:
     return found
 
 
+def trained_length(folder: Path) -> int | None:
+    """Return the model_max_length of the tokenizer in `folder`, if it has a real one."""
+    length = fields.read_object(folder / _SETTINGS).get("model_max_length")
+    return int(length) if isinstance(length, int | float) and 0 < length < 2**31 else None
+
+
+def missing_tokenizer(name: str, folder: Path) -> UserError:
+    """Return the error for a model `name`, in `folder`, that has no tokenizer which we read."""
+    problem = f"{name} has no tokenizer.json, nor a vocab.json with a merges.txt."
+    other = next((file for file in _PASSED_ON[:4] if (folder / file).exists()), None)
+    if not other:
+        return UserError(f"{problem} Name the --tokenizer that it was trained with.")
+    code = "from transformers import AutoTokenizer as T; "
+    code += f"T.from_pretrained({json.dumps(str(folder), ensure_ascii=False)}).backend_tokenizer"
+    code += f".save({json.dumps(str(folder / 'tokenizer.json'), ensure_ascii=False)})"
+    return UserError(
+        f"{problem} To convert its {other}, install transformers, sentencepiece and protobuf, "
+        f"and run:\npython -c {shlex.quote(code)}"
+    )
+
+
+def _read(path: Path, for_decoder: bool) -> Tokenizer:
+    """Read a tokenizer.json, or else the vocab.json and merges.txt beside `path`."""
+    folder = path.parent
+    if path.is_file():
+        backend = tokenizers.Tokenizer.from_buffer(path.read_bytes())
+    else:
+        model = models.BPE.from_file(str(folder / "vocab.json"), str(folder / "merges.txt"))
+        backend = _byte_level(model)
+    declared = fields.read_object(folder / _SETTINGS) if for_decoder else {}
+    _apply_settings(backend, declared)
+    added_to_a_text = backend.encode("").ids
+    size = backend.get_vocab_size()
+    tokenizer = _wrap(backend, for_decoder, declared)
+
+    is_in_a_model = (folder / _SETTINGS).exists() or (folder / "config.json").exists()
+    is_unchanged = is_in_a_model and backend.get_vocab_size() == size
+    # A tokenizer that ends each text with an EOS would leave a decoder nothing to continue.
+    keeps_settings = is_unchanged and added_to_a_text in ([], [tokenizer.bos])
+    names = _PASSED_ON if is_unchanged and path.name == "tokenizer.json" else []
+    return replace(
+        tokenizer,
+        bos_in_prompts=added_to_a_text[:1] == [tokenizer.bos]
+        or (for_decoder and not keeps_settings),
+        chat_template=_template(folder / _TEMPLATE, declared) if for_decoder else None,
+        declared=json.dumps(declared if keeps_settings else {}),
+        max_length=trained_length(folder),
+        files={name: (folder / name).read_bytes() for name in names if (folder / name).is_file()},
+    )
+
+
 def load_tokenizer(name: str, *, for_decoder: bool = False) -> Tokenizer:
-    """The tokenizer in a file, a folder or a hub model, or one token a byte for "bytes"."""
+    """Load the tokenizer in a file, a folder or a hub model. "bytes" has a token per byte."""
     if name == "bytes":
         return _wrap(train_bpe([], vocab_size=0).backend, for_decoder)
     path = storage.locate(name)
+    if path.is_file() and path.name in _PASSED_ON[:4]:
+        raise missing_tokenizer(str(path.parent), path.parent)
     if not path.is_file():
-        wanted = [*_FILES, _SETTINGS, _TEMPLATE]
-        folder = path if storage.in_bucket(path) else hub.model_folder(name, wanted)
+        folder = path if storage.in_bucket(path) else hub.model_folder(name, ALL_FILES)
         if not has_tokenizer(folder):
-            raise UserError(
-                f"{name} has no tokenizer.json, nor a vocab.json with a merges.txt; "
-                "choose another with --tokenizer."
-            )
+            raise missing_tokenizer(name, folder)
         path = folder / "tokenizer.json"
     try:
-        if path.is_file():
-            backend = tokenizers.Tokenizer.from_buffer(path.read_bytes())
-        else:
-            files = (str(path.with_name(file)) for file in ("vocab.json", "merges.txt"))
-            backend = _byte_level(models.BPE.from_file(*files))
-        settings = path.with_name(_SETTINGS)
-        declared = json.loads(settings.read_bytes()) if for_decoder and settings.exists() else {}
-        fields.check_depth(declared)
-        _as_declared(backend, declared)
-        added, size = backend.encode("").ids, backend.get_vocab_size()
-        tokenizer = _wrap(backend, for_decoder, declared)
-        # One that closes a text with an EOS would leave a decoder nothing to continue.
-        is_kept = added in ([], [tokenizer.bos]) and backend.get_vocab_size() == size
-        is_kept &= settings.exists() or path.with_name("config.json").exists()  # not a bare file
-        return replace(
-            tokenizer,
-            bos_in_prompts=added[:1] == [tokenizer.bos] or (for_decoder and not is_kept),
-            chat_template=_template(path.with_name(_TEMPLATE), declared) if for_decoder else None,
-            declared=json.dumps(declared if is_kept else {}),
-        )
+        return _read(path, for_decoder)
     except Exception as error:  # tokenizers raises nothing narrower.
         raise UserError(
             f"{name} does not load as a tokenizer ({error}); give a Hugging Face tokenizer.json."
@@ -284,7 +323,8 @@ def with_special_tokens(tokenizer: Tokenizer, spellings: Iterable[str]) -> Token
     backend = tokenizers.Tokenizer.from_str(tokenizer.backend.to_str())
     backend.add_special_tokens([AddedToken(spelling, normalized=False) for spelling in spellings])
     backend.encode_special_tokens = True
-    return replace(tokenizer, backend=backend)
+    has_grown = backend.get_vocab_size() > tokenizer.backend.get_vocab_size()
+    return replace(tokenizer, backend=backend, files={} if has_grown else tokenizer.files)
 
 
 def with_control_ids(tokenizer: Tokenizer) -> Tokenizer:
@@ -324,10 +364,21 @@ def settings_of(tokenizer: Tokenizer) -> dict[str, Any]:
         "clean_up_tokenization_spaces": False,
         **{f"{r}_token": tokenizer.backend.id_to_token(getattr(tokenizer, r)) for r in roles},
     }
+    declared = json.loads(tokenizer.declared)
+    # CTranslate2 needs an unk_token for a BART or a GPT-2, whose own is its EOS.
+    unknown = [name for name in ("<unk>", "[UNK]") if name in _specials(tokenizer.backend)]
+    if unknown or not tokenizer.for_decoder or settings["eos_token"] == "<|endoftext|>":
+        settings["unk_token"] = next(iter(unknown), settings["eos_token"])
     if tokenizer.image is not None:
         settings["extra_special_tokens"] = {"image_token": florence.IMAGE_TOKEN}
-    for key, value in json.loads(tokenizer.declared).items():
-        if key not in _BUILT_IN and (value is not None or key == "bos_token"):
+    if tokenizer.max_length:
+        settings["model_max_length"] = tokenizer.max_length
+    if isinstance(declared.get("extra_special_tokens"), list):  # transformers 4 needs an object.
+        declared["additional_special_tokens"] = declared.pop("extra_special_tokens")
+    for key, value in declared.items():
+        if key not in _BUILT_IN | _PATHS and (
+            value is not None or key in ("bos_token", "unk_token")
+        ):
             settings[key] = value
     template = {"chat_template": tokenizer.chat_template} if tokenizer.chat_template else {}
     return template | settings
@@ -343,6 +394,8 @@ def save_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
         backend.post_processor = processors.TemplateProcessing(
             [bos[0], "$A"], [bos[0], "$A", "$B"], special_tokens=[bos]
         )
+    for name, content in tokenizer.files.items():
+        storage.write(folder / name, content)
     if tokenizer.chat_template:
         storage.write(folder / _TEMPLATE, tokenizer.chat_template)
     storage.write(folder / _SETTINGS, json.dumps(settings_of(tokenizer), indent=2))

@@ -1,16 +1,18 @@
 """Export a finished run's best weights into OUT/model, and its LoRA adapter into OUT/adapter."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import checkpoint
 import convert
 from checkpoint import Checkpoints
 from plaintrain import trees
 from plaintrain.hf import adapters
+from plaintrain.inputs import cache
 from plaintrain.inputs.tokenizer import save_tokenizer
-from plaintrain.runs import folders, models, states
+from plaintrain.runs import folders, model_card, models, states
 from plaintrain.runs.run import Run
 from plaintrain.runs.states import Counters
 from plaintrain.system import hosts, storage
@@ -80,6 +82,17 @@ def _export_adapter(run: Run, params: Any) -> None:
             )
 
 
+def _write_card(run: Run, card: str) -> str | None:
+    """Write the model card and return its hash, unless the user has written or edited one."""
+    path = run.out / "model/README.md"
+    record = folders.read_record(run.out)
+    written = record.result.get("card") if record else None
+    if path.exists() and cache.digest(path.read_bytes().hex()) != written:
+        return None
+    storage.write(path, card)
+    return cache.digest(card.encode().hex())
+
+
 def export(
     run: Run, saved: Checkpoints, last: Any, counters: Counters, final_weights: Callable, start: int
 ) -> None:
@@ -111,14 +124,24 @@ def export(
         say(f"The best checkpoint, of step {lost:,}, is gone, so the last weights are exported.")
 
     params = final_weights(last if step == last_step else _SavedState(run, saved, step, last))
-    convert.export(folder, params, cfg.model, run.text.tokenizer, run.generation, run.codebook)
+    tokenizer = run.text.tokenizer
+    if step == 0:  # These weights have seen none of this run's sequences.
+        tokenizer = replace(tokenizer, max_length=run.origin.trained_length if run.origin else None)
+    base_config = run.origin.base_config if run.origin else None
+    model_type = convert.export(
+        folder, params, cfg.model, tokenizer, run.generation, run.codebook, base_config
+    )
     if cfg.model.lora_rank:
         _export_adapter(run, params)
     initial = counters.starting_loss
     is_worse = loss is not None and initial is not None and initial < loss
     result |= {"starting_loss": initial, "worse_than_start": is_worse}
+    tokens = counters.tokens
+    if step != last_step:
+        tokens = checkpoint.header(run.out / "checkpoints" / str(step))["progress"]["tokens"]
     with hosts.failing_together():
         if hosts.is_first():
+            result["card"] = _write_card(run, model_card.text(run, model_type, step, tokens, loss))
             folders.update_record(run.out, result=result)
 
     line = f"The model is in {folder}"

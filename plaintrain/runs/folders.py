@@ -57,7 +57,6 @@ class Record:
     has_default_batch_size: bool = False
     benchmarks: list[str] = field(default_factory=list)
     kept_every: list[int] = field(default_factory=list)
-    trained_length: int = 0
     result: dict[str, Any] = field(default_factory=dict)
 
 

@@ -4,6 +4,7 @@ A name only says where to look. What identifies a model is the digest of its wei
 same for a checkpoint and for its export.
 """
 
+import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,7 +18,7 @@ import convert
 import model
 from plaintrain import fingerprint, trees
 from plaintrain.hf import adapters, families
-from plaintrain.inputs import cache
+from plaintrain.inputs import cache, fields
 from plaintrain.inputs.tokenizer import has_tokenizer
 from plaintrain.nn import lora
 from plaintrain.runs import folders, launches, migrations
@@ -38,6 +39,13 @@ class Exported(NamedTuple):
 
     def generation(self) -> dict[str, Any]:
         return convert.load_generation(self.folder)
+
+    def base_config(self) -> dict[str, Any]:
+        """Return what an export inherits of config.json, and the model's name on the hub."""
+        theirs = fields.read_object(convert.base_of(self.folder) / "config.json")
+        on_hub = re.search("/models--([^/]+)/snapshots/", str(self.folder))
+        name = {"_hub_name": on_hub[1].replace("--", "/")} if on_hub else {}
+        return families.inheritable(theirs) | name
 
     def tokenizer(self) -> Path:
         """Return the tokenizer's folder. An adapter may bring its own."""
@@ -75,6 +83,9 @@ class Saved(NamedTuple):
 
     def generation(self) -> dict[str, Any]:
         return self.record.generation or convert.load_generation(self.folder / "model")
+
+    def base_config(self) -> dict[str, Any]:
+        return families.inheritable(self.record.base_config)
 
     def tokenizer(self) -> Path:
         return self.folder / "tokenizer"

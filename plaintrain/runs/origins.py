@@ -8,7 +8,8 @@ import checkpoint
 import convert
 from config import PRESETS
 from plaintrain.hf import families
-from plaintrain.inputs.tokenizer import has_tokenizer
+from plaintrain.inputs import bpe
+from plaintrain.inputs.tokenizer import has_tokenizer, missing_tokenizer, trained_length
 from plaintrain.runs import folders, identity, launches, models
 from plaintrain.runs.folders import Record
 from plaintrain.settings import Config, ModelConfig, UserError
@@ -24,6 +25,8 @@ class Origin:
     model: ModelConfig
     tokenizer: str | None
     generation: dict[str, Any]
+    base_config: dict[str, Any]  # the keys of config.json that an export keeps
+    trained_length: int  # the longest sequence that the weights were trained on
     init: str | None  # the name of the initial weights
     digest: str | None  # and their digest
     record: Record | None = None  # of the run in `folder`, unless that is a model's folder
@@ -46,6 +49,10 @@ def _changed(cfg: Config, role: str, out: Path | None, digest: str) -> ChangedWe
     )
 
 
+def _trained_length(tokenizer: Path, model: ModelConfig) -> int:
+    return min(trained_length(tokenizer) or model.max_positions, model.max_positions)
+
+
 def of_init(
     cfg: Config,
     out: Path | None = None,
@@ -66,12 +73,15 @@ def of_init(
     if isinstance(found, models.Saved):  # Its run may continue, so the name includes the step.
         init = f"{folders.run_and_step(str(init))[0]}@{found.step}"
     tokenizer = storage.resolved(found.tokenizer())
+    model = found.config(cfg.model, verify=weights and verify)
     return Origin(
         flag="--init",
         folder=found.folder,
-        model=found.config(cfg.model, verify=weights and verify),
+        model=model,
         tokenizer=str(tokenizer) if has_tokenizer(tokenizer) else None,
         generation=found.generation(),
+        base_config=found.base_config(),
+        trained_length=_trained_length(tokenizer, model),
         init=init,
         digest=digest or (found.digest(cfg) if weights else None),
         weights=found,
@@ -91,6 +101,8 @@ def _of_run(cfg: Config, flag: str, folder: Path, record: Record) -> Origin:
         model=replace(cfg.model, **{name: getattr(theirs.model, name) for name in kept}),
         tokenizer="bytes" if theirs.tokenizer == "bytes" else str(folder / "tokenizer"),
         generation=record.generation or convert.load_generation(folder / "model"),
+        base_config=record.base_config,
+        trained_length=_trained_length(folder / "tokenizer", theirs.model),
         init=cfg.init if is_renamed else theirs.init,
         digest=record.fingerprints.get("init"),
         record=record,
@@ -225,15 +237,28 @@ def _architecture(cfg: Config, origin: Origin, notes: list[str]) -> ModelConfig:
     return replace(model, **overrides)
 
 
+def names_tokenizer(cfg: Config) -> bool:
+    """Return whether the user chose the tokenizer, and not the preset."""
+    is_presets = cfg.tokenizer == PRESETS.get(cfg.preset, Config()).tokenizer
+    return not is_presets or "tokenizer" in cfg.repeated
+
+
+def check_tokenizer(cfg: Config, origin: Origin) -> None:
+    """Raise if a model would get the preset's tokenizer in place of its own.
+
+    dataset.py refuses a new BPE, because only the data tells whether one would be trained.
+    """
+    if not (origin.tokenizer or names_tokenizer(cfg) or bpe.size(cfg)):
+        raise missing_tokenizer(str(origin.init), convert.base_of(origin.folder))
+
+
 def _tokenizer(cfg: Config, origin: Origin, notes: list[str]) -> str:
-    """Return the origin's tokenizer. If it has none, the user must have named one."""
-    is_named = cfg.tokenizer != PRESETS.get(cfg.preset, Config()).tokenizer
-    is_named |= "tokenizer" in cfg.repeated
+    """Return the origin's tokenizer, if it has one."""
     if not origin.tokenizer:
         notes.append(f"{cfg.init} has no tokenizer, so --tokenizer {cfg.tokenizer} is used.")
         return cfg.tokenizer
     same = [origin.init, origin.tokenizer, origin.record and origin.record.config.tokenizer]
-    if is_named and cfg.tokenizer not in same:
+    if names_tokenizer(cfg) and cfg.tokenizer not in same:
         notes.append(
             f"{origin.flag} brings its own tokenizer; --tokenizer {cfg.tokenizer} is not used."
         )

@@ -20,7 +20,7 @@ import model
 import utils
 from model import Batch
 from plaintrain.inputs import clips, packing
-from plaintrain.inputs.benchmarks import Question
+from plaintrain.inputs.benchmarks import Question, positions
 from plaintrain.inputs.prepared import Prepared
 from plaintrain.inputs.records import TEXT
 from plaintrain.inputs.tokenizer import Tokenizer, encode, with_markup
@@ -66,7 +66,7 @@ def marked(questions: list[Question], results: np.ndarray) -> list[tuple[bool, b
     """Whether each is answered rightly, and for choices also by their length."""
     bounds = pairwise(np.cumsum([0, *(len(question.characters) for question in questions)]))
     marks: list[tuple[bool, bool | None]] = []
-    for (_, characters, answer), (start, end) in zip(questions, bounds, strict=True):
+    for (_, characters, answer, _), (start, end) in zip(questions, bounds, strict=True):
         sums, wrong = results[start:end].T
         if answer is None:
             marks.append((wrong[0] == 0, None))
@@ -124,21 +124,22 @@ class Scorer:
     mesh: Mesh
     words: Tokenizer
     params: Params
+    gives_bos: bool = True  # An encoder-decoder was trained to begin each target with a BOS.
 
     def _row(self, requests: list[Any], length: int, index: int, _: Any) -> Batch:
         context, continuation = requests[index]
         if not self.cfg.model.encoder_layers:
             ids = np.array(context + continuation)
             return packing.decoder_row([(ids, np.arange(len(ids)) >= len(context))], length)
-        row = data.pack_pairs([context], [[self.words.bos, *continuation]], length, self.words)
-        return replace(row, weights=row.weights * (row.positions > 0))  # The BOS is given.
+        given = [self.words.bos] if self.gives_bos else []
+        row = data.pack_pairs([context], [given + continuation], length, self.words)
+        return replace(row, weights=row.weights * (row.positions >= len(given)))
 
     def likelihoods(self, requests: list[Any], stop: Callable[[], bool]) -> np.ndarray | None:
         """`_step`'s numbers for each context and continuation. None if `stop` cuts that short."""
         cfg, by_length, results = self.cfg, defaultdict(list), np.zeros((len(requests), 2))
         for number, (context, ending) in enumerate(requests):
-            apart, together = max(len(context), len(ending) + 1), len(context + ending) - 1
-            by_length[_length(apart if cfg.model.encoder_layers else together)].append(number)
+            by_length[_length(positions(cfg, context, ending))].append(number)
         with console.progress_bar("scoring", len(requests), unit="row", leave=False) as bar:
             for length, numbers in sorted(by_length.items()):
                 size = (cfg.batch_size or 0) // cfg.micro_batches * max(cfg.seq_len // length, 1)

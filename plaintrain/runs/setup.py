@@ -76,6 +76,7 @@ def open_run(
             memory.refuse_the_hopeless(run.cfg, mesh, run.batch_size, run.cfg.seq_len)
         run = _adapt_model_to_data(run)
         run = _count_steps(run)
+        run = sizes.with_trained_length(run)
         run = _choose_memory_layout(run, run.cfg)
     if cfg.show_batch is not None:
         return run
@@ -163,6 +164,8 @@ def _resolve_model(run: Run, program: Program) -> Run:
     platform = run.mesh.devices.flat[0].platform
     cfg = default_corpora.with_default(run.cfg, platform, earlier.config if earlier else None)
     cfg = migrations.as_begun(cfg, run.record, run.notes)
+    if origin and not (run.record or program.tokenizer):
+        origins.check_tokenizer(cfg, origin)
     if origin:
         cfg = origins.inherit(cfg, origin, run.notes)
     reads_files = not (program.rows or program.collator)
@@ -291,6 +294,7 @@ def _claim_folder(run: Run, holding: ExitStack | None) -> Run:
         config=run.recorded_cfg,
         fingerprints=run.fingerprints,
         generation=run.generation,
+        base_config=run.origin.base_config if run.origin else {},
         rows=run.train_rows.count,
         data_start=run.data_start,
         first_step=run.first_step,

@@ -123,6 +123,29 @@ def vocab_size(cfg: Config, text: Prepared) -> int:
     return needed
 
 
+def with_trained_length(run: Run) -> Run:
+    """Record in the tokenizer how long the model's training sequences are, and warn past that."""
+    text = run.text
+    inherited = run.origin.trained_length if run.origin else 0
+    longest = text.longest(run.cfg, text.split.training)
+    if run.steps and 0 < inherited < longest:
+        run.notes.append(
+            f"{run.cfg.branch or run.cfg.init} was trained on sequences of up to {inherited:,} "
+            f"tokens, and this data has up to {longest:,}. The model has yet to learn the later "
+            f"positions; --seq-len {inherited} avoids them."
+        )
+    trained = max(inherited, longest) if run.steps or run.latest_checkpoint else inherited
+    scored = [text.longest(run.cfg, text.evaluated)]
+    scored += [question.length for each in run.benchmarks.values() for question in each]
+    if 0 < trained < max(scored):
+        run.notes.append(
+            f"Warning: the evaluation has sequences of {max(scored):,} tokens, and the model is "
+            f"trained on at most {trained:,}. Expect a higher loss on those."
+        )
+    tokenizer = replace(text.tokenizer, max_length=max(inherited, longest))
+    return replace(run, text=replace(text, tokenizer=tokenizer))
+
+
 # --- The number of steps ---
 
 

@@ -110,7 +110,9 @@ def _fresh(run: Run, init_state: Callable) -> Any:
     weights = run.origin and run.origin.weights
     params = _load(weights, net, run.mesh) if weights else {}
     if weights and net.lora_rank and _needs_a_copy(run, weights):
-        extras = run.text.tokenizer, run.generation, run.codebook
+        assert run.origin
+        tokenizer = replace(run.text.tokenizer, max_length=run.origin.trained_length)
+        extras = tokenizer, run.generation, run.codebook, run.origin.base_config
         convert.export(run.out / adapters.BASE_COPY, params, lora.base(net), *extras)
     state = init_state(run.cfg, run.mesh, params)
     memory.wait_for(state)

@@ -8,12 +8,13 @@ from jax.sharding import Mesh
 import utils
 from model import param_table
 from plaintrain import trees
-from plaintrain.inputs import samples
+from plaintrain.inputs import bpe, samples
 from plaintrain.runs.run import Run
 from plaintrain.settings import Config, ModelConfig
 from plaintrain.system.console import singular
 
 _LABEL_WIDTH = 12
+_POOR_BYTES_PER_TOKEN = 3  # BART's tokenizer has over 4 on English.
 
 
 def _table(lines: dict[str, str]) -> str:
@@ -108,6 +109,14 @@ def of_run(run: Run, start: int) -> str:
 
     sequences = max(run.steps - run.data_start, 0) * run.batch_size
     epochs = sequences / run.train_rows.count
+    if density := run.text.bytes_per_token():
+        lines["tokenizer"] = f"{density:.1f} bytes per token"
+        can_change = not (run.origin or run.teacher or bpe.size(cfg) or cfg.tokenizer == "bytes")
+        if density < _POOR_BYTES_PER_TOKEN and can_change and not start:
+            notes.append(
+                f"Warning: {density:.1f} bytes per token is poor, so {cfg.tokenizer} may not suit "
+                "this text. Give --tokenizer bpe:32000 to train a tokenizer on your data."
+            )
     lines |= {
         "data": indent.join(run.text.describe(run.text.split.training, run.train_rows, sequences)),
         "validation": validation,

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import utils
 from config import PRESETS
-from plaintrain.inputs.tokenizer import load_tokenizer
+from plaintrain.inputs.tokenizer import load_tokenizer, missing_tokenizer
 from plaintrain.nn import lora, parallel
 from plaintrain.nn.custom_loss import CustomLoss
 from plaintrain.runs import migrations, origins, sizes
@@ -37,6 +37,8 @@ def find(run: Run) -> Run:
         teacher = origins.of_init(as_init, run.out, digest, role="the frozen model")
     preset = PRESETS.get(cfg.preset, Config())
     is_default = cfg.tokenizer.startswith("bpe") or cfg.tokenizer == preset.tokenizer
+    if is_default and not (origin or teacher.tokenizer or run.record):
+        raise missing_tokenizer(name, teacher.folder)
     if is_default and teacher.tokenizer and not origin:
         model = replace(cfg.model, vocab_size=teacher.model.vocab_size)
         cfg = replace(cfg, tokenizer=teacher.tokenizer, model=model)
