@@ -26,7 +26,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 import checkpoint
 from model import init_params, param_table
 from plaintrain import edits, fingerprint
-from plaintrain.hf import adapters, families, florence, hub
+from plaintrain.hf import adapters, families, florence, generation_config, hub
 from plaintrain.hf.families import bare
 from plaintrain.inputs import cache, codebook, fields
 from plaintrain.inputs.files import File
@@ -220,7 +220,9 @@ def load_generation(folder: Path) -> dict[str, Any]:
     own = (fields.read_object(each / "generation_config.json") for each in (folder, base))
     theirs = {"eos_token_id": general.get("eos_token_id")} | next(filter(None, own), general)
     parsing = fields.read_object(base / "processor_config.json").get(florence.PARSING)
-    return families.read_generation(theirs) | ({florence.PARSING: parsing} if parsing else {})
+    return generation_config.read_generation(theirs) | (
+        {florence.PARSING: parsing} if parsing else {}
+    )
 
 
 class _OnDisk:
@@ -492,7 +494,7 @@ def export(
     documents = families.write_configs(cfg, tokenizer, kind)
     if base_config and base_config.get("model_type") == kind:
         documents["config.json"] = families.inheritable(base_config) | documents["config.json"]
-    generation = families.inheriting(documents["generation_config.json"], generation or {})
+    generation = generation_config.inheriting(documents["generation_config.json"], generation or {})
     if parsing := generation.pop(florence.PARSING, None):
         documents["processor_config.json"][florence.PARSING] = parsing
     documents["generation_config.json"] = generation

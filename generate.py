@@ -26,7 +26,7 @@ from jax.typing import DTypeLike
 import utils
 from model import Source, head, param_table
 from plaintrain import fingerprint, search
-from plaintrain.hf import families, florence
+from plaintrain.hf import florence, generation_config
 from plaintrain.inputs import chats, clips, codebook, fields, images, prompt_files, templates
 from plaintrain.inputs.codebook import Book
 from plaintrain.inputs.frames import find_clips, pixels_of
@@ -54,7 +54,9 @@ _BUCKET = 16  # Prompts are padded to a multiple of this, so that similar ones s
 
 def read_decoding(settings: dict[str, Any], tokenizer: Tokenizer) -> Decoding:
     """From the keys of transformers' generation_config.json."""
-    given = {name: settings[key] for key, name in families.GENERATION.items() if key in settings}
+    given = {
+        name: settings[key] for key, name in generation_config.GENERATION.items() if key in settings
+    }
     given["temperature"] = given.get("temperature", 1.0) if settings.get("do_sample") else 0.0
     eos = settings.get("eos_token_id", tokenizer.eos)
     try:
@@ -233,7 +235,7 @@ def load(name: str, *, tokenizer: str | None = None, tensor: int = 1) -> Model:
     if isinstance(found, models.Saved) and not name.endswith(f"@{found.step}"):
         say(f"{name} has no model yet, so this is its step {found.step:,}.", aside=True)
     words = load_tokenizer(tokenizer or str(found.tokenizer()), for_decoder=not cfg.encoder_layers)
-    if ignored := [key for key in settings if key in families.UNAPPLIED]:
+    if ignored := [key for key in settings if key in generation_config.UNAPPLIED]:
         say(f"Warning: the model's {', '.join(ignored)} is not applied.", aside=True)
     return Model(
         cfg=cfg,

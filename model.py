@@ -25,7 +25,15 @@ import attention
 from attention import on_tpu
 from loss import cross_entropy, head_matmul, is_right, sum_over_chunks
 from plaintrain import trees
-from plaintrain.nn import experts, lora, parallel, ring_attention, vision
+from plaintrain.nn import (
+    experts,
+    image_encoder,
+    lora,
+    parallel,
+    ring_attention,
+    rope,
+    vision_codes,
+)
 from plaintrain.settings import ModelConfig
 from plaintrain.trees import Params, ParamSpec
 
@@ -158,9 +166,9 @@ def param_table(cfg: ModelConfig) -> Params:
     if not cfg.tie_embeddings:
         table["head"] = param("VD", "embedding")
     if cfg.vision_codes:
-        table |= vision.code_tables(cfg, table)
+        table |= vision_codes.code_tables(cfg, table)
     if cfg.image_size:
-        table |= vision.encoder_table(cfg)
+        table |= image_encoder.encoder_table(cfg)
     if cfg.encoder_layers:
         table["encoder"] = ends | {"layers": trees.stacked(block, cfg.encoder_layers)}
         block = block | {"cross_attention": heads}
@@ -360,7 +368,7 @@ def rotate(cfg: ModelConfig, x_BTHK: Array, positions_BT: Array) -> Array:
     frequencies = cfg.rope_base ** -(np.arange(0, cfg.head_size, 2) / cfg.head_size)
     gain = 1.0
     if cfg.rope_scaling != "none":
-        frequencies, gain = ring_attention.scaled_rope(cfg, frequencies)
+        frequencies, gain = rope.scaled_rope(cfg, frequencies)
     angles = jnp.float32(positions_BT[:, :, None, None]) * frequencies.astype(np.float32)
     cos = gain * jnp.cos(angles)
     sin = gain * jnp.sin(angles)
@@ -544,11 +552,11 @@ def embed(
 ) -> Array:
     """Return the input of a stack's first layer."""
     if cfg.vision_codes:
-        x_BTD = vision.embed_codes(params, cfg, batch.tokens).astype(compute.dtype)
+        x_BTD = vision_codes.embed_codes(params, cfg, batch.tokens).astype(compute.dtype)
     else:
         x_BTD = params["embed"][batch.tokens].astype(compute.dtype)
     if batch.stack == "encoder" and batch.pixels is not None:
-        encoder = vision.ImageEncoder(cfg, compute, fold, scan_layers)
+        encoder = image_encoder.ImageEncoder(cfg, compute, fold, scan_layers)
         image_BND = encoder.encode(params, batch.pixels, fold(seeds_B, 2**16))
         x_BTD = x_BTD.at[:, : image_BND.shape[1]].set(image_BND)
     if cfg.positions == "learned":
@@ -658,7 +666,7 @@ def count_targets(cfg: ModelConfig, batch: Batch) -> dict[str, Array]:
     """Return the counts that the sums of `objective` are divided by."""
     counts = {"tokens": batch.weights.sum(), "rows": batch.weights.any(-1).sum()}
     if cfg.vision_codes:
-        counts |= vision.count_targets(cfg, batch.targets, batch.weights)
+        counts |= vision_codes.count_targets(cfg, batch.targets, batch.weights)
     return counts
 
 
@@ -708,7 +716,7 @@ def objective(
         return total, sums | plain_sums | aux_sums
     if cfg.vision_codes:
         both_heads = head(params), head(params, "vision_")
-        sums = vision.loss_sums(cfg, chunked_loss, both_heads, x_BTD, batch, counts)
+        sums = vision_codes.loss_sums(cfg, chunked_loss, both_heads, x_BTD, batch, counts)
     else:
         sums = chunked_loss(head(params), x_BTD, batch.targets, batch.weights)
     sums["objective"] += extra
@@ -725,7 +733,7 @@ def average_metrics(cfg: ModelConfig, sums: dict[str, Any], counts: dict[str, An
         name, _, count = key.partition(" per ")
         means[name] = total / jnp.maximum(counts[count or "tokens"], 1)
     if cfg.vision_codes:
-        means = vision.balance_modalities(means, counts)
+        means = vision_codes.balance_modalities(means, counts)
     return means
 
 

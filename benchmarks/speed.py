@@ -77,7 +77,7 @@ def plaintrain_side(cfg: Config) -> Side:
     from model import Batch, Source
     from plaintrain.hf import families
     from plaintrain.inputs.tokenizer import load_tokenizer
-    from plaintrain.system import memory
+    from plaintrain.system import flops
 
     device = jax.devices()[0]
     if cfg.init:  # Only its shapes: both sides have random weights.
@@ -104,7 +104,7 @@ def plaintrain_side(cfg: Config) -> Side:
         x = jnp.ones((side, side), "float32" if device.platform == "cpu" else "bfloat16")
         return lambda: (x @ x).block_until_ready()
 
-    chip, kernel = memory.chip(device), utils.attention_kernel(cfg, mesh)
+    chip, kernel = flops.chip(device), utils.attention_kernel(cfg, mesh)
     setting = Setting(
         platform=device.platform,
         devices=f"{mesh.size} x {device.device_kind}, {kernel} attention",
@@ -112,7 +112,7 @@ def plaintrain_side(cfg: Config) -> Side:
         config=families.write_configs(
             cfg.model, load_tokenizer("bytes"), families.model_type(cfg.model)
         )["config.json"],
-        flops=rows * memory.per_row(cfg.model, batch),
+        flops=rows * flops.per_row(cfg.model, batch),
         peak=chip.flops * mesh.size if chip else None,
     )
     return Side(

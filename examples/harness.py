@@ -27,7 +27,7 @@ import generate
 import model
 import utils
 from config import Config, UserError
-from plaintrain.hf.families import GENERATION
+from plaintrain.hf.generation_config import GENERATION
 from plaintrain.inputs.tokenizer import with_control_ids
 from plaintrain.runs.scores import Scorer
 from plaintrain.system import console

@@ -1,8 +1,7 @@
 """Tell whether the code of the model or of the training step differs from the release's.
 
 The tests vouch for the released code, so only edited code is checked when a run starts.
-Maintainers keep `RELEASED` equal to `version()`, which tests/test_edits.py checks. A fork should
-leave it alone.
+Maintainers keep `RELEASED` equal to `version()`, which a test checks. A fork should leave it alone.
 """
 
 import hashlib
@@ -14,7 +13,7 @@ from pathlib import Path
 
 import model
 
-RELEASED = "b7b7b5b62abc61e4"
+RELEASED = "bd923d6a24cd134f"
 
 _TOP_LEVEL = "attention.py", "loss.py", "model.py", "train.py", "utils.py"
 _OURS = {"config", "data", "optim", "settings"}  # Editing these needs no check.

@@ -35,7 +35,7 @@ from helpers import (
     summed_loss,
     uneven_batch,
 )
-from test_ring import PACKED, around_a_ring, output_and_gradients
+from test_ring_attention import PACKED, around_a_ring, output_and_gradients
 
 PAGE = (ROOT / "docs/extending.md").read_text()
 RECIPES = dict(re.findall(r"^## (.*)\n(?:(?!## ).*\n)*?```diff\n((?:.*\n)*?)```", PAGE, re.M))

@@ -16,8 +16,8 @@ from checkpoint import Checkpoints
 from model import Batch
 from plaintrain.inputs import mixtures
 from plaintrain.inputs.tokenizer import Tokenizer
-from plaintrain.nn import vision
-from plaintrain.runs import launches, scores, states, summary, throughput
+from plaintrain.nn import vision_codes
+from plaintrain.runs import launches, predictions, scores, states, summary, throughput
 from plaintrain.runs.interrupts import Interrupts
 from plaintrain.runs.reporter import Diverged, Reporter
 from plaintrain.runs.run import Run
@@ -55,7 +55,7 @@ def checked(
     Every host makes this check, so that all stop at the same step.
     """
     metrics = {name: np.asarray(value).tolist() for name, value in jax.device_get(metrics).items()}
-    metrics = vision.without_absent(metrics)
+    metrics = vision_codes.without_absent(metrics)
     if metrics.get("overflowed"):
         metrics["grad_norm"] = None
     diverged = [name for name in _not_finite(metrics) if name in _VITAL]
@@ -199,10 +199,11 @@ class Progress:
 
     # --- Evaluating and saving ---
 
-    def _scorer(self, weights: Params) -> scores.Scorer:
-        run = self._run
-        cfg = replace(run.cfg, model=replace(run.cfg.model, unroll=False))  # It compiles faster.
-        return scores.Scorer(cfg, run.mesh, run.text.tokenizer, weights)
+    @property
+    def _scanned_cfg(self) -> Config:
+        """The config with scanned layers, which compile faster."""
+        cfg = self._run.cfg
+        return replace(cfg, model=replace(cfg.model, unroll=False))
 
     def log_evaluation(self, step: int, weights: Params, means: list[dict[str, Any]]) -> bool:
         """Score the benchmarks, and log them with each validation set's `means`.
@@ -210,7 +211,8 @@ class Progress:
         Return False if a signal cut the scoring short.
         """
         run = self._run
-        accuracies = self._scorer(weights).accuracies(run.benchmarks, self.interrupts.poll)
+        scorer = scores.Scorer(self._scanned_cfg, run.mesh, run.text.tokenizer, weights)
+        accuracies = scorer.accuracies(run.benchmarks, self.interrupts.poll)
         if accuracies is None:
             return False
         overall = means[0] if means else {}
@@ -236,7 +238,7 @@ class Progress:
         records = []
         failure = None
         try:
-            records = self._scorer(weights).predict(run.text, run.eval_rows, run.generation)
+            records = predictions.predict(run, self._scanned_cfg, weights)
         except Exception as error:
             if hosts.is_gone(error):
                 raise

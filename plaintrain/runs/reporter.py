@@ -11,7 +11,7 @@ import numpy as np
 from tqdm import tqdm
 
 from plaintrain.inputs import mixtures
-from plaintrain.nn import vision
+from plaintrain.nn import vision_codes
 from plaintrain.runs import plots, throughput
 from plaintrain.runs.run import Run
 from plaintrain.runs.tracking import Tracker
@@ -142,7 +142,9 @@ class Reporter:
             self._log_evaluation({"step": step} | row, tuple(accuracies))
         parts = []
         if metrics:
-            labels = {"loss": "validation loss"} | {f"{name}_loss": name for name in vision.NAMES}
+            labels = {"loss": "validation loss"} | {
+                f"{name}_loss": name for name in vision_codes.NAMES
+            }
             labels |= {k: k.partition("_")[2] for k in metrics if k.startswith(mixtures.PREFIX)}
             labels |= {"perplexity": "perplexity", "bits_per_byte": "bits per byte"}
             parts = [

@@ -15,15 +15,14 @@ from jax import Array, P, lax
 from jax.sharding import Mesh
 
 import data
-import generate
 import model
 import utils
 from model import Batch
-from plaintrain.inputs import clips, packing
+from plaintrain.inputs import packing
 from plaintrain.inputs.benchmarks import Question, positions
 from plaintrain.inputs.prepared import Prepared
 from plaintrain.inputs.records import TEXT
-from plaintrain.inputs.tokenizer import Tokenizer, encode, with_markup
+from plaintrain.inputs.tokenizer import Tokenizer
 from plaintrain.nn import lora, parallel, ring_attention
 from plaintrain.settings import Config
 from plaintrain.system import console
@@ -87,35 +86,6 @@ def perplexities(cfg: Config, text: Prepared, metrics: dict[str, Any]) -> dict[s
     return found
 
 
-# --- What the model generates for a few held-out rows, beside the truth ---
-
-
-_BEAMS, _MOST_TOKENS = 3, 64
-_LONGEST_PROMPT = 8192  # Past it, the beams' cache could outgrow the training step.
-
-
-def _prompt_and_truth(
-    row: Batch, cfg: Config, text: Prepared
-) -> tuple[list[int], list[int]] | None:
-    """From the row's longest document that ends in text to predict, if it has one."""
-    for segment in 1 + np.argsort(-np.bincount(row.segments)[1:], kind="stable"):
-        inside = row.segments == segment
-        targets, scored = row.targets[inside], row.weights[inside] > 0
-        if row.source is not None:
-            source = row.source.tokens[row.source.segments == segment]
-            return source[cfg.model.image_tokens :].tolist(), targets[scored].tolist()
-        start = int(max(np.flatnonzero(~scored), default=-1)) + 1
-        if len(codes := np.flatnonzero(targets >= cfg.model.vocab_size)):
-            start = max(start, codes[-1] + 1 + len(encode(text.tokenizer, clips.CLOSING)))
-            if start + 1 >= len(targets):  # It has no caption.
-                continue
-        elif not start and not text.paired:
-            start = min(len(targets) // 2, _MOST_TOKENS)  # Plain text is its own prompt.
-        if start < min(len(targets), _LONGEST_PROMPT):
-            return row.tokens[inside][: start + 1].tolist(), targets[start:].tolist()
-    return None
-
-
 @dataclass(frozen=True)
 class Scorer:
     """A run's weights as they are now. All hosts call each method together."""
@@ -167,33 +137,3 @@ class Scorer:
             if of_choices := [mark for mark in by_length if mark is not None]:
                 scores[f"{name}_accuracy_norm"] = float(np.mean(of_choices))
         return scores
-
-    def predict(
-        self, text: Prepared, held_out: data.Rows, generation: dict
-    ) -> list[dict[str, Any]]:
-        """For the same rows each time, from all over the `held_out` ones."""
-        cfg, count, found = self.cfg, min(self.cfg.predictions, held_out.count), []
-        for index in (held_out.count * n // count for n in range(count)):
-            if pair := _prompt_and_truth(row := data.eval_row(held_out, index), cfg, text):
-                found.append((index, row, *pair))
-        if not found:
-            return []
-        indexes, rows, prompts, truths = zip(*found, strict=True)
-        source = data.stack_rows(list(rows)).source
-        most = min(2 * max(map(len, truths)), _MOST_TOKENS)
-        decoding = generate.read_decoding(generation, self.words)
-        decoding = replace(decoding, beams=_BEAMS, temperature=0, max_new_tokens=most)
-        pixels, dtype = source.pixels if source else None, utils.compute(cfg, self.mesh).dtype
-        with utils.matmul_precision(cfg, self.mesh):
-            outputs = generate.generate_ids(
-                self.params, cfg.model, decoding, prompts, pixels=pixels, dtype=dtype
-            )
-
-        spell, records = partial(generate.new_text, with_markup(self.words, mask=True)), []
-        pictures = getattr(text.held_out, "images", None)
-        for index, prompt, truth, output in zip(indexes, prompts, truths, outputs, strict=True):
-            before = [] if source else prompt
-            record = {"image": str(pictures[index])} if pictures else {}
-            record |= {"input": spell([], prompt), "truth": spell(before, truth)}
-            records.append(record | {"prediction": spell(before, output)})
-        return records

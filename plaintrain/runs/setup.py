@@ -16,7 +16,7 @@ import convert
 import utils
 from data import Rows
 from plaintrain import edits
-from plaintrain.hf import families
+from plaintrain.hf import families, generation_config
 from plaintrain.inputs import benchmarks, cache, codebook, dataset, default_corpora, prepared
 from plaintrain.inputs.prepared import Collator
 from plaintrain.inputs.tokenizer import Tokenizer, has_tokenizer, save_tokenizer
@@ -255,10 +255,12 @@ def _adapt_model_to_data(run: Run) -> Run:
     cfg = run.cfg
     tokenizer = run.text.tokenizer
     generation = families.generation_settings(cfg.model, tokenizer)
-    generation = families.inheriting(generation, run.origin.generation if run.origin else {})
+    generation = generation_config.inheriting(
+        generation, run.origin.generation if run.origin else {}
+    )
     turn_end = run.text.turn_end
     if turn_end is not None and turn_end in lora_tokens.special_targets(run):
-        generation = families.inheriting({"eos_token_id": turn_end}, generation)
+        generation = generation_config.inheriting({"eos_token_id": turn_end}, generation)
 
     if cfg.model.lora_rank and not (run.record or cfg.branch or cfg.model.lora_tokens):
         cfg = replace(cfg, model=replace(cfg.model, lora_tokens=lora_tokens.untrained(run)))

@@ -12,7 +12,7 @@ import jax
 import data
 from model import Batch
 from plaintrain.runs.run import Run
-from plaintrain.system import memory
+from plaintrain.system import flops
 from plaintrain.system.console import say
 
 
@@ -30,11 +30,11 @@ def profiled(run: Run, batches: Iterator[Batch], count: int) -> Iterator[Batch]:
 
 def _peak_tokens_per_s(run: Run) -> float | None:
     """Return the target tokens per second at an MFU of 100%, if the devices' peak is known."""
-    chip = memory.chip(jax.devices()[0])
+    chip = flops.chip(jax.devices()[0])
     if chip is None:
         return None
     row = data.eval_row(run.train_rows, 0)
-    return jax.device_count() * chip.flops * len(row.tokens) / memory.per_row(run.cfg.model, row)
+    return jax.device_count() * chip.flops * len(row.tokens) / flops.per_row(run.cfg.model, row)
 
 
 class Meter:

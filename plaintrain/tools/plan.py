@@ -23,7 +23,7 @@ from model import Batch
 from plaintrain.inputs import packing
 from plaintrain.runs import setup, summary
 from plaintrain.settings import Config, UserError
-from plaintrain.system import memory
+from plaintrain.system import flops, memory
 from plaintrain.system.console import say
 from plaintrain.tools import tpu_names
 
@@ -239,9 +239,9 @@ def duration(cfg: Config, tokens_per_step: int, seconds_at_peak: float) -> str:
 
 def _print_work(cfg: Config, mesh: Mesh, batch: Batch, text: str) -> None:
     (rows, length), device = batch.tokens.shape, mesh.devices.flat[0]
-    work = rows * memory.per_row(cfg.model, batch)
+    work = rows * flops.per_row(cfg.model, batch)
     say(f"model FLOPs: {work:.3g} a step")
-    if chip := memory.chip(device):
+    if chip := flops.chip(device):
         seconds = work / (chip.flops * mesh.size)
         say(f"least step time: {seconds:.3g} s, or {rows * length / seconds:,.0f} tokens/s")
         say(f"run length: {duration(cfg, rows * length, seconds)}")

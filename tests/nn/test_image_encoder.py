@@ -31,7 +31,7 @@ from helpers import (
 )
 from model import Compute, fold, scan_layers
 from plaintrain.hf import florence
-from plaintrain.nn import vision
+from plaintrain.nn import image_encoder
 
 IMAGE = BYTES.vocab_size
 # At 40 pixels the stages have 10, 5 and 3 places a side, so the windows of 4 need padding.
@@ -202,7 +202,9 @@ def test_a_mix_that_transformers_lacks_keeps_its_image_encoder(tmp_path):
 def test_the_accelerators_depthwise_convolution_equals_the_cpus():
     rng = np.random.default_rng(0)
     arrays = rng.normal(size=(9, 6)).astype("f"), rng.normal(size=(2, 4, 5, 6)).astype("f")
-    np.testing.assert_allclose(vision._by_groups(*arrays), vision._by_shifts(*arrays), atol=1e-5)
+    np.testing.assert_allclose(
+        image_encoder._by_groups(*arrays), image_encoder._by_shifts(*arrays), atol=1e-5
+    )
 
 
 def test_drop_path_skips_whole_branches_at_a_rate_that_grows_with_depth():
@@ -212,7 +214,7 @@ def test_drop_path_skips_whole_branches_at_a_rate_that_grows_with_depth():
     cfg = replace(FLORENCE, **one_stage, drop_path=0.25)
     pixels = np.random.default_rng(0).integers(0, 256, (1, 16, 16, 3)).repeat(2000, 0)
     seeds = jax.random.bits(jax.random.key(0), (2000,))
-    encoder = vision.ImageEncoder(cfg, Compute(), fold, scan_layers)
+    encoder = image_encoder.ImageEncoder(cfg, Compute(), fold, scan_layers)
     tokens = jax.jit(lambda p: encoder.encode(p, pixels, seeds))(random_params(cfg))
     _, counts = np.unique(np.round(tokens[:, 0, 0], 3), return_counts=True)
     # Only the second block drops, and each of its two branches by itself.

@@ -34,7 +34,7 @@ from helpers import (
 from plaintrain.inputs.tokenizer import load_tokenizer
 from plaintrain.nn import experts
 from plaintrain.tools import plan
-from test_ring import around_a_ring, attend, inputs, output_and_gradients, segments_of
+from test_ring_attention import around_a_ring, attend, inputs, output_and_gradients, segments_of
 
 SPLASH = partial(attend, kernel="interpreted splash")
 PACKED = segments_of([301, 0], [13, 150, 1, 129, 8])
@@ -126,7 +126,7 @@ def an_ampere_card(monkeypatch):
 def test_whole_steps_lower_to_an_accelerators_own_kernels(
     network, layout, platform, an_ampere_card, monkeypatch
 ):
-    """This goes as far as JAX does without the TPU compiler, which test_plan.py needs."""
+    """This goes as far as JAX does without the TPU compiler, which tools/test_plan.py needs."""
     kind = {"tpu": "TPU v5 lite", "cuda": "NVIDIA A100"}[platform]
     device, real = (
         SimpleNamespace(platform=platform, device_kind=kind, compute_capability="8.0"),

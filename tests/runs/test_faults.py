@@ -143,7 +143,7 @@ def test_a_closed_terminal_saves_the_run_and_under_nohup_does_not_stop_it(nohup,
 
 def test_a_crash_in_the_first_predictions_loses_no_step():
     crash = patched(
-        "from plaintrain.runs import scores\nscores.Scorer.predict = lambda *_: os._exit(9)"
+        "from plaintrain.runs import predictions\npredictions.predict = lambda *_: os._exit(9)"
     )
     flags = *ENDLESS, "--eval-every", 3, "--predictions", 1, "--out", "run"
     for steps in [3], [3, 6]:

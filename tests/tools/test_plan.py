@@ -36,7 +36,7 @@ from helpers import (
 )
 from plaintrain.hf import families
 from plaintrain.runs.setup import open_run
-from plaintrain.system import memory
+from plaintrain.system import flops
 from plaintrain.tools import plan
 
 needs_the_compiler = pytest.mark.skipif(
@@ -286,13 +286,13 @@ def test_model_flops_are_what_pytorch_counts_less_the_masked_half(family):
         theirs(ids, labels=ids).loss.backward()
     masked = cfg.decoder_layers * 6 * 32 * 32 * cfg.width
     expected = counter.get_total_flops() - masked
-    assert memory.per_row(cfg, uneven_batch(cfg)) == pytest.approx(expected, rel=1e-4)
+    assert flops.per_row(cfg, uneven_batch(cfg)) == pytest.approx(expected, rel=1e-4)
 
 
 def test_only_the_experts_that_a_token_goes_to_count():
     moe = FAMILIES["moe"]
     dense, batch = replace(moe, experts=0, mlp_width=2 * moe.mlp_width), uneven_batch(moe)
-    assert memory.per_row(moe, batch) == pytest.approx(memory.per_row(dense, batch), rel=0.01)
+    assert flops.per_row(moe, batch) == pytest.approx(flops.per_row(dense, batch), rel=0.01)
     assert count_params(moe) > 2 * count_params(dense)
 
 
@@ -300,7 +300,7 @@ def test_only_the_experts_that_a_token_goes_to_count():
 def test_mfu_counts_real_targets_and_appears_only_where_the_peak_is_known(corpus_file, monkeypatch):
     run_gpt("--steps", 2, "--out", "unknown")
     assert not metrics_of("unknown", "mfu")
-    monkeypatch.setitem(memory._CHIPS, "cpu", memory.Chip(1e9))
+    monkeypatch.setitem(flops._CHIPS, "cpu", flops.Chip(1e9))
     run_gpt("--steps", 2, "--out", "known", "--profile", 1)
     a_token = 6 * (4 * 16 * 16 + 2 * 16 * 32 + 48 * 16 + 261 * 16)
     first, second = metrics_of("known", "mfu")
@@ -340,7 +340,7 @@ def test_a_config_with_a_plan_does_not_train():
     ],
 )
 def test_a_devices_peak_goes_by_its_whole_name(kind, teraflops):
-    chip = memory.chip(SimpleNamespace(device_kind=kind))
+    chip = flops.chip(SimpleNamespace(device_kind=kind))
     assert (chip and chip.flops / 1e12) == teraflops
 
 

@@ -16,7 +16,7 @@ import train
 from config import UserError, parse_args
 from helpers import ROOT, SMALL_GPT, metrics_of, prose, run_gpt, snapshot, write_jsonl
 from plaintrain.inputs import default_corpora
-from plaintrain.runs import folders, launches, scores, setup
+from plaintrain.runs import folders, launches, predictions, setup
 from plaintrain.system import hosts
 
 pytestmark = pytest.mark.usefixtures("corpus_file")
@@ -151,7 +151,7 @@ def test_a_failed_prediction_is_one_warning_and_comes_after_a_checkpoint(monkeyp
         saved.append(checkpoint.saved_steps(Path("run/checkpoints")))
         raise RuntimeError("RESOURCE_EXHAUSTED: no room")
 
-    monkeypatch.setattr(scores.Scorer, "predict", fail)
+    monkeypatch.setattr(predictions, "predict", fail)
     flags = "--predictions", 1, "--eval-every", 2, "--no-keep-best", "--out", "run"
     assert run_gpt("--steps", 5, *flags).step == 5 and saved == [[2]]
     assert capsys.readouterr().out.count("Warning: sample predictions failed (RuntimeError") == 1
