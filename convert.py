@@ -1,9 +1,9 @@
-"""Hugging Face folders in and out.
+"""Load models from Hugging Face folders, and export models to them.
 
-transformers keeps each layer and expert apart, and most matrices as (outputs, inputs). We stack
-them and keep a matrix as (inputs, outputs). Both ways, the weights pass a part at a time, so that
-no host or device needs room for the whole model. Only safetensors are read, so nothing in a folder
-is executed.
+transformers stores a separate tensor for each layer and expert, and most matrices as
+(outputs, inputs). We stack the layers and experts, and store a matrix as (inputs, outputs). Loading
+and exporting both move the weights a part at a time, so no host or device needs room for the whole
+model. Weights are read only from safetensors files, so nothing in a folder is executed.
 """
 
 import json
@@ -44,25 +44,27 @@ from plaintrain.system.console import say
 from plaintrain.trees import Params, ParamSpec, by_path
 
 _FILE_BYTES = 2**31  # A larger model is exported in several files.
-_WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
-_VISION = "vision.safetensors"  # The tables of the vision codes, where transformers does not look.
-# A tied table is saved under any one of its names.
+_SINGLE_FILE = "model.safetensors"
+_INDEX_FILE = "model.safetensors.index.json"
+# The embedding and output head of the vision codes go in a file that transformers ignores.
+_VISION_FILE = "vision.safetensors"
+# A tied embedding may be saved under any of these names.
 _TIED = [f"{stack}embed_tokens.weight" for stack in ("", "encoder.", "decoder.")]
 _TIED += ["shared.weight", "wte.weight", "lm_head.weight"]
 
 
 @dataclass(frozen=True)
 class _Part:
-    """One layer's or expert's share of a parameter of ours."""
+    """The slice of one of our stacked parameters that belongs to one layer or expert."""
 
     path: str
-    outer: tuple[int, ...]
+    outer: tuple[int, ...]  # the index of the layer, and of the expert
     shape: tuple[int, ...]
-    transposed: bool
-    kernel: int = 0
+    transposed: bool  # whether transformers stores the transpose
+    kernel: int = 0  # the kernel size, if this is a convolution
 
-    def their_shape(self, parts: int = 1) -> tuple[int, ...]:
-        """Of the tensor that has so many of these side by side."""
+    def hf_shape(self, parts: int = 1) -> tuple[int, ...]:
+        """Return the shape of the transformers tensor that concatenates this many `parts`."""
         *rows, columns = self.shape
         if self.kernel:
             return columns, rows[0] // self.kernel**2, self.kernel, self.kernel
@@ -71,7 +73,7 @@ class _Part:
 
 
 def exported_type(cfg: ModelConfig, params: Params | None = None) -> str:
-    """Return the type in transformers that computes what model.py does, or else "plaintrain".
+    """Return the model type of transformers that computes what model.py does, or "plaintrain".
 
     An edit may take effect only on trained weights, so pass `params` if there are any.
     """
@@ -91,14 +93,18 @@ def exported_type(cfg: ModelConfig, params: Params | None = None) -> str:
 
 
 def _with_columns(spec: ParamSpec) -> ParamSpec:
-    """A scalar parameter is stored as a vector of one number."""
+    """Give a scalar parameter a last axis of size 1, since it is stored as a vector."""
     return replace(spec, shape=(*spec.shape, 1)) if len(spec.shape) == spec.outer_axes else spec
 
 
 def _parts(cfg: ModelConfig, kind: str, skip_unnamed: bool = False) -> dict[str, list[_Part]]:
-    """For each tensor of theirs, the parts that lie in it side by side: one, or GPT-2's q, k, v."""
+    """Map the name of each transformers tensor to the parts that it concatenates.
+
+    A tensor has one part, except that GPT-2 concatenates q, k and v.
+    """
     family = families.FAMILIES.get(kind)
-    cfg = replace(cfg, biases=True) if family and family.has_biases else cfg
+    if family and family.has_biases:
+        cfg = replace(cfg, biases=True)
     tensors = defaultdict(list)
     table = by_path(param_table(lora.base(cfg)))
     for path in sorted(table, key=lambda path: path.replace(".q.", ".a.")):  # q before k and v
@@ -112,11 +118,11 @@ def _parts(cfg: ModelConfig, kind: str, skip_unnamed: bool = False) -> dict[str,
     return tensors
 
 
-# --- In ---
+# --- Loading ---
 
 
 def find_model(name: str, *, weights: bool = True) -> Path:
-    """The folder of a model or an adapter, given by that, by its run or by its hub name."""
+    """Return the folder of a model or an adapter. `name` is that folder, a run or a hub name."""
     files = ["*config.json", *ALL_FILES, codebook.FILE, adapters.WEIGHTS, adapters.BASE]
     root = hub.model_folder(name, files)
     folder = next((f for f in (root, root / "model") if (f / "config.json").is_file()), None)
@@ -128,15 +134,14 @@ def find_model(name: str, *, weights: bool = True) -> Path:
             f"{name} has no config.json; give a Hugging Face model or a run that has a checkpoint."
         )
     if weights and not Path(name).expanduser().is_dir():
-        load_config(
-            folder, verify=False
-        )  # What we cannot compute is refused before its weights are fetched.
-        root = hub.model_folder(name, [*files, "model*.safetensors*", _VISION])
-        has_none = not any(root.rglob("model*.safetensors")) and not storage.in_bucket(name)
-        if has_none and (other := hub.converted(name)):
+        # An unsupported architecture raises an error here, before its weights are downloaded.
+        load_config(folder, verify=False)
+        root = hub.model_folder(name, [*files, "model*.safetensors*", _VISION_FILE])
+        lacks_weights = not any(root.rglob("model*.safetensors")) and not storage.in_bucket(name)
+        if lacks_weights and (conversion := hub.converted(name)):
             raise UserError(
-                f"{name} has no safetensors, and pickled weights are never opened. Give {other} "
-                "instead, which is the hub's own conversion."
+                f"{name} has no safetensors, and pickled weights are never opened. Give "
+                f"{conversion} instead, which is the hub's own conversion."
             )
     return folder
 
@@ -154,19 +159,19 @@ def base_name(folder: Path) -> str:
     """Return the name of the model that the adapter in `folder` is for."""
     settings = fields.read_object(folder / adapters.CONFIG)
     name = str(settings.get("base_model_name_or_path"))
-    places = [folder, Path(name)]
+    candidates = [folder, Path(name)]
     if Path(name).name == adapters.BASE_COPY:  # This base is a part of the adapter's own run.
-        places.insert(1, folder.parent / adapters.BASE_COPY)
-    for place in places:
-        if (place / "config.json").is_file():
-            return str(place.resolve())
+        candidates.insert(1, folder.parent / adapters.BASE_COPY)
+    for candidate in candidates:
+        if (candidate / "config.json").is_file():
+            return str(candidate.resolve())
     if Path(name, adapters.CONFIG).exists():
         raise UserError(f"{name} is another adapter, which must be merged first")
     return f"{name}@{settings['revision']}" if settings.get("revision") else name
 
 
 def base_of(folder: Path, *, weights: bool = False) -> Path:
-    """The folder with the config.json: `folder` itself, unless it has only an adapter."""
+    """Return the base model's folder if `folder` holds only an adapter, or else `folder`."""
     if (folder / "config.json").is_file() or not (folder / adapters.CONFIG).is_file():
         return folder
     try:
@@ -175,16 +180,18 @@ def base_of(folder: Path, *, weights: bool = False) -> Path:
         raise wrong_base(folder, str(error)) from error
 
 
-def _verify(folder: Path, theirs: dict[str, Any], cfg: ModelConfig) -> None:
-    """Raise unless this code computes the model whose config.json is `theirs`."""
-    if theirs["model_type"] != "plaintrain":
+def _verify(folder: Path, hf_config: dict[str, Any], cfg: ModelConfig) -> None:
+    """Raise unless this code computes the model that `hf_config`, its config.json, describes."""
+    if hf_config["model_type"] != "plaintrain":
         is_computed = fingerprint.matches_transformers(cfg)
-    elif "fingerprint" not in theirs:  # An earlier release noted only whether the code was edited.
-        is_computed = not theirs.get("edited") or exported_type(cfg) == "plaintrain"
-    elif theirs.get("edited") and not edits.is_edited():  # It may differ only on its own weights.
+    elif "fingerprint" not in hf_config:
+        # An earlier release recorded only whether the code was edited.
+        is_computed = not hf_config.get("edited") or exported_type(cfg) == "plaintrain"
+    elif hf_config.get("edited") and not edits.is_edited():
+        # The fingerprints may agree, since an edit may take effect only on trained weights.
         is_computed = False
     else:
-        is_computed = fingerprint.are_equal(fingerprint.of_this_code(cfg), theirs["fingerprint"])
+        is_computed = fingerprint.are_equal(fingerprint.of_this_code(cfg), hf_config["fingerprint"])
     if not is_computed:
         fingerprint.refuse(str(folder))
 
@@ -196,73 +203,85 @@ def load_config(
 
     With `verify`, it is an error if this code would compute a different model from its weights.
     """
-    path, beside = (base := base_of(folder)) / "config.json", ""
-    theirs = fields.read_object(path)
-    if theirs.get("model_type") == "florence2":
+    base = base_of(folder)
+    path = base / "config.json"
+    or_processor = ""
+    hf_config = fields.read_object(path)
+    if hf_config.get("model_type") == "florence2":
         nested = fields.read_object(base / "processor_config.json").get("image_processor")
-        theirs["image_processor"] = nested or fields.read_object(base / "preprocessor_config.json")
-        beside = " or its processor's"
+        processor = nested or fields.read_object(base / "preprocessor_config.json")
+        hf_config["image_processor"] = processor
+        or_processor = " or its processor's"
     try:
-        cfg = families.read_config(theirs, recipe or ModelConfig())
+        cfg = families.read_config(hf_config, recipe or ModelConfig())
     except UserError as error:
-        raise UserError(f"{path}{beside} {error}; choose another model.") from error
+        raise UserError(f"{path}{or_processor} {error}; choose another model.") from error
     if verify:
-        _verify(folder, theirs, cfg)
-    if cfg.tie_embeddings and not cfg.encoder_layers:  # A head that was trained apart stays so.
+        _verify(folder, hf_config, cfg)
+    if cfg.tie_embeddings and not cfg.encoder_layers:
+        # If the files hold an output head that differs from the embedding, it stays untied.
         with suppress(UserError), _open_weights(folder, adapted) as tensors:
             cfg = replace(cfg, tie_embeddings=_are_tied(tensors))
     return cfg
 
 
 def load_generation(folder: Path) -> dict[str, Any]:
-    """The model's own settings for generating, under transformers' keys."""
-    general = fields.read_object((base := base_of(folder)) / "config.json")
-    own = (fields.read_object(each / "generation_config.json") for each in (folder, base))
-    theirs = {"eos_token_id": general.get("eos_token_id")} | next(filter(None, own), general)
+    """Return the generation settings of the model in `folder`, under transformers' keys."""
+    base = base_of(folder)
+    hf_config = fields.read_object(base / "config.json")
+    # An adapter's generation_config.json wins over its base's, and config.json is the fallback.
+    candidates = (fields.read_object(each / "generation_config.json") for each in (folder, base))
+    settings = next(filter(None, candidates), hf_config)
+    settings = {"eos_token_id": hf_config.get("eos_token_id")} | settings
     parsing = fields.read_object(base / "processor_config.json").get(florence.PARSING)
-    return generation_config.read_generation(theirs) | (
-        {florence.PARSING: parsing} if parsing else {}
-    )
+    generation = generation_config.read_generation(settings)
+    if parsing:
+        generation[florence.PARSING] = parsing
+    return generation
 
 
 class _OnDisk:
-    """A tensor in a file. Only what is sliced out of it is read."""
+    """A tensor in a safetensors file. Indexing reads only the requested slice."""
 
     def __init__(self, file: Any, name: str) -> None:
         self._slice = file.get_slice(name)
         self.shape = tuple(self._slice.get_shape())
 
     def __getitem__(self, index: Any) -> np.ndarray:
-        if (dtype := self._slice.get_dtype()) not in ("F64", "F32", "F16", "BF16"):
-            raise UserError(f"it has weights of the type {dtype}, which is a quantised one")
+        dtype = self._slice.get_dtype()
+        if dtype not in ("F64", "F32", "F16", "BF16"):
+            raise UserError(f"it has quantized weights of the type {dtype}")
         return self._slice[index]
 
 
 def _weight_files(folder: Path) -> list[Path]:
-    files = [folder / _WHOLE]
+    """Return the safetensors files of the model in `folder`."""
+    files = [folder / _SINGLE_FILE]
     if not files[0].exists():
         files = sorted(folder.glob("model-*.safetensors"))
     if not files:
         raise UserError(
             f"{folder} has no model.safetensors. Pickled weights are never opened: "
-            "have huggingface.co/spaces/safetensors/convert make some, or call save_pretrained."
+            "convert them at huggingface.co/spaces/safetensors/convert, or call save_pretrained."
         )
     try:
-        if files != [folder / _WHOLE] and (folder / _INDEX).exists():
-            names = json.loads((folder / _INDEX).read_bytes())["weight_map"].values()
+        if files != [folder / _SINGLE_FILE] and (folder / _INDEX_FILE).exists():
+            names = json.loads((folder / _INDEX_FILE).read_bytes())["weight_map"].values()
             files = [folder / Path(name).name for name in sorted(set(names))]
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-        raise UserError(f"{folder / _INDEX} is damaged ({error!r}); replace it.") from error
-    return files + ([folder / _VISION] if (folder / _VISION).exists() else [])
+        raise UserError(f"{folder / _INDEX_FILE} is damaged ({error!r}); replace it.") from error
+    if (folder / _VISION_FILE).exists():
+        files.append(folder / _VISION_FILE)
+    return files
 
 
 @contextmanager
 def _open_weights(folder: Path, adapted: bool = True) -> Iterator[dict[str, Any]]:
-    """Every tensor in `folder`, from one safetensors file or from several, with its adapter."""
+    """Yield the model's tensors by name, unread. With `adapted`, its adapter is merged in."""
     files = _weight_files(base_of(folder))
     adapter = adapters.read(folder) if adapted else None
-    expected = adapters.read_base(folder) if adapter else None
-    if expected and expected != weights_digest(Config(), folder, adapted=False):
+    base_digest = adapters.read_base(folder) if adapter else None
+    if base_digest and base_digest != weights_digest(Config(), folder, adapted=False):
         raise wrong_base(folder, f"{base_of(folder)} has other weights")
     try:
         with ExitStack() as stack:
@@ -270,21 +289,23 @@ def _open_weights(folder: Path, adapted: bool = True) -> Iterator[dict[str, Any]
             tensors = {bare(n): _OnDisk(file, n) for file in opened for n in file.offset_keys()}
             if adapter:
                 tied = [tensors[name] for name in _TIED if name in tensors]
-                names = _TIED * (tied != [] and _are_tied(tensors))
-                tensors = dict.fromkeys(names, *tied[:1]) | tensors
-                tensors = adapters.applied(adapter, tensors, names)
+                tied_names = _TIED if tied and _are_tied(tensors) else []
+                # The adapter may refer to a tied embedding by a name that the base did not save.
+                tensors = dict.fromkeys(tied_names, *tied[:1]) | tensors
+                tensors = adapters.applied(adapter, tensors, tied_names)
             yield tensors
     except (UserError, FileNotFoundError, safetensors.SafetensorError) as error:
         raise UserError(f"the model in {folder} does not load: {error}. Choose another.") from error
 
 
 def _are_tied(tensors: Mapping[str, Any]) -> bool:
+    """Return whether all the embeddings and output heads among `tensors` are equal."""
     tables = list({id(tensors[name]): tensors[name] for name in _TIED if name in tensors}.values())
     return all(np.array_equal(tables[0][:], table[:]) for table in tables[1:])
 
 
 def _sources(tensors: Mapping[str, Any], cfg: ModelConfig) -> dict[tuple, tuple[Any, _Part, int]]:
-    """For each path and layer of ours: the tensor, the part, and its first column there."""
+    """Map each (path, outer index) to its tensor, its `_Part` and the column where it starts."""
     tensors = {bare(name): tensor for name, tensor in tensors.items()}
     if "final_logits_bias" in tensors and np.any(tensors["final_logits_bias"][:]):
         raise UserError("its final_logits_bias is not zero, and plaintrain's head has no bias")
@@ -297,19 +318,20 @@ def _sources(tensors: Mapping[str, Any], cfg: ModelConfig) -> dict[tuple, tuple[
         tensors |= dict.fromkeys(_TIED, tied[0])
 
     sources = {}
-    try:  # Only our own type calls the embedding so.
+    try:
+        # Only the "plaintrain" type names its embedding "embed".
         kind = "plaintrain" if "embed" in tensors else families.model_type(cfg)
-        wanted = _parts(cfg, kind, skip_unnamed=fingerprint.is_overridden())
+        parts_by_name = _parts(cfg, kind, skip_unnamed=fingerprint.is_overridden())
     except KeyError as error:
         raise UserError(f"it has no weight for model.py's {error}") from error
-    for name, parts in wanted.items():
+    for name, parts in parts_by_name.items():
         tensor = tensors.get(bare(name))
         if tensor is None and fingerprint.is_overridden():
             continue
         if tensor is None:
             raise UserError(f"it has no weight {bare(name)}")
-        if tensor.shape != parts[0].their_shape(len(parts)):
-            raise UserError(f"{bare(name)} has the shape {tensor.shape}, against config.json")
+        if tensor.shape != parts[0].hf_shape(len(parts)):
+            raise UserError(f"{bare(name)} has the shape {tensor.shape}, contrary to config.json")
         if parts[0].kernel:
             tensor = tensor[:].reshape(tensor.shape[0], -1)
         for number, part in enumerate(parts):
@@ -318,16 +340,18 @@ def _sources(tensors: Mapping[str, Any], cfg: ModelConfig) -> dict[tuple, tuple[
 
 
 def _read(sources: dict, path: str, spec: ParamSpec, index: tuple[slice, ...]) -> np.ndarray:
-    """The block `index` of our parameter `path`. It spans all layers and experts."""
-    if (stored := _with_columns(spec)) is not spec:
-        return _read(sources, path, stored, (*index, slice(None)))[..., 0]
-    outers = spec.shape[: spec.outer_axes]
-    index = tuple(slice(*part.indices(size)) for part, size in zip(index, spec.shape, strict=True))
-    *rows, columns = index[len(outers) :]
-    block = np.empty([*outers, *(part.stop - part.start for part in (*rows, columns))], spec.dtype)
-    for outer in np.ndindex(outers):
-        tensor, part, first = sources[path, outer]
-        inner = (*rows, slice(first + columns.start, first + columns.stop))
+    """Read the block `index` of our parameter `path`. The block spans all layers and experts."""
+    stored_spec = _with_columns(spec)
+    if stored_spec is not spec:
+        return _read(sources, path, stored_spec, (*index, slice(None)))[..., 0]
+    outer_shape = spec.shape[: spec.outer_axes]
+    index = tuple(slice(*axis.indices(size)) for axis, size in zip(index, spec.shape, strict=True))
+    *rows, columns = index[len(outer_shape) :]
+    inner_shape = [axis.stop - axis.start for axis in (*rows, columns)]
+    block = np.empty([*outer_shape, *inner_shape], spec.dtype)
+    for outer in np.ndindex(outer_shape):
+        tensor, part, offset = sources[path, outer]
+        inner = (*rows, slice(offset + columns.start, offset + columns.stop))
         block[outer] = tensor[inner[::-1]].T if part.transposed else tensor[inner]
     return block
 
@@ -341,10 +365,10 @@ def _initialized(cfg: ModelConfig, path: str) -> np.ndarray:
 def from_transformers(
     tensors: Mapping[str, np.ndarray], cfg: ModelConfig, shardings: Params | None = None
 ) -> Params:
-    """Our parameters from a state dict: in numpy, or straight in their `shardings`."""
+    """Convert a state dict to our parameters: in numpy, or on the devices given `shardings`."""
     sources = _sources(tensors, cfg)
     table = lora.without_adapters(param_table(cfg))
-    targets = by_path(shardings or {})
+    sharding_by_path = by_path(shardings or {})
     params: list[Any] = []
     loaded = {path for path, _ in sources}
     for path, spec in by_path(table).items():
@@ -352,7 +376,7 @@ def from_transformers(
         if path not in loaded:
             read = _initialized(cfg, path).__getitem__
         if shardings:
-            params.append(jax.make_array_from_callback(spec.shape, targets[path], read))
+            params.append(jax.make_array_from_callback(spec.shape, sharding_by_path[path], read))
         else:
             params.append(read((slice(None),) * len(spec.shape)))
     return jax.tree.unflatten(jax.tree.structure(table), params)
@@ -361,16 +385,17 @@ def from_transformers(
 def load_params(
     folder: Path, cfg: ModelConfig, shardings: Params | None = None, *, adapted: bool = True
 ) -> Params:
-    """The weights in `folder`. With `shardings`, each host reads only its devices' shards."""
+    """Load the weights in `folder`. With `shardings`, each host reads only its devices' shards."""
     with _open_weights(folder, adapted) as tensors:
         return from_transformers(tensors, cfg, shardings)
 
 
 def load_head(folder: Path, cfg: ModelConfig) -> np.ndarray:
-    """Only the table that logits come from."""
+    """Load only the output head, which is the embedding if the two are tied."""
     with _open_weights(folder) as tensors:
         path = "embed" if cfg.tie_embeddings else "head"
-        return _sources(tensors, replace(cfg, vision_codes=0))[path, ()][0][:].astype("f4")
+        head, _, _ = _sources(tensors, replace(cfg, vision_codes=0))[path, ()]
+        return head[:].astype("f4")
 
 
 def files_digest(cfg: Config, folder: Path, adapted: bool) -> str:
@@ -390,59 +415,62 @@ def digest_of_checksums(checksums: dict[str, Any]) -> str:
 
 
 def weights_digest(cfg: Config, folder: Path, *, adapted: bool = True) -> str:
-    """Hash the weights in `folder`, with the same result for any files and for their checkpoint."""
+    """Hash the weights in `folder`. Any files or checkpoint with these weights hash the same."""
 
     def compute() -> str:
-        net = load_config(folder, verify=False, adapted=adapted)
-        table = by_path(param_table(net))
+        model_cfg = load_config(folder, verify=False, adapted=adapted)
+        table = by_path(param_table(model_cfg))
         checksums: dict[str, int] = defaultdict(int)
         with _open_weights(folder, adapted) as tensors:
-            for (path, outer), (tensor, part, first) in _sources(tensors, net).items():
-                columns = slice(first, first + part.shape[-1])
+            for (path, outer), (tensor, part, offset) in _sources(tensors, model_cfg).items():
+                columns = slice(offset, offset + part.shape[-1])
                 index = (*(slice(size) for size in part.shape[:-1]), columns)
                 block = tensor[index[::-1]].T if part.transposed else tensor[index]
                 block = block.reshape(table[path].shape[len(outer) :])
-                checksums[path] = (
-                    checksums[path] + checkpoint.checksum_of_part(block, outer)
-                ) % 2**32
+                checksums[path] += checkpoint.checksum_of_part(block, outer)
+                checksums[path] %= 2**32
         return digest_of_checksums(checksums)
 
     return cache.noted(cfg, f"weights-{files_digest(cfg, folder, adapted)}", compute, share=False)
 
 
-# --- Out ---
+# --- Exporting ---
 
 
 def _fetch(param: Any, outer: tuple[int, ...]) -> np.ndarray:
-    """One layer or expert on this host. All hosts call this together."""
+    """Bring one layer or expert of a parameter to this host. All hosts call this together."""
     if not isinstance(param, jax.Array) or param.is_fully_replicated:
         return np.asarray(param)[outer]
-    whole = NamedSharding(param.sharding.mesh, PartitionSpec())  # type: ignore[attr-defined]
-    return np.asarray(jax.jit(operator.getitem, out_shardings=whole)(param, outer))
+    replicated = NamedSharding(param.sharding.mesh, PartitionSpec())  # type: ignore[attr-defined]
+    return np.asarray(jax.jit(operator.getitem, out_shardings=replicated)(param, outer))
 
 
-def _adapter(params: dict[str, Any], cfg: ModelConfig, part: _Part) -> list[np.ndarray]:
-    """A and B, if `part` has them."""
-    *branch, name, leaf = ["", *part.path.split(".")]
-    if leaf != "weight" or (b := ".".join([*branch[1:], name, "lora_b"])) not in params:
+def _lora_pair(params: dict[str, Any], cfg: ModelConfig, part: _Part) -> list[np.ndarray]:
+    """Return the LoRA matrices [A, B] of `part`, or an empty list if it has no adapter."""
+    *parents, name, leaf = ["", *part.path.split(".")]  # The "" lets a path like "embed" unpack.
+    b_path = ".".join([*parents[1:], name, "lora_b"])
+    if leaf != "weight" or b_path not in params:
         return []
-    a = ".".join([*branch[1:], lora.owner(cfg, name), "lora_a"])
-    return [_fetch(params[path], part.outer) for path in (a, b)]
+    a_path = ".".join([*parents[1:], lora.owner(cfg, name), "lora_a"])
+    return [_fetch(params[path], part.outer) for path in (a_path, b_path)]
 
 
 def _tensor(params: dict[str, Any], cfg: ModelConfig, parts: list[_Part]) -> np.ndarray:
-    """A tensor of theirs, with its adapters. A bias that our model lacks is zeros."""
+    """Build one transformers tensor, with LoRA merged in. A bias that our model lacks is zeros."""
 
     def merged(part: _Part) -> np.ndarray:
         if part.path not in params:
             return np.zeros(part.shape)
         W = np.atleast_1d(_fetch(params[part.path], part.outer)).astype(np.float32)
-        return W + lora.scale(cfg) * AB[0] @ AB[1] if (AB := _adapter(params, cfg, part)) else W
+        if pair := _lora_pair(params, cfg, part):
+            A, B = pair
+            return W + lora.scale(cfg) * A @ B
+        return W
 
     joined = np.concatenate(list(map(merged, parts)), axis=-1, dtype=np.float32)
-    # safetensors would write a transposed view's memory as it lies.
+    # safetensors writes an array's raw memory, so it would ignore the transpose of a view.
     joined = np.ascontiguousarray(joined.T if parts[0].transposed else joined)
-    return joined.reshape(parts[0].their_shape(len(parts)))
+    return joined.reshape(parts[0].hf_shape(len(parts)))
 
 
 def export(
@@ -461,11 +489,13 @@ def export(
     """
     kind = exported_type(cfg, params)
     if kind == "qwen2" and not is_byte_level(tokenizer):
-        # transformers would take it for Qwen's. A LLaMA computes the same, with zeros for biases.
+        # For a qwen2, transformers would treat this tokenizer as Qwen's. Export a LLaMA instead,
+        # which computes the same function when its extra biases are zeros.
         cfg = replace(cfg, biases=True, qkv_biases=False)
         kind = families.model_type(cfg)
     family = families.FAMILIES.get(kind)
-    params, parts = by_path(lora.with_rows(params)), _parts(cfg, kind)
+    params = by_path(lora.with_rows(params))
+    parts = _parts(cfg, kind)
     constants = family.constants(cfg) if family else {}
     sizes = {name: 4 * sum(math.prod(part.shape) for part in parts[name]) for name in parts}
     sizes |= {name: tensor.nbytes for name, tensor in constants.items()}
@@ -478,8 +508,9 @@ def export(
     )
     files = split.filename_to_tensors
     if hosts.is_first() and (len(files) > 1 or vision):
-        (folder / "config.json").unlink(missing_ok=True)  # Half old and half new, it must not load.
-    for file, names in (files | ({_VISION: list(vision)} if vision else {})).items():
+        # The folder must not load while it holds a mix of old and new weight files.
+        (folder / "config.json").unlink(missing_ok=True)
+    for file, names in (files | ({_VISION_FILE: list(vision)} if vision else {})).items():
         tensors = {
             name: _tensor(params, cfg, parts[name]) if name in parts else constants[name]
             for name in names
@@ -491,28 +522,28 @@ def export(
         tokenizer = with_image_token(tokenizer)
     max_length = min(tokenizer.max_length or cfg.max_positions, cfg.max_positions)
     tokenizer = replace(tokenizer, max_length=max_length)
-    documents = families.write_configs(cfg, tokenizer, kind)
+    configs = families.write_configs(cfg, tokenizer, kind)
     if base_config and base_config.get("model_type") == kind:
-        documents["config.json"] = families.inheritable(base_config) | documents["config.json"]
-    generation = generation_config.inheriting(documents["generation_config.json"], generation or {})
+        configs["config.json"] = families.inheritable(base_config) | configs["config.json"]
+    generation = generation_config.inheriting(configs["generation_config.json"], generation or {})
     if parsing := generation.pop(florence.PARSING, None):
-        documents["processor_config.json"][florence.PARSING] = parsing
-    documents["generation_config.json"] = generation
-    documents["config.json"]["eos_token_id"] = generation["eos_token_id"]
+        configs["processor_config.json"][florence.PARSING] = parsing
+    configs["generation_config.json"] = generation
+    configs["config.json"]["eos_token_id"] = generation["eos_token_id"]
     if kind == "plaintrain":  # For the other types, transformers defines what the model computes.
-        documents["config.json"]["fingerprint"] = fingerprint.of_this_code(cfg)
-        documents["config.json"]["edited"] = families.model_type(cfg) != kind
+        configs["config.json"]["fingerprint"] = fingerprint.of_this_code(cfg)
+        configs["config.json"]["edited"] = families.model_type(cfg) != kind
     if len(files) > 1:
         index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
-        documents = {_INDEX: index} | documents
+        configs = {_INDEX_FILE: index} | configs
     with hosts.failing_together():
         if hosts.is_first():
-            if len(files) > 1:  # A loader would prefer it.
-                (folder / _WHOLE).unlink(missing_ok=True)
+            if len(files) > 1:  # A loader would prefer an old single file to the new shards.
+                (folder / _SINGLE_FILE).unlink(missing_ok=True)
             save_tokenizer(tokenizer, folder)
             if book:
                 codebook.save(book, folder)
-            for name, content in documents.items():
+            for name, content in configs.items():
                 storage.write(folder / name, json.dumps(content, indent=2))
     return kind
 
@@ -525,21 +556,27 @@ def export_adapters(
     revision: str | None = None,
     earlier: adapters.Adapter | None = None,
 ) -> None:
-    """Those in `params`, for the model named `base`. All hosts call this, and the first writes.
+    """Write the LoRA weights in `params` as a peft adapter for the model named `base`.
 
-    Where the run began with an `earlier` adapter on that model, this one has both.
+    If the run began with an `earlier` adapter on that model, the export combines both adapters.
+    All hosts call this, and the first host writes.
     """
-    params, kind, pairs, others = by_path(lora.with_rows(params)), exported_type(cfg), {}, {}
+    params = by_path(lora.with_rows(params))
+    kind = exported_type(cfg)
+    pairs = {}
+    others = {}
     for name, parts in _parts(cfg, kind).items():
-        if found := list(filter(None, each := [_adapter(params, cfg, p) for p in parts])):
-            # Matrices that lie side by side share their A. One without an adapter gets a B of 0.
-            none = np.zeros_like(found[0][1])
-            A, B = found[0][0], np.concatenate([pair[1] if pair else none for pair in each], -1)
+        part_pairs = [_lora_pair(params, cfg, part) for part in parts]
+        if any(part_pairs):
+            # Concatenated matrices share their A. A matrix without an adapter gets a B of zeros.
+            A, first_B = next(filter(None, part_pairs))
+            zeros = np.zeros_like(first_B)
+            B = np.concatenate([pair[1] if pair else zeros for pair in part_pairs], -1)
             pairs[name.removesuffix(".weight") + ".lora_{}.weight"] = A.T, lora.scale(cfg) * B.T
     modules = [key.partition(".lora_")[0] for key in pairs]
-    # Where an image encoder may have matrices of the same names, only whole names are safe.
+    # An image encoder may have matrices with the same short names, so it needs the full names.
     names = modules if cfg.image_size else [module.rpartition(".")[2] for module in modules]
-    if kind in ("gpt2", "plaintrain"):  # There, the last word is not enough.
+    if kind in ("gpt2", "plaintrain"):  # In these types, the last word of a name is ambiguous.
         names = [".".join(module.split(".")[-2:]) for module in modules]
     settings: dict[str, Any] = {
         "peft_type": "LORA",

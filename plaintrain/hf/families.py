@@ -1,6 +1,6 @@
-"""Each family of transformers: its keys in config.json, read and written, and its weights' names.
+"""Translate each model family of transformers: the keys of its config.json and its weights' names.
 
-A model that is none of them is described in our own terms, under the type "plaintrain".
+A model that belongs to no family is saved with our own names, under the model type "plaintrain".
 """
 
 import math
@@ -17,50 +17,58 @@ from plaintrain.settings import Architecture, ModelConfig, UserError, require
 
 # The settings that a model's folder decides.
 ARCHITECTURE = [field.name for field in fields(Architecture)]
-# These go under our own names beside any type's keys. transformers passes over them.
+# Any type's config.json may hold these settings under our own names. transformers ignores them.
 VISION = ("vision_codes", "frame_codes")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Family:
-    """A model_type of transformers."""
+    """How one model_type of transformers maps to our settings and parameters.
+
+    A "setting" is a field of our ModelConfig, and a "key" is an entry of config.json.
+    """
 
     class_name: str
-    block: dict[str, Any]  # the settings of ours that it leaves no choice in
-    fits: Callable[[ModelConfig], bool] = lambda _: True  # its conditions on the others
-    keys: dict[str, list[str]]  # for each other setting, the keys of theirs that must all hold it
-    fixed: dict[str, Any]  # what model.py computes, where it has a choice; these are its defaults
-    defaults: dict[str, Any]  # for the other keys that a file may leave out
-    equal: tuple[str, ...] = ()  # further keys that must agree
-    carries: tuple[str, ...] = ()  # settings that only some families read and write
-    read: Callable[[dict], dict] = lambda _: {}  # further settings; it may fill in keys
-    write: Callable[[ModelConfig], dict[str, Any]]  # further keys
-    modules: dict[str, str]  # for each part of ours; {0} is the layer, and {1} the expert
-    has_biases: bool = False  # in any case, so that a model without gets zeros
-    transposed: bool = True  # whether a matrix is (outputs, inputs)
+    block: dict[str, Any]  # the settings that have the same value in every model of the family
+    fits: Callable[[ModelConfig], bool] = lambda _: True  # checks conditions on the other settings
+    keys: dict[str, list[str]]  # for each setting that varies, the keys that must all hold it
+    fixed: dict[str, Any]  # keys for which model.py supports only transformers' default value
+    defaults: dict[str, Any]  # the defaults of the other keys that a file may leave out
+    equal: tuple[str, ...] = ()  # further keys that must equal each other
+    carries: tuple[str, ...] = ()  # settings that only some families' `read` and `write` handle
+    read: Callable[[dict], dict] = lambda _: {}  # returns further settings, and may fill in keys
+    write: Callable[[ModelConfig], dict[str, Any]]  # returns further keys
+    modules: dict[str, str]  # transformers' name for each module; {0} is the layer, {1} the expert
+    has_biases: bool = False  # whether it always has biases, so a model without them exports zeros
+    transposed: bool = True  # whether a matrix is stored as (outputs, inputs)
     constants: Callable[[ModelConfig], dict[str, np.ndarray]] = lambda _: {}  # stored, not learned
 
 
 # --- Reading keys ---
 
 
-def setting(theirs: dict[str, Any], key: str, ours: str) -> Any:
-    """`theirs[key]`, if it can be the setting `ours`."""
-    like, value = getattr(ModelConfig(), ours), theirs.get(key)
-    if like is None:
+def setting(hf_config: dict[str, Any], key: str, name: str) -> Any:
+    """Return `hf_config[key]`, and raise unless it has the type of our setting `name`."""
+    default = getattr(ModelConfig(), name)
+    value = hf_config.get(key)
+    if default is None:
         return value
-    several = isinstance(like, tuple)
-    kind, items = (type(like[0]), value) if several else (type(like), [value])
-    fitting = (int, float) if kind is float else (kind,)
-    if not isinstance(items, list | tuple) or any(type(item) not in fitting for item in items):
+    is_list = isinstance(default, tuple)
+    kind = type(default[0] if is_list else default)
+    items = value if is_list else [value]
+    allowed = (int, float) if kind is float else (kind,)
+    if not isinstance(items, list | tuple) or any(type(item) not in allowed for item in items):
         wanted = {int: "whole number", float: "number", bool: "true or false", str: "name"}[kind]
-        raise UserError(f"gives no {f'list of {wanted}s' if several else wanted} for {key}")
-    return tuple(map(kind, items)) if several else kind(value)
+        if is_list:
+            wanted = f"list of {wanted}s"
+        raise UserError(f"gives no {wanted} for {key}")
+    return tuple(map(kind, items)) if is_list else kind(value)
 
 
-def section(theirs: dict[str, Any], key: str) -> dict[str, Any]:
-    """The object under `key`, which may be missing."""
-    if not isinstance(found := theirs.get(key) or {}, dict):
+def section(hf_config: dict[str, Any], key: str) -> dict[str, Any]:
+    """Return the JSON object under `key`, or an empty dict if the key is missing."""
+    found = hf_config.get(key) or {}
+    if not isinstance(found, dict):
         raise UserError(f"gives no object for {key}")
     return found
 
@@ -68,7 +76,7 @@ def section(theirs: dict[str, Any], key: str) -> dict[str, Any]:
 # --- BART and Florence-2 ---
 
 
-_LEARNED = {"norm": "layer", "positions": "learned", "experts": 0}
+_BART_AND_GPT2_BLOCK = {"norm": "layer", "positions": "learned", "experts": 0}
 
 
 def _write_bart(cfg: ModelConfig) -> dict[str, Any]:
@@ -83,7 +91,7 @@ def _write_bart(cfg: ModelConfig) -> dict[str, Any]:
 
 _BART = Family(
     class_name="BartForConditionalGeneration",
-    block=_LEARNED
+    block=_BART_AND_GPT2_BLOCK
     | {"norm_place": "post", "norm_eps": 1e-5, "activation": "gelu", "tie_embeddings": True},
     fits=lambda cfg: cfg.encoder_layers > 0 and not cfg.image_size,
     keys={
@@ -115,7 +123,7 @@ _BART = Family(
     has_biases=True,
     constants=lambda cfg: {"final_logits_bias": np.zeros((1, cfg.vocab_size), np.float32)},
 )
-# Its config.json holds a BART's and the image encoder's, which `_read_florence` takes apart.
+# Florence-2's config.json nests the configs of a BART and an image encoder. See `_read_florence`.
 _FLORENCE = replace(
     _BART,
     class_name="Florence2ForConditionalGeneration",
@@ -129,9 +137,9 @@ _FLORENCE = replace(
 _GELUS = {"gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh", "gelu": "gelu"}
 
 
-def _read_gpt2(theirs: dict[str, Any]) -> dict[str, Any]:
-    theirs["n_inner"] = theirs.get("n_inner") or 4 * setting(theirs, "n_embd", "width")
-    return {"activation": _GELUS[require(theirs, "activation_function", *_GELUS)]}
+def _read_gpt2(hf_config: dict[str, Any]) -> dict[str, Any]:
+    hf_config["n_inner"] = hf_config.get("n_inner") or 4 * setting(hf_config, "n_embd", "width")
+    return {"activation": _GELUS[require(hf_config, "activation_function", *_GELUS)]}
 
 
 def _write_gpt2(cfg: ModelConfig) -> dict[str, Any]:
@@ -147,7 +155,7 @@ def _write_gpt2(cfg: ModelConfig) -> dict[str, Any]:
 
 _GPT2 = Family(
     class_name="GPT2LMHeadModel",
-    block=_LEARNED | {"encoder_layers": 0, "norm_place": "pre"},
+    block=_BART_AND_GPT2_BLOCK | {"encoder_layers": 0, "norm_place": "pre"},
     fits=lambda cfg: cfg.activation in _GELUS.values(),
     keys={
         "vocab_size": ["vocab_size"],
@@ -177,7 +185,7 @@ _GPT2 = Family(
         "final_norm": "transformer.ln_f",
         "layers": "transformer.h.{0}.",
         "self_attention.norm": "ln_1",
-        **{f"self_attention.{name}": "attn.c_attn" for name in "qkv"},  # side by side
+        **{f"self_attention.{name}": "attn.c_attn" for name in "qkv"},  # concatenated
         "self_attention.out": "attn.c_proj",
         "mlp.norm": "ln_2",
         "mlp.up": "mlp.c_fc",
@@ -187,8 +195,9 @@ _GPT2 = Family(
     transposed=False,
 )
 
-# --- LLaMA and its kin ---
+# --- LLaMA, Mistral, Qwen and Mixtral ---
 
+# For each type of RoPE scaling, our settings and their keys.
 _ROPE_KEYS = {
     "default": {},
     "linear": {"rope_factor": "factor"},
@@ -227,12 +236,11 @@ _LLAMA_MODULES = {
     **{f"self_attention.{name}.scale": f"self_attn.{name}_norm" for name in "qk"},
     "mlp.norm": "post_attention_layernorm",
 }
-_LAYER_COUNTS = "num_hidden_layers", "max_window_layers"
-_LAYER_KINDS = "full_attention", "sliding_attention"
 _LLAMA_BLOCK = {"encoder_layers": 0, "norm": "rms", "norm_place": "pre", "positions": "rope"}
 
 
 def _with_yarn_defaults(given: dict[str, Any]) -> dict[str, Any]:
+    """Fill in the YaRN keys that `given` leaves out, as transformers does."""
     positions = setting(given, "max_position_embeddings", "max_positions")
     original = "original_max_position_embeddings"
     rope: dict[str, Any] = {"beta_slow": 1, "beta_fast": 32, original: positions}
@@ -240,55 +248,66 @@ def _with_yarn_defaults(given: dict[str, Any]) -> dict[str, Any]:
     require(rope, "truncate", True, None)
     rope.setdefault("factor", positions / max(setting(rope, original, "window"), 1))
     if rope.get("mscale") and rope.get("mscale_all_dim"):
-        step = 0.1 * math.log(max(setting(rope, "factor", "rope_factor"), 1))
-        over, under = (setting(rope, key, "rope_gain") for key in ("mscale", "mscale_all_dim"))
-        rope.setdefault("attention_factor", (1 + step * over) / (1 + step * under))
+        slope = 0.1 * math.log(max(setting(rope, "factor", "rope_factor"), 1))
+        numerator = 1 + slope * setting(rope, "mscale", "rope_gain")
+        denominator = 1 + slope * setting(rope, "mscale_all_dim", "rope_gain")
+        rope.setdefault("attention_factor", numerator / denominator)
     return {"attention_factor": 0} | rope
 
 
-def _read_llama(theirs: dict[str, Any]) -> dict[str, Any]:
-    """From the keys of transformers 4 or 5."""
-    heads = setting(theirs, "num_attention_heads", "heads")
-    theirs["num_key_value_heads"] = theirs.get("num_key_value_heads") or heads
-    K = theirs.get("head_dim") and setting(theirs, "head_dim", "head_width")
-    is_implied = not K or K * heads == setting(theirs, "hidden_size", "width")
-    given = section(theirs, "rope_scaling") or section(theirs, "rope_parameters")
-    rope = theirs | {"rope_type": given.get("type", "default")} | given
+def _read_llama(hf_config: dict[str, Any]) -> dict[str, Any]:
+    """Read the head dimension and the RoPE settings from the keys of transformers 4 or 5."""
+    heads = setting(hf_config, "num_attention_heads", "heads")
+    hf_config["num_key_value_heads"] = hf_config.get("num_key_value_heads") or heads
+    head_dim = hf_config.get("head_dim") and setting(hf_config, "head_dim", "head_width")
+    is_implied = not head_dim or head_dim * heads == setting(hf_config, "hidden_size", "width")
+    given = section(hf_config, "rope_scaling") or section(hf_config, "rope_parameters")
+    rope = hf_config | {"rope_type": given.get("type", "default")} | given
     require(rope, "partial_rotary_factor", 1, None)
     require(rope, "rope_interleaved", False, None)
     kind = require(rope, "rope_type", *_ROPE_KEYS)
-    rope = _with_yarn_defaults(rope) if kind == "yarn" else rope
+    if kind == "yarn":
+        rope = _with_yarn_defaults(rope)
     keys = {"rope_base": "rope_theta"} | _ROPE_KEYS[kind]
     scaling = {"rope_scaling": "none" if kind == "default" else kind}
-    settings = {ours: setting(rope, key, ours) for ours, key in keys.items()}
-    return scaling | settings | {"head_width": 0 if is_implied else K}
+    settings = {name: setting(rope, key, name) for name, key in keys.items()}
+    return scaling | settings | {"head_width": 0 if is_implied else head_dim}
 
 
-def _read_windowed(theirs: dict[str, Any]) -> dict[str, Any]:
-    """Qwen may have its window in only some layers, and ours are all alike."""
-    window = theirs["sliding_window"] and setting(theirs, "sliding_window", "window")
-    if theirs["model_type"].startswith("qwen"):
-        layers, first = (setting(theirs, key, "window") for key in _LAYER_COUNTS)
-        has = [bool(window and theirs["use_sliding_window"]) and n >= first for n in range(layers)]
-        kinds = theirs.get("layer_types") or [_LAYER_KINDS[each] for each in has]
-        theirs["layer_types"] = sorted(set(map(str, kinds)))
-        alike = require(theirs, "layer_types", *([kind] for kind in _LAYER_KINDS))
-        window = window if alike == [_LAYER_KINDS[True]] else 0
+def _read_windowed(hf_config: dict[str, Any]) -> dict[str, Any]:
+    """Read a LLaMA's settings and a sliding window.
+
+    Qwen can use its window in only some layers. That is an error, since our layers are all alike.
+    """
+    window = hf_config["sliding_window"] and setting(hf_config, "sliding_window", "window")
+    if hf_config["model_type"].startswith("qwen"):
+        layers = setting(hf_config, "num_hidden_layers", "window")
+        first_sliding = setting(hf_config, "max_window_layers", "window")
+        uses_window = window and hf_config["use_sliding_window"]
+        layer_types = hf_config.get("layer_types") or [
+            "sliding_attention" if uses_window and layer >= first_sliding else "full_attention"
+            for layer in range(layers)
+        ]
+        hf_config["layer_types"] = sorted(set(map(str, layer_types)))
+        distinct = require(hf_config, "layer_types", ["full_attention"], ["sliding_attention"])
+        if distinct == ["full_attention"]:
+            window = 0
     else:
-        require(theirs, "layer_types", None)
-    is_mistral = theirs["model_type"] == "mistral" and not window  # Else it would be a LLaMA.
-    return _read_llama(theirs) | {"window": window or 0, "exported_as": "mistral" * is_mistral}
+        require(hf_config, "layer_types", None)
+    # A Mistral without a window would otherwise be exported as a LLaMA.
+    exported_as = "mistral" if hf_config["model_type"] == "mistral" and not window else ""
+    return _read_llama(hf_config) | {"window": window or 0, "exported_as": exported_as}
 
 
 def _write_llama(cfg: ModelConfig) -> dict[str, Any]:
-    """In the keys of transformers 4, which 5 also reads."""
-    theirs: dict[str, Any] = {"initializer_range": cfg.init_std, "rope_theta": cfg.rope_base}
-    theirs["head_dim"] = cfg.head_size
+    """Return a LLaMA's further keys in the format of transformers 4, which 5 also reads."""
+    hf_config: dict[str, Any] = {"initializer_range": cfg.init_std, "rope_theta": cfg.rope_base}
+    hf_config["head_dim"] = cfg.head_size
     if cfg.rope_scaling != "none":
-        scaling = {key: getattr(cfg, ours) for ours, key in _ROPE_KEYS[cfg.rope_scaling].items()}
+        scaling = {key: getattr(cfg, name) for name, key in _ROPE_KEYS[cfg.rope_scaling].items()}
         scaling = {k: v for k, v in scaling.items() if v or k != "attention_factor"}
-        theirs["rope_scaling"] = {"rope_type": cfg.rope_scaling} | scaling
-    return theirs
+        hf_config["rope_scaling"] = {"rope_type": cfg.rope_scaling} | scaling
+    return hf_config
 
 
 _LLAMA = Family(
@@ -352,16 +371,17 @@ _MIXTRAL = replace(
 
 FAMILIES = {"bart": _BART, "gpt2": _GPT2, "llama": _LLAMA, "mistral": _MISTRAL, "qwen2": _QWEN2}
 FAMILIES |= {"qwen3": _QWEN3, "mixtral": _MIXTRAL, "florence2": _FLORENCE}
-# Every family that these have an effect in carries them by `fits`, `read` and `write`.
+# Wherever one of these settings has an effect, the family's `fits`, `read` and `write` handle it.
 _CARRIED = {"activation", "biases", "kv_heads", "experts_per_token", "rope_base", "rope_scaling"}
 _CARRIED |= {*_ROPE_KEYS["yarn"], *VISION, *florence.VISION_KEYS}
 _CARRIED |= {"image_size", "image_mean", "image_std", "exported_as"}
 
 
 def model_type(cfg: ModelConfig) -> str:
-    """The type of transformers that has exactly the settings of `cfg`, or else "plaintrain".
+    """Return the model type of transformers that has exactly the settings of `cfg`.
 
-    An architecture setting that a family does not know must be at its default.
+    An architecture setting that a family does not know must be at its default. If no family
+    matches, the type is "plaintrain".
     """
     for name, family in sorted(FAMILIES.items(), key=lambda item: item[0] != cfg.exported_as):
         unknown = set(ARCHITECTURE) - _CARRIED - {*family.keys, *family.carries}
@@ -373,95 +393,101 @@ def model_type(cfg: ModelConfig) -> str:
 
 
 def weight_name(kind: str, path: str, outer: tuple[int, ...]) -> str:
-    """What the type `kind` calls our parameter `path`, at the layer and expert `outer`."""
+    """Return the name that the type `kind` gives our parameter `path`.
+
+    `outer` is the index of the layer, and of the expert.
+    """
     if kind == "plaintrain" or path.startswith("vision_"):
         return ".".join([path, *map(str, outer)])
-    parts, ending = path.split("."), ".bias" if path.endswith("bias") else ".weight"
+    parts = path.split(".")
+    ending = ".bias" if path.endswith("bias") else ".weight"
     if path.startswith("image_"):
         return florence.module_name(parts, outer) + ending
     modules = FAMILIES[kind].modules | {"head": "lm_head"}
     match parts:
         case [table] | [_, table]:
             module = modules[table]
-        case [_, "layers", branch, part, leaf]:
-            inner = modules.get(f"{branch}.{part}.{leaf}") or modules[f"{branch}.{part}"]
+        case [_, "layers", sublayer, part, leaf]:
+            inner = modules.get(f"{sublayer}.{part}.{leaf}") or modules[f"{sublayer}.{part}"]
             module = modules["layers"] + inner
         case _:
             module = modules[parts[1]]
     return module.format(*outer, stack=parts[0]) + ending
 
 
-FORMAT = 1  # of the "plaintrain" type
+FORMAT = 1  # the version of config.json for the "plaintrain" type
 
 # --- config.json ---
 
 
-def _read_processing(theirs: dict[str, Any]) -> dict[str, Any]:
-    """From the settings of an image processor."""
-    theirs = florence.FIXED_PROCESSING | theirs
+def _read_processing(hf_config: dict[str, Any]) -> dict[str, Any]:
+    """Read the image size and normalization from the config of an image processor."""
+    hf_config = florence.FIXED_PROCESSING | hf_config
     for key, value in florence.FIXED_PROCESSING.items():
-        require(theirs, key, value)
-    side = setting(section(theirs, "size"), "height", "image_size")
-    size = require(theirs, "size", {"height": side, "width": side})
-    if theirs.get("do_center_crop", True):
-        require(theirs, "crop_size", size)
-    colours = {name: setting(theirs, name, name) for name in ("image_mean", "image_std")}
-    return colours | {"image_size": side}
+        require(hf_config, key, value)
+    side = setting(section(hf_config, "size"), "height", "image_size")
+    size = require(hf_config, "size", {"height": side, "width": side})
+    if hf_config.get("do_center_crop", True):
+        require(hf_config, "crop_size", size)
+    normalization = {name: setting(hf_config, name, name) for name in ("image_mean", "image_std")}
+    return normalization | {"image_size": side}
 
 
-def _read_florence(theirs: dict[str, Any]) -> dict[str, Any]:
+def _read_florence(hf_config: dict[str, Any]) -> dict[str, Any]:
+    """Read the settings of Florence-2's BART, image encoder and image processor."""
     defaults = dict(florence.VISION_KEYS.values()) | {"patch_prenorm": [False, True, True, True]}
-    vision = defaults | florence.FIXED | section(theirs, "vision_config")
-    if "dim_embed" in vision and "embed_dim" not in theirs["vision_config"]:
+    vision = defaults | florence.FIXED | section(hf_config, "vision_config")
+    if "dim_embed" in vision and "embed_dim" not in hf_config["vision_config"]:
         raise UserError(
             "is in the layout of Florence-2's remote code, and plaintrain reads transformers' own, "
             "as in florence-community/Florence-2-base"
         )
-    text = {"model_type": "bart"} | section(theirs, "text_config")
+    text = {"model_type": "bart"} | section(hf_config, "text_config")
     require(text, "model_type", "bart")
-    require(theirs, "tie_word_embeddings", True, None)
-    require(theirs, "quantization_config", None)
+    require(hf_config, "tie_word_embeddings", True, None)
+    require(hf_config, "quantization_config", None)
     settings = _read_settings(text)
     settings |= {
-        ours: setting(vision, key, ours) for ours, (key, _) in florence.VISION_KEYS.items()
+        name: setting(vision, key, name) for name, (key, _) in florence.VISION_KEYS.items()
     }
     prenorm = [stage > 0 for stage in range(len(settings["image_widths"]))]
     for key, value in (florence.FIXED | {"patch_prenorm": prenorm}).items():
         require(vision, key, value)
-    processing = section(theirs, "image_processor")
+    processing = section(hf_config, "image_processor")
     return settings | (_read_processing(processing) if processing else {})
 
 
-def _read_settings(theirs: dict[str, Any]) -> dict[str, Any]:
-    if theirs.get("model_type") == "florence2":
-        return _read_florence(theirs)
-    if theirs.get("model_type") == "plaintrain":
-        require(theirs, "format", FORMAT)
-        return {name: setting(theirs, name, name) for name in ARCHITECTURE if name in theirs}
-    family = FAMILIES[require(theirs, "model_type", *FAMILIES)]
-    theirs = family.fixed | family.defaults | theirs
+def _read_settings(hf_config: dict[str, Any]) -> dict[str, Any]:
+    """Return the architecture settings in a config.json. Raise if model.py cannot compute it."""
+    if hf_config.get("model_type") == "florence2":
+        return _read_florence(hf_config)
+    if hf_config.get("model_type") == "plaintrain":
+        require(hf_config, "format", FORMAT)
+        return {name: setting(hf_config, name, name) for name in ARCHITECTURE if name in hf_config}
+    family = FAMILIES[require(hf_config, "model_type", *FAMILIES)]
+    hf_config = family.fixed | family.defaults | hf_config
     for key, value in (family.fixed | {"quantization_config": None}).items():
-        require(theirs, key, value)
-    settings = family.block | family.read(theirs)
-    settings |= {ours: setting(theirs, keys[0], ours) for ours, keys in family.keys.items()}
+        require(hf_config, key, value)
+    settings = family.block | family.read(hf_config)
+    settings |= {name: setting(hf_config, keys[0], name) for name, keys in family.keys.items()}
     for keys in *family.keys.values(), family.equal:
         for key in keys[1:]:
-            require(theirs, key, theirs[keys[0]])
+            require(hf_config, key, hf_config[keys[0]])
     return settings
 
 
-def read_config(theirs: dict[str, Any], recipe: ModelConfig) -> ModelConfig:
-    """The architecture of a config.json, with the training settings of `recipe`.
+def read_config(hf_config: dict[str, Any], recipe: ModelConfig) -> ModelConfig:
+    """Return the architecture in a config.json, with the training settings of `recipe`.
 
-    For Florence-2, the image processor's settings go under "image_processor", if there are any.
+    For Florence-2, pass the image processor's config, if there is one, under "image_processor".
     """
-    settings = _read_settings(theirs)
-    settings |= {name: setting(theirs, name, name) for name in VISION if name in theirs}
-    if theirs["model_type"] == "florence2":
+    settings = _read_settings(hf_config)
+    settings |= {name: setting(hf_config, name, name) for name in VISION if name in hf_config}
+    if hf_config["model_type"] == "florence2":
         settings.setdefault("image_size", recipe.image_size or 768)
     try:
-        others = {name: value for name, value in vars(recipe).items() if name not in ARCHITECTURE}
-        return ModelConfig(**settings, **others)
+        training = {name: value for name, value in vars(recipe).items() if name not in ARCHITECTURE}
+        return ModelConfig(**settings, **training)
     except UserError as error:
         raise UserError(f"is not a possible model: {str(error).rstrip('.')}") from error
 
@@ -471,45 +497,58 @@ _STALE = {"torch_dtype", "transformers_version", "auto_map", "fingerprint", "edi
 _STALE |= {"rope_parameters", "rope_scaling", "original_max_position_embeddings", "layer_types"}
 
 
-def inheritable(theirs: dict[str, Any]) -> dict[str, Any]:
-    """Return the keys of a base model's config.json that an export keeps unless it has its own."""
-    return {key: value for key, value in theirs.items() if key not in _STALE and key[:1] != "_"}
+def inheritable(hf_config: dict[str, Any]) -> dict[str, Any]:
+    """Return the keys of a base model's config.json that an export keeps or overrides."""
+    return {key: value for key, value in hf_config.items() if key not in _STALE and key[:1] != "_"}
 
 
 def generation_settings(cfg: ModelConfig, tokenizer: Tokenizer) -> dict[str, Any]:
-    """Those that follow from how a model is trained here."""
+    """Return the generation settings that follow from how plaintrain trains a model."""
     ids = {
         "bos_token_id": tokenizer.bos,
         "eos_token_id": tokenizer.eos,
         "pad_token_id": tokenizer.pad,
     }
-    forced = {"forced_bos_token_id": tokenizer.bos, "forced_eos_token_id": tokenizer.eos}
-    return ids | {"decoder_start_token_id": tokenizer.eos} | forced if cfg.encoder_layers else ids
+    if cfg.encoder_layers:
+        ids |= {
+            "decoder_start_token_id": tokenizer.eos,
+            "forced_bos_token_id": tokenizer.bos,
+            "forced_eos_token_id": tokenizer.eos,
+        }
+    return ids
 
 
 def write_configs(cfg: ModelConfig, tokenizer: Tokenizer, kind: str) -> dict[str, dict[str, Any]]:
-    """For the type `kind`, the content of each JSON file but the tokenizer's; config.json last."""
+    """Return the JSON files of an export as the type `kind`, by name, with config.json last.
+
+    The tokenizer's files are not included.
+    """
     generation = generation_settings(cfg, tokenizer)
-    others = ("forced",) if cfg.encoder_layers else ("pad",)
-    ids = {key: value for key, value in generation.items() if not key.startswith(others)}
-    theirs = {"model_type": kind, "dtype": "float32", **ids}
+    omitted = "forced" if cfg.encoder_layers else "pad"  # a prefix of keys to leave out
+    ids = {key: value for key, value in generation.items() if not key.startswith(omitted)}
+    hf_config = {"model_type": kind, "dtype": "float32", **ids}
 
     if kind == "florence2":
         text = write_configs(replace(cfg, image_size=0), tokenizer, "bart")
         del text["config.json"]["architectures"]
-        theirs |= {"architectures": [FAMILIES[kind].class_name], "image_token_id": tokenizer.image}
-        theirs |= {"text_config": text["config.json"], "vision_config": florence.vision_config(cfg)}
-        return florence.processor_configs(cfg) | text | {"config.json": theirs}
+        hf_config |= {
+            "architectures": [FAMILIES[kind].class_name],
+            "image_token_id": tokenizer.image,
+            "text_config": text["config.json"],
+            "vision_config": florence.vision_config(cfg),
+        }
+        return florence.processor_configs(cfg) | text | {"config.json": hf_config}
     if kind == "plaintrain":
-        theirs |= {"format": FORMAT} | {name: getattr(cfg, name) for name in ARCHITECTURE}
+        hf_config |= {"format": FORMAT} | {name: getattr(cfg, name) for name in ARCHITECTURE}
     else:
-        cfg, family = replace(cfg, kv_heads=cfg.kv_heads or cfg.heads), FAMILIES[kind]
-        theirs |= {"architectures": [family.class_name]} | family.fixed | family.write(cfg)
-        theirs |= {key: getattr(cfg, ours) for ours, keys in family.keys.items() for key in keys}
-        theirs |= {name: getattr(cfg, name) for name in VISION if cfg.vision_codes}
-    return {"generation_config.json": generation, "config.json": theirs}
+        cfg = replace(cfg, kv_heads=cfg.kv_heads or cfg.heads)
+        family = FAMILIES[kind]
+        hf_config |= {"architectures": [family.class_name]} | family.fixed | family.write(cfg)
+        hf_config |= {key: getattr(cfg, name) for name, keys in family.keys.items() for key in keys}
+        hf_config |= {name: getattr(cfg, name) for name in VISION if cfg.vision_codes}
+    return {"generation_config.json": generation, "config.json": hf_config}
 
 
 def bare(name: str) -> str:
-    """A weight's name as a model without a head saves it."""
+    """Strip the prefixes that a model with a head adds to a weight's name, such as "model."."""
     return re.sub(r"^(model\.)?(transformer\.|language_model\.)?", "", name)

@@ -1,4 +1,4 @@
-"""What transformers knows of Florence-2 beyond its BART: weights' names, processor and prompts."""
+"""Describe Florence-2's additions to BART for transformers: weight names, processor and prompts."""
 
 import math
 from typing import Any
@@ -9,7 +9,7 @@ from plaintrain.settings import ModelConfig, UserError
 
 IMAGE_TOKEN = "<image>"
 
-# Each setting of ours, its key in vision_config, and what transformers takes if that is missing.
+# For each of our settings: its key in vision_config, and transformers' default for that key.
 VISION_KEYS: dict[str, tuple[str, Any]] = {
     "image_widths": ("embed_dim", [128, 256, 512, 1024]),
     "image_depths": ("depths", [1, 1, 9, 1]),
@@ -21,7 +21,7 @@ VISION_KEYS: dict[str, tuple[str, Any]] = {
     "image_window": ("window_size", 12),
     "image_positions": ("max_position_embeddings", 50),
 }
-# What we compute, where transformers has a choice. These are its defaults too.
+# transformers has options for these, and we support only these values, which are its defaults.
 FIXED = {"in_channels": 3, "mlp_ratio": 4.0, "qkv_bias": True, "activation_function": "gelu"}
 FIXED_PROCESSING = {
     "do_resize": True,
@@ -30,15 +30,15 @@ FIXED_PROCESSING = {
     "rescale_factor": 1 / 255,
     "do_normalize": True,
 }
-# transformers stores this table beside the weights. A picture uses only its first row.
+# transformers stores this table beside the weights. An image uses only its first row.
 FRAME_POSITIONS = "model.multi_modal_projector.visual_temporal_embed.pos_idx_to_embed"
 _FRAMES = 100
-# The processor parses only those kinds of answer that it has settings for, under this key.
+# The processor parses a kind of answer only if it finds settings for that kind under this key.
 PARSING = "post_processor_config"
 _ANSWERS = ["pure_text", "ocr", "phrase_grounding", "bboxes", "polygons"]
 _ANSWERS += [f"description_with_{what}" for what in ("bboxes", "polygons", "bboxes_or_polygons")]
 
-# The published models know each task by exactly this sentence. {} is what follows the task's name.
+# The published models were trained on exactly these sentences. {} is the rest of the prompt.
 _TASKS = {
     "<CAPTION>": "What does the image describe?",
     "<DETAILED_CAPTION>": "Describe in detail what is shown in the image.",
@@ -59,7 +59,7 @@ _TASKS = {
 
 
 def spell_out(prompt: str) -> str:
-    """The text that the model reads for `prompt`. Without a task's name, that is `prompt`."""
+    """Replace a task's name, such as <CAPTION>, with its sentence. Other prompts are unchanged."""
     for task, sentence in _TASKS.items():
         if task in prompt:
             rest = prompt.replace(task, "").strip()
@@ -70,18 +70,18 @@ def spell_out(prompt: str) -> str:
 
 
 def frame_positions(cfg: ModelConfig) -> np.ndarray:
-    """The table FRAME_POSITIONS: sines and cosines in turn."""
+    """Return the table FRAME_POSITIONS, whose columns alternate between sines and cosines."""
     pairs = cfg.image_widths[-1] // 2
     angles = np.outer(range(_FRAMES), np.exp(-math.log(10_000) * np.arange(pairs) / pairs))
     return np.stack([np.sin(angles), np.cos(angles)], -1).reshape(_FRAMES, -1).astype(np.float32)
 
 
 def vision_config(cfg: ModelConfig) -> dict[str, Any]:
-    """That section of config.json."""
+    """Return the vision_config section of config.json."""
     return {
         "model_type": "florence_vision",
         **FIXED,
-        **{key: getattr(cfg, ours) for ours, (key, _) in VISION_KEYS.items()},
+        **{key: getattr(cfg, name) for name, (key, _) in VISION_KEYS.items()},
         "patch_prenorm": [stage > 0 for stage in range(len(cfg.image_widths))],
         "projection_dim": cfg.width,
         "max_temporal_embeddings": _FRAMES,
@@ -90,7 +90,7 @@ def vision_config(cfg: ModelConfig) -> dict[str, Any]:
 
 
 def processor_configs(cfg: ModelConfig) -> dict[str, dict[str, Any]]:
-    """The files from which AutoProcessor prepares pictures and prompts as training did."""
+    """Return the files that make AutoProcessor prepare images and prompts as training did."""
     processor = {"processor_class": "Florence2Processor"}
     size = {"height": cfg.image_size, "width": cfg.image_size}
     images = {
@@ -111,7 +111,7 @@ def processor_configs(cfg: ModelConfig) -> dict[str, dict[str, Any]]:
 
 
 def module_name(parts: list[str], outer: tuple[int, ...]) -> str:
-    """The module that holds the parameter of the image encoder at the path `parts`."""
+    """Return transformers' module name for the image encoder's parameter at the path `parts`."""
     if parts[0] == "image_projector":
         modules = {
             "rows": "image_position_embed.row_embeddings",
@@ -123,9 +123,9 @@ def module_name(parts: list[str], outer: tuple[int, ...]) -> str:
     stage = parts[0].removeprefix("image_stage_")
     if parts[1] != "layers":
         return f"model.vision_tower.convs.{stage}.{parts[1]}"
-    kind, branch, part = parts[2:5]
+    kind, sublayer, part = parts[2:5]
     attention = "window_attn" if kind == "spatial" else "channel_attn"
     modules = {"qkv": f"{attention}.qkv", "out": f"{attention}.proj"}
     modules |= {"up": "ffn.fc1", "down": "ffn.fc2"}
-    module = modules.get(part, part + ("1" if branch == "attention" else "2"))
+    module = modules.get(part, part + ("1" if sublayer == "attention" else "2"))
     return f"model.vision_tower.blocks.{stage}.{outer[0]}.{kind}_block.{module}"

@@ -18,21 +18,29 @@ from plaintrain.settings import UserError
 from plaintrain.system import storage
 from plaintrain.system.console import causes, say
 
-_WAITS = (1, 4, 15, 60, 120, 120)  # seconds before each further try; it counts requests over 300
-_TRIES_UNREACHED = 3  # where it takes no connection at all
+# The seconds to wait before each retry. The hub's rate limit counts requests over 300 seconds.
+_WAITS = (1, 4, 15, 60, 120, 120)
+_ATTEMPTS_IF_UNREACHABLE = 3  # when no connection can be opened at all
 
 
-def _answer(error: BaseException | None) -> tuple[int, BaseException | None]:
-    """Return the HTTP status and the hub's own error, which the client wraps in others. Or 0."""
-    while error and not (status := getattr(getattr(error, "response", None), "status_code", 0)):
+def _http_error(error: BaseException | None) -> tuple[int, BaseException | None]:
+    """Return the HTTP status and the hub's own error, which the client wraps in other errors.
+
+    If the hub sent no response, return (0, None).
+    """
+    while error:
+        response = getattr(error, "response", None)
+        if status := getattr(response, "status_code", 0):
+            return status, error
         error = error.__cause__
-    return (status, error) if error else (0, None)
+    return 0, None
 
 
-def _refusal(repo: str, error: Exception) -> UserError:
-    status, answer = _answer(error)
-    cause = " ".join(str(answer or error).split("\n\n")[0].split())
-    if isinstance(answer, huggingface_hub.errors.GatedRepoError):
+def _user_error(repo: str, error: Exception) -> UserError:
+    """Turn a failed request into an error that names the cause and the fix."""
+    status, hub_error = _http_error(error)
+    cause = " ".join(str(hub_error or error).split("\n\n")[0].split())
+    if isinstance(hub_error, huggingface_hub.errors.GatedRepoError):
         fix = "It is gated: accept its terms on the hub, and set HF_TOKEN to a token of yours"
     elif status == 429 or status >= 500:
         fix = "The hub is busy: repeat the command later. With HF_TOKEN set, its limits are higher"
@@ -45,27 +53,31 @@ def _refusal(repo: str, error: Exception) -> UserError:
     )
 
 
-def _tries(error: BaseException) -> int:
-    """Return how many attempts this error is worth. The HTTP library varies with the client."""
-    if status := _answer(error)[0]:
+def _max_attempts(error: BaseException) -> int:
+    """Return how many attempts this error is worth.
+
+    Errors are recognized by their class names, since the HTTP library varies with the client.
+    """
+    if status := _http_error(error)[0]:
         return len(_WAITS) + 1 if status in (408, 429) or status >= 500 else 1
-    kinds = " ".join(kind.__name__ for cause in causes(error) for kind in type(cause).__mro__)
-    if "OfflineMode" in kinds or not re.search("TransportError|RequestException", kinds):
+    names = " ".join(kind.__name__ for cause in causes(error) for kind in type(cause).__mro__)
+    if "OfflineMode" in names or not re.search("TransportError|RequestException", names):
         return 1
-    is_unreached = re.search("ConnectError|ConnectTimeout|NewConnection|ProxyError", kinds)
-    return _TRIES_UNREACHED if is_unreached else len(_WAITS) + 1
+    is_unreachable = re.search("ConnectError|ConnectTimeout|NewConnection|ProxyError", names)
+    return _ATTEMPTS_IF_UNREACHABLE if is_unreachable else len(_WAITS) + 1
 
 
 def patiently(repo: str, ask: Callable[[], Any], *, retry: bool = True) -> Any:
     """Return `ask()`, and retry while the hub is busy or drops the connection."""
-    for tries in itertools.count(1):
+    for attempt in itertools.count(1):
         try:
             return ask()
         except Exception as error:  # The client's errors and its HTTP library's share no base.
-            if not retry or tries >= min(_tries(error), len(_WAITS) + 1):
-                raise _refusal(repo, error) from error
-            answer, wait = _answer(error)[0] or "nothing", _WAITS[tries - 1]
-        say(f"The hub answered {answer} for {repo}; trying again in {wait} s.", aside=True)
+            if not retry or attempt >= min(_max_attempts(error), len(_WAITS) + 1):
+                raise _user_error(repo, error) from error
+            status = _http_error(error)[0] or "nothing"
+        wait = _WAITS[attempt - 1]
+        say(f"The hub answered {status} for {repo}; trying again in {wait} s.", aside=True)
         time.sleep(wait)
 
 
@@ -93,7 +105,7 @@ def _from_bucket(name: str, patterns: Sequence[str]) -> Path:
                 if not (copy.exists() and stamp.exists() and stamp.read_text() == version):
                     storage.copy(storage.locate(url), copy)
                     storage.write(stamp, version)
-    for copy in stale:  # The bucket no longer has these.
+    for copy in stale:  # The bucket no longer has these files.
         copy.unlink(missing_ok=True)
     return folder
 
@@ -102,7 +114,8 @@ def model_folder(name: str, patterns: Sequence[str]) -> Path:
     """Return `name` if it is a local folder, or else download that model's matching files."""
     if storage.in_bucket(name):
         return _from_bucket(name, patterns)
-    path, repo = Path(name).expanduser(), name.partition("@")[0]
+    path = Path(name).expanduser()
+    repo = name.partition("@")[0]
     if path.is_dir():
         return path
     if path.exists() or name.startswith((".", "~", os.sep)) or repo.count("/") > 1:
@@ -112,7 +125,7 @@ def model_folder(name: str, patterns: Sequence[str]) -> Path:
 
 def converted(name: str) -> str | None:
     """Return the revision in which the hub's bot converted a model's pickles to safetensors."""
-    with suppress(Exception):  # The caller has advice for a model without one.
+    with suppress(Exception):  # The caller has advice for a model without a conversion.
         requests = huggingface_hub.get_repo_discussions(name, author="SFconvertbot")
         return next(f"{name}@{found.git_reference}" for found in requests if found.is_pull_request)
     return None
@@ -131,15 +144,15 @@ def dataset_configs(url: str) -> tuple[dict[str, list[str]], str]:
     def globs(files: Any) -> list[str]:
         if isinstance(files, dict):
             return globs(files.get("path", list(files.values())))
-        return (
-            [each for item in files for each in globs(item)] if isinstance(files, list) else [files]
-        )
+        if isinstance(files, list):
+            return [glob for item in files for glob in globs(item)]
+        return [files]
 
     name, revision, _ = dataset_path(url)
     card = huggingface_hub.dataset_info(name, revision=revision).card_data
     configs = {}
     default = "default"
-    with suppress(TypeError, KeyError, AttributeError):  # Anyone may write a card.
+    with suppress(TypeError, KeyError, AttributeError):  # A card may be malformed.
         for config in card.to_dict()["configs"] if card else ():
             paths = [
                 Path(config.get("data_dir", "."), each)

@@ -1,4 +1,4 @@
-"""Tokenizers: loaded, trained or plain bytes, and saved for transformers."""
+"""Load a tokenizer, train one or use plain bytes, and save a tokenizer for transformers."""
 
 import json
 import re
@@ -29,11 +29,12 @@ from plaintrain.system import storage
 _FILES = ("tokenizer.json", "vocab.json", "merges.txt")
 _SETTINGS = "tokenizer_config.json"
 _TEMPLATE = "chat_template.jinja"
-# Other tools read these, as llama.cpp does tokenizer.model. An export passes them on unchanged.
+# An export copies these files unchanged for other tools, such as tokenizer.model for llama.cpp.
+# The first four hold a whole tokenizer in a format that we cannot read.
 _PASSED_ON = ["tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "vocab.txt"]
 _PASSED_ON += ["vocab.json", "merges.txt", "added_tokens.json", "special_tokens_map.json"]
 ALL_FILES = ["tokenizer.json", _SETTINGS, _TEMPLATE, *_PASSED_ON]
-# The spellings that each control token goes by. The first is BART's.
+# The usual spellings of each special token. The first spelling is BART's.
 _SPELLINGS = {
     "bos": ("<s>", "[CLS]", "<bos>"),
     "pad": ("<pad>", "[PAD]"),
@@ -45,41 +46,45 @@ _DECODER_SPELLINGS = {
     "eos": ("<|end_of_text|>", "<|endoftext|>", *_SPELLINGS["eos"]),
     "pad": _SPELLINGS["pad"],
 }
-_BART_CONTROLS = ("<s>", "<pad>", "</s>", "<unk>", "<mask>")
+_BART_SPECIALS = ("<s>", "<pad>", "</s>", "<unk>", "<mask>")
 _LONG_WORD = regex.compile(r"\p{L}{256}|\p{N}{256}|[^\s\p{L}\p{N}]{256}|\s{256}")
-_OTHER_CONTROLS = ("<unk>", florence.IMAGE_TOKEN)
-_FOR_WORDS = (*_OTHER_CONTROLS, "[UNK]", *_SPELLINGS["mask"])  # They stand for a part of a text.
-_QWEN_WORDS = "|".join(
+_OTHER_SPECIALS = ("<unk>", florence.IMAGE_TOKEN)
+# These special tokens stand in for a part of a text, so they do not mark its start or end.
+_PLACEHOLDERS = (*_OTHER_SPECIALS, "[UNK]", *_SPELLINGS["mask"])
+_QWEN_SPLIT_PATTERN = "|".join(
     [
         r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}",
         r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
     ]
 )
-# transformers would build a tokenizer anew from these. A saved tokenizer.json has their effect.
-_BUILT_IN = {"tokenizer_class", "auto_map", "added_tokens_decoder", "legacy", "add_prefix_space"}
-_BUILT_IN |= {"add_bos_token", "add_eos_token", "model_max_length"}
+# An export drops these keys of tokenizer_config.json, since transformers would rebuild the
+# tokenizer from them. The files that we save already have their effect.
+_BUILD_KEYS = {"tokenizer_class", "auto_map", "added_tokens_decoder", "legacy", "add_prefix_space"}
+_BUILD_KEYS |= {"add_bos_token", "add_eos_token", "model_max_length"}
 _PATHS = {"name_or_path", "tokenizer_file", "special_tokens_map_file", "vocab_file", "merges_file"}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Tokenizer:
-    """A tokenizer with the ids of its control tokens. `backend` encodes text and adds nothing."""
+    """A tokenizer and the ids of its special tokens. `backend` adds no BOS or EOS to a text."""
 
     backend: tokenizers.Tokenizer
     bos: int
     pad: int
     eos: int
     mask: int
-    # Then it needs only an EOS, which stands in for the other three where they are missing.
+    # A decoder needs only an EOS, which stands in for the mask and for a missing BOS or padding.
     for_decoder: bool = False
     bos_in_prompts: bool = True  # for a decoder: whether transformers puts a BOS before a text
-    image: int | None = None  # what transformers has in the places of a picture
+    image: int | None = None  # the id that transformers puts at the positions of an image
     chat_template: str | None = None
-    date: str = ""  # what that takes for today, as YYYY-MM-DD
-    declared: str = "{}"  # the tokenizer_config.json of a decoder's, if it may be passed on
-    edges: tuple[str, ...] = ()  # the control tokens that tell a text which is templated already
+    date: str = ""  # the date that the chat template uses for today, as YYYY-MM-DD
+    declared: str = "{}"  # a decoder's tokenizer_config.json, if an export may inherit it
+    # A text that starts or ends with one of these special tokens is already templated.
+    edges: tuple[str, ...] = ()
     max_length: int | None = None  # the longest sequence that its model was trained on
-    files: dict[str, bytes] = field(default_factory=dict, compare=False, repr=False)  # to pass on
+    # The files that an export copies unchanged, by name.
+    files: dict[str, bytes] = field(default_factory=dict, compare=False, repr=False)
 
     @property
     def vocab_size(self) -> int:
@@ -87,21 +92,25 @@ class Tokenizer:
 
     @property
     def decoder_controls(self) -> list[int]:
-        """A decoder's BOS and EOS can differ between tokenizers that are otherwise the same."""
+        """Return a decoder's BOS and EOS, which can differ between otherwise equal tokenizers."""
         return [self.bos, self.eos] if self.for_decoder else []
 
     def opened(self, ids: list[int]) -> list[int]:
-        """A decoder's `ids` after a BOS, if its prompts have one and they do not spell it."""
-        return [self.bos] * (self.bos_in_prompts and ids[:1] != [self.bos]) + ids
+        """Prepend a BOS to a decoder's `ids`, if its prompts take a BOS and `ids` lack one."""
+        needs_bos = self.bos_in_prompts and ids[:1] != [self.bos]
+        return [self.bos, *ids] if needs_bos else list(ids)
 
 
-def _control(spelling: str) -> AddedToken:
-    # A <mask> stands for words with the space before them, so in a prompt it swallows one.
+def _special_token(spelling: str) -> AddedToken:
+    # A <mask> replaces words and the space before them, so in a prompt it absorbs that space.
     return AddedToken(spelling, special=True, lstrip=spelling in _SPELLINGS["mask"])
 
 
 def _break_up(backend: tokenizers.Tokenizer, spellings: Iterable[str]) -> None:
-    """SentencePiece has control tokens among its ordinary pieces, so keep it from seeing them."""
+    """Split these special tokens after their first character, so that a text never yields them.
+
+    SentencePiece has special tokens in its ordinary vocabulary, so it would match them in a text.
+    """
     for spelling in spellings:
         if backend.token_to_id(spelling) in backend.encode(spelling).ids:
             opening = tokenizers.Regex(f"{re.escape(spelling[0])}(?={re.escape(spelling[1:])})")
@@ -109,20 +118,26 @@ def _break_up(backend: tokenizers.Tokenizer, spellings: Iterable[str]) -> None:
             backend.pre_tokenizer = pre_tokenizers.Sequence([s for s in steps if s is not None])
 
 
-def _known(backend: tokenizers.Tokenizer, spellings: Iterable[object], default: str) -> str:
+def _first_known(backend: tokenizers.Tokenizer, spellings: Iterable[object], default: str) -> str:
+    """Return the first of the `spellings` that is in the vocabulary, or else `default`."""
     known = (s for s in spellings if isinstance(s, str) and backend.token_to_id(s) is not None)
     return next(known, default)
 
 
-def _decoder_controls(backend: tokenizers.Tokenizer, declared: dict[str, Any]) -> dict[str, str]:
-    """What tokenizer_config.json names comes first. A pretrained decoder has no row to spare."""
+def _decoder_specials(backend: tokenizers.Tokenizer, declared: dict[str, Any]) -> dict[str, str]:
+    """Return the spelling of each special token of a decoder, preferring tokenizer_config.json's.
+
+    Only the EOS is required, since a pretrained decoder's embedding has no row for a new token.
+    """
 
     def find(role: str, default: str) -> str:
         token = declared.get(f"{role}_token")
-        token = token.get("content") if isinstance(token, dict) else token
-        # A spelling may be an ordinary piece, as Qwen's <s> is. A bare vocabulary cannot tell.
+        if isinstance(token, dict):
+            token = token.get("content")
+        # A usual spelling may be an ordinary token, as Qwen's <s> is, so guess only added tokens.
+        # A bare vocabulary has no added tokens, so there any spelling counts.
         guesses = [each for each in _DECODER_SPELLINGS[role] if each in added or not added]
-        return _known(backend, [token, *guesses], default)
+        return _first_known(backend, [token, *guesses], default)
 
     added = {token.content for token in backend.get_added_tokens_decoder().values()}
     eos = find("eos", _SPELLINGS["eos"][0])
@@ -136,23 +151,25 @@ def _specials(backend: tokenizers.Tokenizer) -> list[str]:
 def _wrap(
     backend: tokenizers.Tokenizer, for_decoder: bool = False, declared: dict[str, Any] | None = None
 ) -> Tokenizer:
-    """Find the control tokens, add those that are missing, and make `backend` keep all text."""
+    """Find the special tokens, add any that are missing, and make `backend` keep all text."""
     if for_decoder:
-        spelled = _decoder_controls(backend, declared or {})
+        spellings = _decoder_specials(backend, declared or {})
     else:
-        spelled = {role: _known(backend, names, names[0]) for role, names in _SPELLINGS.items()}
-    for spelling in spelled.values():
+        spellings = {
+            role: _first_known(backend, names, names[0]) for role, names in _SPELLINGS.items()
+        }
+    for spelling in spellings.values():
         if not (for_decoder and spelling in _specials(backend)):
-            backend.add_special_tokens([_control(spelling)])
+            backend.add_special_tokens([_special_token(spelling)])
     backend.no_truncation()
     backend.no_padding()
     backend.post_processor = None
     backend.encode_special_tokens = True  # A literal "</s>" in a document stays text.
     if isinstance(backend.model, models.Unigram):
-        _break_up(backend, spelled.values())
+        _break_up(backend, spellings.values())
     vocab = backend.get_vocab()
-    ids: dict[str, Any] = {role: vocab[name] for role, name in spelled.items()}
-    edges = tuple(each for each in _specials(backend) if each not in _FOR_WORDS)
+    ids: dict[str, Any] = {role: vocab[name] for role, name in spellings.items()}
+    edges = tuple(each for each in _specials(backend) if each not in _PLACEHOLDERS)
     return Tokenizer(backend=backend, for_decoder=for_decoder, edges=edges, **ids)
 
 
@@ -164,35 +181,39 @@ def _byte_level(model: models.Model) -> tokenizers.Tokenizer:
 
 
 def _in_short_words(text: str) -> Iterator[str]:
-    """The trainer's time for a word is the square of its length, so a very long one is cut."""
+    """Cut `text` inside very long words, since BPE training is quadratic in a word's length."""
     cuts = [match.end() for match in _LONG_WORD.finditer(text)]
     return (text[start:end] for start, end in pairwise([0, *cuts, len(text)]))
 
 
 def is_byte_level(tokenizer: Tokenizer) -> bool:
-    """Whether it is a BPE over bytes."""
+    """Return whether `tokenizer` is a byte-level BPE."""
     is_bpe = isinstance(tokenizer.backend.model, models.BPE)
     return is_bpe and isinstance(tokenizer.backend.decoder, decoders.ByteLevel)
 
 
 def _split_as_qwen(backend: tokenizers.Tokenizer) -> None:
-    words = pre_tokenizers.Split(tokenizers.Regex(_QWEN_WORDS), "isolated")
-    spelling = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    words = pre_tokenizers.Split(tokenizers.Regex(_QWEN_SPLIT_PATTERN), "isolated")
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     backend.normalizer = normalizers.NFC()
-    backend.pre_tokenizer = pre_tokenizers.Sequence([words, spelling])
+    backend.pre_tokenizer = pre_tokenizers.Sequence([words, to_bytes])
 
 
 def as_qwen(tokenizer: Tokenizer) -> Tokenizer:
-    """Beside a model of the type qwen2, transformers has any tokenizer split text as Qwen's."""
+    """Return a copy of a byte-level BPE that splits text as Qwen's tokenizer does.
+
+    transformers splits text this way for any tokenizer that comes with a model of the type qwen2.
+    """
     if not is_byte_level(tokenizer):
         return tokenizer
-    _split_as_qwen(backend := tokenizers.Tokenizer.from_str(tokenizer.backend.to_str()))
+    backend = tokenizers.Tokenizer.from_str(tokenizer.backend.to_str())
+    _split_as_qwen(backend)
     backend.encode_special_tokens = True
     return replace(tokenizer, backend=backend)
 
 
 def _apply_settings(backend: tokenizers.Tokenizer, declared: dict[str, Any]) -> None:
-    """What tokenizer_config.json adds, and Llama's rule for a space after a control token."""
+    """Add tokenizer_config.json's tokens, and apply LLaMA's rule for spaces after special ones."""
     listed = declared.get("added_tokens_decoder") or {}
     for id in sorted(listed, key=int):
         token = {key: value for key, value in listed[id].items() if key[0] != "_"}
@@ -201,19 +222,20 @@ def _apply_settings(backend: tokenizers.Tokenizer, declared: dict[str, Any]) -> 
     is_llama = str(declared.get("tokenizer_class")).startswith("LlamaTokenizer")
     if is_llama and backend.token_to_id("▁") is not None:
         scheme = "always" if declared.get("legacy") else "first"
-        scheme = "never" if declared.get("add_prefix_space") is False else scheme
+        if declared.get("add_prefix_space") is False:
+            scheme = "never"
         backend.normalizer = None
         backend.pre_tokenizer = pre_tokenizers.Metaspace("▁", scheme, split=False)
 
 
 def train_bpe(documents: Iterable[str], vocab_size: int, *, qwen: bool = False) -> Tokenizer:
-    """A byte-level BPE of at most `vocab_size` tokens. It can spell any text in any script."""
+    """Train a byte-level BPE of at most `vocab_size` tokens. It can encode text in any script."""
     backend = _byte_level(models.BPE())
     if qwen:
         _split_as_qwen(backend)
     trainer = trainers.BpeTrainer(
         vocab_size=vocab_size,
-        special_tokens=[_control(spelling) for spelling in _BART_CONTROLS],
+        special_tokens=[_special_token(spelling) for spelling in _BART_SPECIALS],
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
@@ -222,19 +244,23 @@ def train_bpe(documents: Iterable[str], vocab_size: int, *, qwen: bool = False) 
 
 
 def numbers_tokenizer(size: int, *, for_decoder: bool = False) -> Tokenizer:
-    """A stand-in where only ids are known. It spells each as its number; control tokens follow."""
+    """Return a stand-in tokenizer for data that has only ids.
+
+    Each id below `size` is spelled as its number, and the special tokens get the next ids.
+    """
     backend = tokenizers.Tokenizer(models.WordLevel({str(id): id for id in range(size)}))
     backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     return _wrap(backend, for_decoder)
 
 
 def has_tokenizer(folder: Path) -> bool:
-    """Whether `load_tokenizer` finds its files in `folder`."""
-    whole, vocab, merges = ((folder / name).is_file() for name in _FILES)
-    return whole or (vocab and merges)
+    """Return whether `folder` has the files that `load_tokenizer` needs."""
+    has_json, has_vocab, has_merges = ((folder / name).is_file() for name in _FILES)
+    return has_json or (has_vocab and has_merges)
 
 
 def _template(file: Path, declared: dict[str, Any]) -> str | None:
+    """Return the chat template in `file`, or else the default template in tokenizer_config.json."""
     found = file.read_text("utf-8") if file.exists() else declared.get("chat_template")
     if isinstance(found, list):
         return next((each["template"] for each in found if each["name"] == "default"), None)
@@ -281,10 +307,10 @@ def _read(path: Path, for_decoder: bool) -> Tokenizer:
     # A tokenizer that ends each text with an EOS would leave a decoder nothing to continue.
     keeps_settings = is_unchanged and added_to_a_text in ([], [tokenizer.bos])
     names = _PASSED_ON if is_unchanged and path.name == "tokenizer.json" else []
+    adds_bos = added_to_a_text[:1] == [tokenizer.bos]
     return replace(
         tokenizer,
-        bos_in_prompts=added_to_a_text[:1] == [tokenizer.bos]
-        or (for_decoder and not keeps_settings),
+        bos_in_prompts=adds_bos or (for_decoder and not keeps_settings),
         chat_template=_template(folder / _TEMPLATE, declared) if for_decoder else None,
         declared=json.dumps(declared if keeps_settings else {}),
         max_length=trained_length(folder),
@@ -328,26 +354,30 @@ def with_special_tokens(tokenizer: Tokenizer, spellings: Iterable[str]) -> Token
 
 
 def with_control_ids(tokenizer: Tokenizer) -> Tokenizer:
-    """A copy that gives a control token its id wherever a text spells it."""
+    """Return a copy of `tokenizer` that encodes a special token in a text as that token's id."""
+    # `encode_special_tokens` is not serialized, so the copy has it off.
     return replace(tokenizer, backend=tokenizers.Tokenizer.from_str(tokenizer.backend.to_str()))
 
 
 def with_markup(tokenizer: Tokenizer, *, mask: bool = False) -> Tokenizer:
-    """A copy that reads and writes special tokens such as <loc_12>, and `mask` too if asked.
+    """Return a copy of `tokenizer` that encodes and decodes markup tokens such as <loc_12>.
 
-    The spellings of the control tokens stay text, and their ids are left out of decoded text.
+    With `mask`, the mask token counts as markup too. BOS, EOS, padding, <unk> and <image> do not:
+    their spellings are encoded as plain text, and their ids are left out of decoded text.
     """
-    controls = {tokenizer.bos, tokenizer.eos, tokenizer.pad} | (set() if mask else {tokenizer.mask})
-    layout = json.loads(tokenizer.backend.to_str())
-    for token in layout["added_tokens"]:
-        token["special"] = token["id"] in controls or token["content"] in _OTHER_CONTROLS
-    backend = tokenizers.Tokenizer.from_str(json.dumps(layout))
+    special_ids = {tokenizer.bos, tokenizer.eos, tokenizer.pad}
+    if not mask:
+        special_ids.add(tokenizer.mask)
+    serialized = json.loads(tokenizer.backend.to_str())
+    for token in serialized["added_tokens"]:
+        token["special"] = token["id"] in special_ids or token["content"] in _OTHER_SPECIALS
+    backend = tokenizers.Tokenizer.from_str(json.dumps(serialized))
     backend.encode_special_tokens = True
     return replace(tokenizer, backend=backend)
 
 
 def encode(tokenizer: Tokenizer, text: str, what: str = "the prompt") -> list[int]:
-    """The ids of `text`, with no BOS or EOS."""
+    """Return the ids of `text`, with no BOS or EOS. `what` names the text in an error."""
     try:
         return tokenizer.backend.encode(text).ids
     except Exception as error:  # tokenizers raises nothing narrower.
@@ -355,17 +385,17 @@ def encode(tokenizer: Tokenizer, text: str, what: str = "the prompt") -> list[in
 
 
 def settings_of(tokenizer: Tokenizer) -> dict[str, Any]:
-    """The content of its tokenizer_config.json."""
+    """Return the content of the tokenizer_config.json to save for `tokenizer`."""
     roles = _DECODER_SPELLINGS if tokenizer.for_decoder else _SPELLINGS
     settings: dict[str, Any] = {
-        # The generic class follows tokenizer.json. A family's own would build its usual one.
+        # The generic class follows tokenizer.json. A family's class would rebuild the tokenizer.
         "tokenizer_class": "PreTrainedTokenizerFast",
         "model_input_names": ["input_ids", "attention_mask"],
         "clean_up_tokenization_spaces": False,
         **{f"{r}_token": tokenizer.backend.id_to_token(getattr(tokenizer, r)) for r in roles},
     }
     declared = json.loads(tokenizer.declared)
-    # CTranslate2 needs an unk_token for a BART or a GPT-2, whose own is its EOS.
+    # CTranslate2 needs an unk_token for a BART or a GPT-2. GPT-2's unk_token is its EOS.
     unknown = [name for name in ("<unk>", "[UNK]") if name in _specials(tokenizer.backend)]
     if unknown or not tokenizer.for_decoder or settings["eos_token"] == "<|endoftext|>":
         settings["unk_token"] = next(iter(unknown), settings["eos_token"])
@@ -376,9 +406,9 @@ def settings_of(tokenizer: Tokenizer) -> dict[str, Any]:
     if isinstance(declared.get("extra_special_tokens"), list):  # transformers 4 needs an object.
         declared["additional_special_tokens"] = declared.pop("extra_special_tokens")
     for key, value in declared.items():
-        if key not in _BUILT_IN | _PATHS and (
-            value is not None or key in ("bos_token", "unk_token")
-        ):
+        if key in _BUILD_KEYS | _PATHS:
+            continue
+        if value is not None or key in ("bos_token", "unk_token"):
             settings[key] = value
     template = {"chat_template": tokenizer.chat_template} if tokenizer.chat_template else {}
     return template | settings
