@@ -27,7 +27,7 @@ from plaintrain.settings import ModelConfig, UserError
 KernelName = Literal["xla", "splash", "interpreted splash", "cudnn"]
 Kind = Literal["causal", "bidirectional", "cross"]
 
-_LONGEST_FOR_CUDNN = 8192  # It takes the mask as a dense array.
+_LONGEST_FOR_CUDNN = 8192  # cuDNN takes the mask as a dense array.
 _LONGEST_FOR_SPLASH = 4096  # Longer sequences are tiled, which skips the work between documents.
 
 # --- The device ---
@@ -71,11 +71,16 @@ class Definition(NamedTuple):
     score: Callable
 
     def mask(self, same_document: Any, distance: Any) -> Any:
-        distance = distance * (self.kind != "cross")
+        """Return whether a query may attend to a key. In cross-attention, every distance is 0."""
+        if self.kind == "cross":
+            distance = distance * 0
         return self.visible(self.cfg, same_document, distance, causal=self.kind == "causal")
 
     def scored(self, product: Any, head: Any, distance: Any) -> Any:
-        return self.score(self.cfg, product, head, distance * (self.kind != "cross"))
+        """Return the softmax's input. In cross-attention, every distance is 0."""
+        if self.kind == "cross":
+            distance = distance * 0
+        return self.score(self.cfg, product, head, distance)
 
 
 def _find_pattern(definition: Definition, length: int) -> Pattern | None:
@@ -89,10 +94,11 @@ def _find_pattern(definition: Definition, length: int) -> Pattern | None:
     distances = np.arange(1 - length, length, dtype=np.int32)
     if mask_in_numpy(distances, same_document=False).any():
         return None
-    seen = distances[mask_in_numpy(distances)]
-    nearest = int(seen.min(initial=length))
-    farthest = int(seen.max(initial=-length))
-    is_plain = nearest in (0, 1 - length) and len(seen) == length - nearest
+    visible = distances[mask_in_numpy(distances)]
+    nearest = int(visible.min(initial=length))
+    farthest = int(visible.max(initial=-length))
+    # A plain mask is the causal mask or the full mask.
+    is_plain = nearest in (0, 1 - length) and len(visible) == length - nearest
 
     products = np.array([-300, 0.3, 300], np.float32)[:, None, None]
     heads = np.arange(definition.cfg.heads)[:, None]
@@ -112,19 +118,19 @@ def faster_form(
 ) -> Callable | None:
     """Return a function of q, k, v, their segment ids and the head numbers, or None for dense.
 
-    Its output for padding tokens is arbitrary.
+    That function's output for padding tokens is arbitrary.
     """
     pattern = _pattern(definition, ring * length)
     if pattern is None:
         cause = "model.visible looks across documents"
         if ring > 1:
             raise UserError(f"{cause}, which ring attention cannot follow; leave --mesh.seq out.")
-        warnings.warn(f"{cause}, so attention is dense, not fused or in tiles.", stacklevel=1)
+        warnings.warn(f"{cause}, so attention is dense, not fused or tiled.", stacklevel=1)
         return None
 
-    in_tiles = partial(ring_attention.attend, pattern, ring=ring)
+    tiled = partial(ring_attention.attend, pattern, ring=ring)
     if pattern.score and kernel != "xla":
-        warnings.warn("model.score was edited, so attention is in tiles, not fused.", stacklevel=1)
+        warnings.warn("model.score was edited, so attention is tiled, not fused.", stacklevel=1)
     elif kernel == "cudnn" and ring == 1:
         return partial(cudnn, pattern)
     elif kernel.endswith("splash"):
@@ -137,8 +143,8 @@ def faster_form(
             tiles = splash_tiles.kernel(
                 partial(_splash_kernel, interpret=interpret), _splash_multiple
             )
-            return partial(in_tiles, block=_LONGEST_FOR_SPLASH, kernel=tiles)
-    return partial(in_tiles, block=definition.cfg.attention_block)
+            return partial(tiled, block=_LONGEST_FOR_SPLASH, kernel=tiles)
+    return partial(tiled, block=definition.cfg.attention_block)
 
 
 def _pad_sequences(x: Array, multiple: int) -> Array:
@@ -176,7 +182,8 @@ def cudnn(pattern: Pattern, *arrays: Array) -> Array:
 
 # --- Splash, on a TPU ---
 #
-# It takes scaled queries, one sequence at a time with the heads first, in multiples of 128 tokens.
+# Splash takes one sequence at a time, with the heads first and a multiple of 128 tokens. It expects
+# queries that are already scaled.
 # Pallas is slow to import, so these functions import it themselves.
 
 _LANES = 128
@@ -203,7 +210,7 @@ def _splash_kernel(q_HTK: Any, k_GSK: Any, make_mask: Callable, **options: Any) 
     kv_block = _splash_block(S)
     # One backward kernel saves computing the scores twice, but writes a dq for each block of keys.
     is_fused = kv_block == S
-    # A TPU pads an array's last axis to 128, which would double heads of 64.
+    # A TPU pads an array's last axis to 128, which would double a head dimension of 64.
     layout = library.QKVLayout.SEQ_MINOR if K % _LANES else library.QKVLayout.HEAD_DIM_MINOR
     sizes = library.BlockSizes(
         block_q=q_block,

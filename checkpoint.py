@@ -1,7 +1,7 @@
-"""Training state on disk, through Orbax. docs/formats.md gives the layout.
+"""Save and restore the training state with Orbax. docs/formats.md describes the files.
 
-A save goes on in the background and counts only once it is whole, so a kill at any moment leaves
-the checkpoint before it usable. Orbax does not notice a changed bit, so checksums go beside it.
+A save runs in the background and counts only once it is complete, so a kill at any moment leaves
+the previous checkpoint usable. Orbax does not notice a flipped bit, so we also store checksums.
 """
 
 import json
@@ -33,7 +33,7 @@ from plaintrain.trees import by_path
 FORMAT = 1
 
 _State = TypeVar("_State")
-_WAITS = (0, 0, 1, 2, 4)  # seconds before each try to read
+_WAITS = (0, 0, 1, 2, 4)  # seconds before each attempt to read
 _STORAGE_FAULT = (
     r"UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED|PERMISSION_DENIED|UNAUTHENTICATED|RESOURCE_EXHAUSTED"
     r"|CANCELLED|UNKNOWN|HTTP \d|(?i:service unavailable|timed out)|\[OS error (?!2:)"
@@ -45,7 +45,10 @@ _STORAGE_FAULT = (
 
 @jax.jit  # Arrays of one shape, such as a weight and its moments, are traced once.
 def _checksum(x: Array) -> Array:
-    """It changes if any one number does. Integers add up exactly, so it is the same on any mesh."""
+    """Return a checksum that changes if any one element does.
+
+    Integers add up exactly in any order, so the checksum is the same on any mesh.
+    """
     x = jax.random.key_data(x) if jnp.issubdtype(x.dtype, jax.dtypes.prng_key) else x
     bits = lax.bitcast_convert_type(x if x.itemsize == 4 else x.astype(jnp.float32), jnp.uint32)
     for axis in range(x.ndim):
@@ -72,13 +75,13 @@ def _checksums(tree: Any) -> dict[str, int]:
     The devices compute the checksums, so no host has to see a whole array. Replicas can drift apart
     by a bit, so we take the results of replica 0, which is the one that Orbax saves.
     """
-    own = {
+    local = {
         path: int(shard.data)
         for path, checksum in by_path(_checksum_each(tree)).items()
         for shard in checksum.addressable_shards
         if shard.replica_id == 0
     }
-    return {path: n for found in hosts.exchange(own) for path, n in found.items()}
+    return {path: value for of_host in hosts.exchange(local) for path, value in of_host.items()}
 
 
 def _crc(header: dict[str, Any]) -> int:
@@ -90,51 +93,55 @@ def _crc(header: dict[str, Any]) -> int:
 
 
 class _Damaged(UserError):
-    """A checkpoint does not give back what was saved."""
+    """The checkpoint does not hold what was saved."""
 
 
 class _Unreadable(UserError):
-    """Its storage did not answer, which says nothing of the checkpoint."""
+    """The storage did not respond, so the checkpoint itself may be intact."""
 
 
-def _root(error: BaseException) -> BaseException:
-    return _root(error.__cause__) if error.__cause__ else error
+def _root_cause(error: BaseException) -> BaseException:
+    return _root_cause(error.__cause__) if error.__cause__ else error
 
 
 def _is_damage(error: BaseException, folder: Path) -> bool:
-    """Only a missing part and what does not parse. tensorstore says which only in words."""
+    """Return whether `error` means that a part is missing or corrupt, not that the storage failed.
+
+    tensorstore tells the two apart only in the text of its messages.
+    """
     kinds = ValueError, LookupError, TypeError, AttributeError, AssertionError, FileNotFoundError
     for cause in causes(error):
         is_io = isinstance(cause, OSError) and not isinstance(cause, kinds)
         if is_io or re.search(_STORAGE_FAULT, str(cause).replace(str(folder), "")):
             return False
-    return isinstance(_root(error), kinds)
+    return isinstance(_root_cause(error), kinds)
 
 
-def _cause(error: BaseException) -> str:
-    """The first cause in a few words. Orbax and its storage layers each add pages to it."""
-    error = _root(error)
+def _short_cause(error: BaseException) -> str:
+    """Describe the root cause briefly. Orbax and its storage layers each add pages of text."""
+    error = _root_cause(error)
     text = " ".join(str(error).split(" [")[0].split())
     return f"{text[:150]} ... {text[-150:]}" if len(text) > 300 else text or type(error).__name__
 
 
 @contextmanager
 def _reading(folder: Path) -> Iterator[None]:
-    """What goes wrong inside, on any host, is raised on all."""
+    """If the enclosed read fails on any host, raise `_Damaged` or `_Unreadable` on every host."""
     fault = None
     try:
         yield
     except jax.errors.JaxRuntimeError:
         raise
     except Exception as error:  # Orbax passes on whatever its storage layers raise.
-        fault = _is_damage(error, folder), _cause(error)
+        fault = _is_damage(error, folder), _short_cause(error)
     if faults := sorted(filter(None, hosts.exchange(fault))):
-        kind = _Damaged if faults[0][0] else _Unreadable
-        raise kind(f"the checkpoint {folder} does not open ({faults[0][1]})")
+        is_damage, cause = faults[0]  # A storage failure sorts before damage.
+        kind = _Damaged if is_damage else _Unreadable
+        raise kind(f"the checkpoint {folder} does not open ({cause})")
 
 
-def _retried(read: Callable[[], _State]) -> _State:
-    """Damage counts only if it is found twice in a row. Any other fault is tried for longer."""
+def _with_retries(read: Callable[[], _State]) -> _State:
+    """Call `read`. Damage counts once it is found twice in a row. Other faults get more retries."""
     last: Exception | None = None
     for wait in _WAITS:
         time.sleep(wait)
@@ -147,19 +154,21 @@ def _retried(read: Callable[[], _State]) -> _State:
     raise UserError(f"{last}. That is no sign of damage, and nothing was changed; try again.")
 
 
-def _read(folder: Path, kind: type, args: Any) -> tuple[Any, dict[str, Any]]:
-    """The checked arrays, and the host's counters.
+def _read(folder: Path, handler_class: type, args: Any) -> tuple[Any, dict[str, Any]]:
+    """Return a checkpoint's arrays, verified by their checksums, and the host's counters.
 
-    A bare handler waits for no other host, so one that fails leaves none behind.
+    We use a bare Orbax handler because it waits for no other host. So a host that fails leaves no
+    other host waiting.
     """
     with _reading(folder):
         header = json.loads((folder / "header/metadata").read_bytes())
-        version, has_checksums = header["format"], set(header) != {"format", "progress"}
+        version = header["format"]
+        has_checksums = set(header) != {"format", "progress"}
         if version == FORMAT and has_checksums and header.get("crc") != _crc(header):
             raise ValueError("its header fails its checksum")
     if version != FORMAT:
         raise UserError(f"{folder} has format {version}; upgrade plaintrain for it.")
-    with _reading(folder), closing(kind()) as handler:
+    with _reading(folder), closing(handler_class()) as handler:
         tree = handler.restore(folder / "state", args=args)
     found = _checksums(tree) if has_checksums else {}
     with _reading(folder):
@@ -168,69 +177,73 @@ def _read(folder: Path, kind: type, args: Any) -> tuple[Any, dict[str, Any]]:
     return tree, header["progress"]
 
 
-def _stored(state: Any) -> Any:
-    """`state` without its fields that are None, so that a new optional one is no new format."""
+def _without_none_fields(state: Any) -> Any:
+    """Drop the fields that are None, so that a new optional field does not change the format."""
     values = {f.name: getattr(state, f.name) for f in fields(state)} if is_dataclass(state) else {}
     if any(value is None for value in values.values()):
         return {name: value for name, value in values.items() if value is not None}
     return state
 
 
-def _contents(folder: Path) -> Any:
-    """The tree of a checkpoint's shapes. It opens every array, and reads none."""
+def _saved_shapes(folder: Path) -> Any:
+    """Return the tree of a checkpoint's shapes. This opens every array, but reads no values."""
     with closing(ocp.StandardCheckpointHandler()) as handler:
         return handler.metadata(folder / "state").tree
 
 
 def _as_saved(folder: Path, like: _State) -> _State:
-    """`like`, with None in each optional field that the checkpoint lacks."""
+    """Return `like`, with None in each optional field that the checkpoint lacks."""
     if not is_dataclass(like):
         return like
     with _reading(folder):
-        saved = _contents(folder)
+        saved = _saved_shapes(folder)
     lacking = (f.name for f in fields(like) if f.default is None and f.name not in saved)
     return replace(like, **dict.fromkeys(lacking))  # type: ignore[type-var]
 
 
 def restore(folder: Path, like: _State, mesh: Mesh) -> tuple[_State, dict[str, Any]]:
-    """What was saved, on `mesh` whichever mesh saved it.
+    """Return the saved state and counters. The state goes onto `mesh`, whichever mesh saved it.
 
-    It has the shapes of `like`, and its shardings where those are on `mesh`; else it is whole.
+    Each array has the shape of its counterpart in `like`. If that counterpart is on `mesh`, the
+    array also takes its sharding. Otherwise the array is replicated.
     """
 
-    def placed(x: Any) -> jax.ShapeDtypeStruct:
+    def target(x: Any) -> jax.ShapeDtypeStruct:
         sharding = getattr(x, "sharding", None)
         if getattr(sharding, "mesh", None) != mesh:
             sharding = NamedSharding(mesh, PartitionSpec())
         return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
 
     folder = storage.resolved(folder)
-    like = _retried(partial(_as_saved, folder, like))
-    args = ocp.args.StandardRestore(jax.tree.map(placed, _stored(like)))
-    state, progress = _retried(partial(_read, folder, ocp.StandardCheckpointHandler, args))
-    if _stored(like) is not like:
+    like = _with_retries(partial(_as_saved, folder, like))
+    stored = _without_none_fields(like)
+    args = ocp.args.StandardRestore(jax.tree.map(target, stored))
+    state, progress = _with_retries(partial(_read, folder, ocp.StandardCheckpointHandler, args))
+    if stored is not like:
         state = replace(like, **state)  # type: ignore[type-var]
     return state, progress
 
 
 def header(folder: Path) -> dict[str, Any]:
-    """That of one checkpoint, unchecked."""
+    """Return a checkpoint's header, without verifying its checksum."""
     with _reading(folder):
         return dict(json.loads((folder / "header/metadata").read_bytes()))
 
 
 def restore_field(folder: Path, name: str, like: Any) -> Any:
-    """One field of a saved state, placed as `like` is."""
-    folder, item = storage.resolved(folder), {name: like}
-    places = ocp.checkpoint_utils.construct_restore_args(item)
-    args = ocp.args.PyTreeRestore(item, restore_args=places, partial_restore=True)
-    return _retried(partial(_read, folder, ocp.PyTreeCheckpointHandler, args))[0][name]
+    """Return one field of a saved state, with the shardings of `like`."""
+    folder = storage.resolved(folder)
+    item = {name: like}
+    restore_args = ocp.checkpoint_utils.construct_restore_args(item)
+    args = ocp.args.PyTreeRestore(item, restore_args=restore_args, partial_restore=True)
+    tree, _ = _with_retries(partial(_read, folder, ocp.PyTreeCheckpointHandler, args))
+    return tree[name]
 
 
 def saved_steps(folder: Path) -> list[int]:
-    """Those of the whole checkpoints in `folder`. Unlike a manager, it cleans nothing up."""
+    """Return the steps of the complete checkpoints. Unlike Orbax's manager, delete nothing."""
     saved = [path for path in folder.glob("*") if path.name.isdecimal()]
-    if storage.in_bucket(folder):  # There, a save has its final name from its start.
+    if storage.in_bucket(folder):  # In a bucket, even an unfinished save has its final name.
         saved = [path for path in saved if (path / "commit_success.txt").exists()]
     return sorted(int(path.name) for path in saved)
 
@@ -239,9 +252,10 @@ def saved_steps(folder: Path) -> list[int]:
 
 
 class Checkpoints:
-    """A run's two latest checkpoints, its best, those `pinned`, and the multiples of `kept_every`.
+    """A run's checkpoints. All hosts call each method together.
 
-    Leaving its `with` waits for a save to end. All hosts call each method together.
+    We keep the two latest steps, the best step, the `pinned` steps and the multiples of
+    `kept_every`. Leaving the `with` block waits for any save to finish.
     """
 
     def __init__(
@@ -269,7 +283,7 @@ class Checkpoints:
     def __exit__(self, *error: object) -> None:
         self.check(wait=True)
         self._watcher.shutdown()
-        with suppress(Exception):  # It raises a failed save a second time.
+        with suppress(Exception):  # The manager would raise a failed save's error again.
             self._manager.close()
 
     @property
@@ -288,36 +302,43 @@ class Checkpoints:
                 raise
             texts = " ".join(map(str, causes(error)))
             is_full = re.search("No space left|File too large|[Qq]uota exceeded", texts)
+            fix = "make room" if is_full else "fix that"
             raise UserError(
-                f"step {step:,} could not be saved in {self._manager.directory} ({_cause(error)}). "
-                f"The checkpoints before it are unharmed: {'make room' if is_full else 'mend that'}"
-                ", and repeat the command."
+                f"step {step:,} could not be saved in {self._manager.directory} "
+                f"({_short_cause(error)}). The earlier checkpoints are unharmed: {fix}, and run "
+                "the same command again."
             ) from error
 
     def check(self, *, wait: bool = False) -> None:
-        """Raise if the save in the background has failed. With `wait`, first let it end."""
+        """Raise if the background save has failed. With `wait`, first let the save finish."""
         if self._saving and (wait or self._saving[1].done()):
-            (step, outcome), self._saving = self._saving, None
+            step, outcome = self._saving
+            self._saving = None
             with self._writing(step):
                 outcome.result()
 
     def save(
         self, step: int, state: Any, progress: dict[str, Any], *, keep: int | None = None
     ) -> None:
-        """Start to save a pytree of arrays, and beside it the host's counters as JSON.
+        """Start saving a pytree of arrays, and the host's counters as JSON.
 
-        The checkpoint of the step `keep` stays, however old it is.
+        The checkpoint of step `keep` is not deleted, however old it is.
         """
         self.check(wait=True)
-        # Not its policy for the best, which keeps for ever every save that has no metrics.
-        kept = [n for n in self._manager.all_steps() if any(n % m == 0 for m in self._kept_every)]
+        # We avoid Orbax's policy for the best step, which never deletes a save without metrics.
+        kept = [
+            saved
+            for saved in self._manager.all_steps()
+            if any(saved % interval == 0 for interval in self._kept_every)
+        ]
         self._policy.policies = [
             policies.LatestN(2),
             policies.CustomSteps([keep, *kept, *self._pinned]),
         ]
-        state, is_first = _stored(state), self.latest is None
+        state = _without_none_fields(state)
+        is_first = self.latest is None
         header = {"format": FORMAT, "progress": progress, "checksums": _checksums(state)}
-        header = json.loads(json.dumps(header))  # A copy, as it will be read.
+        header = json.loads(json.dumps(header))  # Copy the header as a reader will see it.
         items = ocp.args.Composite(
             state=ocp.args.StandardSave(state),
             header=ocp.args.JsonSave(header | {"crc": _crc(header)}),
@@ -330,14 +351,14 @@ class Checkpoints:
         self._manager.wait_until_finished()
         folder = self._manager.directory / str(step)
         try:
-            if is_first and hosts.is_first():  # Orbax can end a save that wrote nothing readable.
-                _contents(folder)
+            if is_first and hosts.is_first():  # Orbax can finish a save that is unreadable.
+                _saved_shapes(folder)
         except Exception as error:
-            if _is_damage(error, folder):  # A storage that does not answer proves nothing.
+            if _is_damage(error, folder):  # A storage failure says nothing about the checkpoint.
                 raise
 
     def restore_latest(self, like: _State, mesh: Mesh) -> tuple[_State, dict[str, Any]]:
-        """`restore` of the latest checkpoint that is sound. The later ones are put aside."""
+        """Restore the latest intact checkpoint, and move any later, damaged checkpoints aside."""
         faults: dict[int, str] = {}
         for step in sorted(self._manager.all_steps(), reverse=True):
             try:
@@ -354,7 +375,7 @@ class Checkpoints:
         )
 
     def _put_aside(self, step: int) -> str:
-        """Make room to save `step` again, and say how."""
+        """Move a checkpoint away so that `step` can be saved again. Return a note for the user."""
         folder = self._manager.directory
         aside = folder.parent / "damaged" / f"{step}-{len(list(folder.parent.glob('damaged/*')))}"
         with hosts.failing_together(slow=True):
@@ -364,12 +385,12 @@ class Checkpoints:
         return f"It is now in {aside}"
 
     def has(self, step: int) -> bool:
-        """Whether that checkpoint is there."""
+        """Return whether `step` has a checkpoint."""
         self.check(wait=True)
         return step in self._manager.all_steps()
 
     def restore_field(self, step: int, name: str, like: Any) -> Any:
-        """For an export."""
+        """Return one field of the checkpoint of `step`, for an export."""
         try:
             return restore_field(self._manager.directory / str(step), name, like)
         except _Damaged as error:

@@ -24,7 +24,7 @@ from plaintrain.settings import (
 )
 from plaintrain.system import console
 
-# --- The published shapes ---
+# --- The published architectures ---
 
 _BART_BASE = ModelConfig(vocab_size=50265)  # 139M parameters
 _BART_LARGE = replace(  # 406M
@@ -59,7 +59,7 @@ def _tiny(model: ModelConfig, **sizes: Any) -> ModelConfig:
 
 
 _DECODER_RECIPE = OptimConfig(warmup_steps=2000, weight_decay=0.1, beta2=0.95)
-# Two CPU cores, one to three minutes, nothing to download.
+# A tiny preset trains in one to three minutes on two CPU cores, and downloads nothing.
 _TINY = Config(
     tokenizer="bpe:1024",
     eval_fraction=0.05,
@@ -71,7 +71,7 @@ _TINY = Config(
     rows_on_cpu=16,
     seq_len=64,
 )
-# The published tokenizers need a login, so these train their own unless --tokenizer names one.
+# The published tokenizers need a login, so these presets train one unless given --tokenizer.
 _LARGE = Config(
     tokenizer="bpe:32000",
     mesh=MeshConfig(fsdp=0),
@@ -103,7 +103,7 @@ _UNNAMED = {
         _TINY,
         steps=2000,
         seq_len=48,
-        # From an init_std of 0.02, attention this narrow stays flat, and the source is ignored.
+        # With an init_std of 0.02, attention this narrow stays uniform and the source is ignored.
         model=_tiny(ModelConfig(), encoder_layers=2, dropout=0.0, init_std=0.1),
         optim=OptimConfig(lr=5e-3, warmup_steps=50),
     ),
@@ -127,7 +127,7 @@ _UNNAMED = {
         rows_on_cpu=1,
         seq_len=1024,
     ),
-    # These four have 20 tokens for each parameter that a token uses.
+    # The next four presets train on 20 tokens per active parameter.
     "llama_1b": replace(
         _LARGE, tokens=2.2e10, rows_per_accelerator=4, model=replace(_TINYLLAMA, max_positions=2048)
     ),
@@ -156,14 +156,15 @@ _UNNAMED = {
         rows_on_cpu=4,
         seq_len=512,
     ),
-    "lwm_7b": replace(  # It expects --init from a LLaMA.
+    "lwm_7b": replace(  # This preset expects a LLaMA as --init.
         _LARGE,
         epochs=1,
         model=replace(_LLAMA_7B, max_positions=2**20, rope_base=5e7, vision_codes=8192),
         rows_per_accelerator=1,
         seq_len=8192,
     ),
-    "finetune": replace(_FINETUNE, init="facebook/bart-base"),  # For pairs, from any --init.
+    # This preset is for sequence-to-sequence data, and works with any --init.
+    "finetune": replace(_FINETUNE, init="facebook/bart-base"),
     "florence_tiny": replace(
         _FINETUNE,
         tokenizer="bpe:1024",
@@ -187,24 +188,45 @@ _UNNAMED = {
         rows_on_cpu=32,
         seq_len=64,
     ),
-    # These two expect --init. The first has 231M parameters.
+    # The next two presets expect --init. florence2_base has 231M parameters.
     "florence2_base": replace(_FLORENCE, model=ModelConfig(vocab_size=51289, image_size=768)),
     "florence2_large": replace(_FLORENCE, mesh=MeshConfig(fsdp=0), model=_FLORENCE_LARGE),
 }
 
 
-def _fast(plain: str, mlp_width: int, lr: float, warmup_steps: int, **length: Any) -> Config:
-    """The preset `plain` with Qwen3's block and Muon, which need fewer tokens for its loss."""
-    cfg = _UNNAMED[plain]
-    model = replace(cfg.model, norm="rms", norm_place="pre", positions="rope", qk_norm=True)
-    model = replace(model, activation="swiglu", mlp_width=mlp_width, biases=False, init_std=0.02)
-    optim = replace(cfg.optim, name="muon", muon_momentum=0.85, lr=lr, warmup_steps=warmup_steps)
-    optim = replace(optim, beta2=0.95, schedule="wsd", decay_fraction=0.7, final_lr_ratio=0.0)
-    if denoises := model.encoder_layers > 0:
+def _fast(base: str, mlp_width: int, lr: float, warmup_steps: int, **overrides: Any) -> Config:
+    """Give the preset `base` Qwen3's block and Muon, which reach its loss with fewer tokens."""
+    cfg = _UNNAMED[base]
+    model = replace(
+        cfg.model,
+        norm="rms",
+        norm_place="pre",
+        positions="rope",
+        qk_norm=True,
+        activation="swiglu",
+        mlp_width=mlp_width,
+        biases=False,
+        init_std=0.02,
+    )
+    optim = replace(
+        cfg.optim,
+        name="muon",
+        muon_momentum=0.85,
+        lr=lr,
+        warmup_steps=warmup_steps,
+        beta2=0.95,
+        schedule="wsd",
+        decay_fraction=0.7,
+        final_lr_ratio=0.0,
+    )
+    has_encoder = model.encoder_layers > 0
+    if has_encoder:
         model = replace(model, shifted_keys=True, qkv_biases=True)
-    elif plain == "gpt_tiny":  # In place of the position table. gpt2_small would grow by a third.
+    elif base == "gpt_tiny":
+        # An untied output head takes the place of the position table's parameters. It would make
+        # gpt2_small a third larger.
         model = replace(model, tie_embeddings=False)
-    return replace(cfg, model=model, optim=optim, pack=denoises, **length)
+    return replace(cfg, model=model, optim=optim, pack=has_encoder, **overrides)
 
 
 _UNNAMED |= {
@@ -215,7 +237,7 @@ _UNNAMED |= {
 }
 PRESETS = {name: replace(cfg, preset=name) for name, cfg in _UNNAMED.items()}
 
-# Where --optim.name picks one of these against the preset, its settings start from here.
+# If --optim.name switches to one of these optimizers, its settings here replace the preset's.
 OPTIMIZERS = {
     "adamw": OptimConfig(),
     "sgd_agc": OptimConfig(
@@ -227,7 +249,7 @@ OPTIMIZERS = {
 # --- The command line ---
 
 _HELP = """\
-Train a transformer. The same command again resumes the run.
+Train a transformer. To resume a run, run the same command again.
 
   python train.py --preset bart_tiny
   python train.py --preset gpt2_small --data texts/ --tokens 1e9 --optim.lr 1e-3
@@ -235,28 +257,28 @@ Train a transformer. The same command again resumes the run.
 
 {presets}
 
-  --preset NAME        the recipe that the other flags change
-  --config FILE.toml   flags from a file; the command line overrules it
-  --data PATH...       text, pairs, conversations, pictures or token files
-  --eval-data PATH...  what to hold out; else a part of --data
+  --preset NAME        the default settings, which the other flags override
+  --config FILE.toml   read flags from a file; the command line overrides them
+  --data PATH...       text, source-target pairs, chats, images or token files
+  --eval-data PATH...  the validation set; by default, a part of --data
   --tokenizer NAME     a hub name, a folder, bytes, or bpe:SIZE to train one
   --init MODEL         start from a hub name, a folder, a run or RUN@STEP
-  --out FOLDER         the run's folder; alone, it resumes that run
-  --steps N            the length in updates; or give --epochs or --tokens
-  --batch-size N       rows in an update; --accum N takes them in N parts
-  --seq-len N          tokens in a row
-  --optim.lr RATE      the peak rate, after --optim.warmup-steps N
+  --out FOLDER         the run's folder; given alone, it resumes that run
+  --steps N            the number of steps; or give --epochs or --tokens
+  --batch-size N       sequences per step; --accum N makes N micro-batches
+  --seq-len N          tokens per sequence
+  --optim.lr LR        the peak learning rate, after --optim.warmup-steps N
   --optim.name NAME    adamw, muon, lion, adafactor or sgd_agc
-  --model.width N      with --model.heads, --model.mlp-width and others
-  --lora.rank N        train adapters, and freeze the model
-  --mesh.fsdp N        devices that share one copy of the model; 0 is all
-  --seed N             for the weights, the order, the noise and the dropout
-  --eval-every N       updates between evaluations; likewise --save-every
-  --keep-every N       keep the checkpoint of every Nth update
-  --show-batch STEP    print that update's rows, and train nothing
-  --check              verify this machine's devices, and train nothing
-  --plan v4-32         the memory and the hours on a TPU, or on h100:N
-  --help-all           every flag, with the values of --preset"""
+  --model.width N      the hidden size; also --model.heads, --model.mlp-width
+  --lora.rank N        train LoRA adapters, and freeze the model
+  --mesh.fsdp N        devices that shard one copy of the model; 0 means all
+  --seed N             seeds the weights, data order, noise and dropout
+  --eval-every N       steps between evaluations; likewise --save-every
+  --keep-every N       keep the checkpoint of every Nth step
+  --show-batch STEP    print that step's batch, without training
+  --check              verify this machine's devices, without training
+  --plan v4-32         estimate the memory and hours on a TPU, or on h100:N
+  --help-all           list every flag, with the values of --preset"""
 _LENGTHS = {"steps", "epochs", "tokens"}
 
 # Each flag's name, such as "optim.lr", with the words that were typed for it.
@@ -282,7 +304,8 @@ def _value(words: list[str] | None) -> str | None:
     """Return the value in the words of a flag that takes one."""
     if not words:
         return None
-    if len(words) != 1 + ("=" not in words[0]):
+    expected = 1 if "=" in words[0] else 2
+    if len(words) != expected:
         raise UserError(f"{words[0]} takes one value; see --help.")
     return words[1] if len(words) == 2 else words[0].partition("=")[2]
 
@@ -298,7 +321,7 @@ def _read_config_file(path: str, known: set[str]) -> _Flags:
         flag = identity.flag(key.lower())
         if flag not in known:
             nearest = difflib.get_close_matches(flag, known, 1) or ["--help-all"]
-            raise UserError(f"--config {path} sets {flag}, which is no flag; see {nearest[0]}.")
+            raise UserError(f"--config {path} sets {flag}, which is not a flag; see {nearest[0]}.")
         if isinstance(value, list):
             words = [flag, *map(str, value)]
         elif isinstance(value, bool):
@@ -311,13 +334,14 @@ def _read_config_file(path: str, known: set[str]) -> _Flags:
 
 
 def _typed_flags(args: Sequence[str], own: Iterable[str]) -> _Flags:
-    """Return the flags of the command line, over those of its --config files."""
+    """Return the flags of the --config files, overridden by the command line's own flags."""
     typed = _split_into_flags(args)
     known = set(map(identity.flag, [*identity.settings(Config(), without=set()), *own]))
     paths = [str(_value(words)) for name, words in typed if name == "config"]
     flags: _Flags = {"": []}
-    for source in *(_read_config_file(path, known) for path in paths), dict(typed):
-        if source.keys() & _LENGTHS:  # Any length replaces an earlier one.
+    from_files = [_read_config_file(path, known) for path in paths]
+    for source in [*from_files, dict(typed)]:
+        if source.keys() & _LENGTHS:  # --steps, --epochs and --tokens override one another.
             flags = {name: words for name, words in flags.items() if name not in _LENGTHS}
         flags |= source
     flags.pop("config", None)
@@ -325,13 +349,16 @@ def _typed_flags(args: Sequence[str], own: Iterable[str]) -> _Flags:
 
 
 def _with_optimizer(recipe: OptimConfig, name: str) -> OptimConfig:
-    if name == "lion":  # Its updates all have size 1, where AdamW's are about a fifth of that.
+    """Return the default optimizer settings when --optim.name switches away from the preset's."""
+    if name == "lion":  # Lion's updates all have size 1, and AdamW's are about a fifth of that.
         return replace(recipe, lr=recipe.lr / 5, weight_decay=recipe.weight_decay * 5, beta2=0.99)
-    return recipe if (recipe.name, name) == ("muon", "adamw") else OPTIMIZERS.get(name, recipe)
+    if recipe.name == "muon" and name == "adamw":  # The two use the same learning rate.
+        return recipe
+    return OPTIMIZERS.get(name, recipe)
 
 
 def _preset(flags: _Flags) -> Config:
-    """Return the config that the flags change: a preset, or that of a resumed or parent run."""
+    """Return the config that the flags change: a preset, or a resumed or parent run's config."""
     name = _value(flags.get("preset"))
     out = _value(flags.get("out"))
     if name is None and "help-all" in flags:
@@ -364,14 +391,14 @@ def _defaults(flags: _Flags) -> Config:
 
 
 def _with_repeated(cfg: Config, flags: _Flags) -> Config:
-    """Note the flags that were typed with the preset's value, since they override --init too."""
+    """Record the flags that were typed with the preset's value, since they override --init too."""
     if not (cfg.init or cfg.branch):
         return cfg
-    ours = identity.settings(cfg)
+    values = identity.settings(cfg)
     preset = identity.settings(PRESETS.get(cfg.preset, Config()))
     inherited = ["tokenizer", *(f"model.{field.name}" for field in fields(Architecture))]
     typed = [name for name in inherited if name in cfg.repeated or _name_of(name) in flags]
-    return replace(cfg, repeated=tuple(name for name in typed if ours[name] == preset[name]))
+    return replace(cfg, repeated=tuple(name for name in typed if values[name] == preset[name]))
 
 
 def _whole_number(words: list[str]) -> int:
@@ -382,13 +409,15 @@ def _whole_number(words: list[str]) -> int:
 
 
 def _parse(kind: type, args: list[str], default: Any, with_help: bool = False) -> Any:
-    numbers = tyro.constructors.ConstructorRegistry()
+    """Parse `args` into the dataclass `kind`, with tyro."""
+    registry = tyro.constructors.ConstructorRegistry()
     rule = tyro.constructors.PrimitiveConstructorSpec(
         1, "INT", _whole_number, lambda value: isinstance(value, int), lambda value: [str(value)]
     )
-    numbers.primitive_rule(lambda info: rule if info.type is int else None)
-    options: Any = () if with_help else (tyro.conf.HelptextFromCommentsOff,)  # Comments are slow.
-    return tyro.cli(kind, args=args, default=default, registry=numbers, config=options)
+    registry.primitive_rule(lambda info: rule if info.type is int else None)
+    # Reading the help text from the comments is slow.
+    options: Any = () if with_help else (tyro.conf.HelptextFromCommentsOff,)
+    return tyro.cli(kind, args=args, default=default, registry=registry, config=options)
 
 
 def parse_flags(
@@ -396,7 +425,7 @@ def parse_flags(
 ) -> tuple[Config, dict[str, Any]]:
     """Return the config of a command line, and the values of a program's `own` flags.
 
-    `own` has their defaults. The program's --help opens with what it is `about`.
+    `own` maps those flags to their defaults. The program's --help starts with the text `about`.
     """
     flags = _typed_flags(sys.argv[1:] if args is None else args, own)
     if "help" in flags or "h" in flags:

@@ -1,7 +1,7 @@
-"""Token store in, device-sharded batches out: packing, noise, order and mixing.
+"""Turn the token cache into batches on the devices: packing, noise, shuffling and mixing.
 
-A batch is a pure function of the seed and the step, noise included. So there is no loader state
-to save, and a run goes on with the same data on any number of devices.
+A batch, including its noise, is a pure function of the seed and the step. So there is no loader
+state to save, and a run resumes with the same data on any number of devices.
 """
 
 import os
@@ -25,22 +25,24 @@ from plaintrain.inputs.tokenizer import Tokenizer
 from plaintrain.settings import Config, NoiseConfig
 from utils import row_sharding
 
-# Beside each token lies a mark: the largest unit of text that starts there, or 0 inside a word.
-# Rows are cut and noised by these alone, so training knows nothing of scripts or tokenizers.
+# Each token has a boundary flag, kept in `marks`: the largest unit of text that starts at that
+# token, or 0 inside a word. Cutting and noising use only these flags, so training needs no
+# knowledge of writing systems or tokenizers.
 WORD, SENTENCE, DOCUMENT = 1, 2, 3
-CODE, UNSCORED = 4, 8  # Added to a mark: the token is a vision code; it is no target.
+CODE = 4  # This bit of a flag says that the token is a vision code.
+UNSCORED = 8  # This bit says that the token is not a target.
 
 _ORDER, _TRAIN_NOISE, _EVAL_NOISE = 1, 2, 3  # These keep the random streams apart.
 
 
 @dataclass(frozen=True, eq=False)
 class Corpus:
-    """Stretches of a store, read as one stream of documents, each BOS, text, EOS."""
+    """Ranges of a token cache, read as one stream of documents. A document is BOS, text, EOS."""
 
-    tokens: Any  # This and the next are arrays, or stand-ins that an array of places can index.
-    marks: Any
-    stretches: np.ndarray  # (start, end) pairs
-    documents: int | None  # None: not counted
+    tokens: Any  # an array, or any object that an array of indexes can index
+    marks: Any  # the tokens' boundary flags, indexed in the same way
+    stretches: np.ndarray  # the (start, end) of each range
+    documents: int | None  # None if the documents were not counted
 
     @cached_property
     def _offsets(self) -> np.ndarray:
@@ -54,63 +56,70 @@ class Corpus:
         return int(self._offsets[-1])
 
     def places(self, start: int, end: int) -> np.ndarray:
-        """Where the stream from `start` to `end` lies in the store."""
+        """Return the indexes in the token cache of the stream from `start` to `end`."""
         index = np.arange(start, min(end, len(self)))
         return index + self._shifts[self._offsets[:-1].searchsorted(index, "right") - 1]
 
     def read(self, start: int, end: int) -> tuple[np.ndarray, np.ndarray]:
-        """Its tokens and marks."""
+        """Return the tokens and boundary flags of the stream from `start` to `end`."""
         index = self.places(start, end)
         return self.tokens[index], self.marks[index]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Rows:
-    """A data set as the loop sees it: `build(index, rng)` is a Batch without the first axis."""
+    """A data set of `count` sequences. `build(index, rng)` returns a Batch with no batch axis."""
 
     count: int
     build: Callable[[int, Generator], Batch]
-    in_threads: bool = False  # worth it where `build` decodes a picture, outside Python's lock
-    mixed: tuple[tuple[int, "Rows"], ...] = ()  # Then training draws from these, by their weights.
-    digest: str = ""  # of what a program makes them of, so that its run notices any change
+    in_threads: bool = False  # Threads help if `build` releases the GIL, as decoding images does.
+    mixed: tuple[tuple[int, "Rows"], ...] = ()  # a mixture's (weight, source) pairs to train on
+    digest: str = ""  # a hash of a program's own data, so that its run notices any change
 
 
 # --- Packing for denoising ---
 #
-# A row is a stretch of the corpus. Row i starts near i * stride, at the best place within a
-# little slack: a document's start, else a sentence's, else a word's. So any row is found without
-# an index, however large the corpus, and rows are on average 15/16 full, however long the
-# documents. The stride also leaves room for a BOS and an EOS where a row cuts a document.
+# A sequence is a range of the corpus. Sequence i starts near i * stride, at the best boundary
+# within a little slack: the start of a document, or else of a sentence, or else of a word. So we
+# can find any sequence without an index, however large the corpus is, and sequences are on average
+# 15/16 full, however long the documents are. The stride also leaves room for a BOS and an EOS where
+# a sequence cuts a document.
 #
-# `full` rows have an eighth of that slack. A model would then learn to end where its row does, and
-# not where its source does. So every fourth leaves room for one more cut, at a random place.
+# With `full`, the slack is an eighth of that. A model would then learn to stop at the end of the
+# sequence instead of at the end of its source. To prevent that, every fourth sequence leaves room
+# for one more cut, at a random position.
 
 
 def _slack(seq_len: int, full: bool) -> int:
     return seq_len // (128 if full else 16)
 
 
-def _earliest(seq_len: int, full: bool, index: int) -> int:
-    return index * (seq_len - 2 - _slack(seq_len, full)) - 2 * (index // 4) * full
+def _earliest_start(seq_len: int, full: bool, index: int) -> int:
+    start = index * (seq_len - 2 - _slack(seq_len, full))
+    if full:
+        start -= 2 * (index // 4)
+    return start
 
 
-def _count_rows(length: int, seq_len: int, full: bool = False) -> int:
+def _count_sequences(length: int, seq_len: int, full: bool = False) -> int:
     last = length - _slack(seq_len, full) - 1
-    return max(bisect_left(range(length), last, key=partial(_earliest, seq_len, full)), 1)
+    return max(bisect_left(range(length), last, key=partial(_earliest_start, seq_len, full)), 1)
 
 
 def _cut(corpus: Corpus, seq_len: int, start: int, end: int, index: int, full: bool = False) -> int:
-    """Where row `index` begins, when the corpus from `start` to `end` is cut into rows."""
+    """Return where sequence `index` starts, if the corpus from `start` to `end` is cut up."""
     if index == 0:
         return start
-    earliest, slack = start + _earliest(seq_len, full, index), _slack(seq_len, full)
-    if earliest + slack + 1 >= end:
+    earliest = start + _earliest_start(seq_len, full, index)
+    limit = earliest + _slack(seq_len, full) + 1
+    if limit >= end:
         return end
-    _, marks = corpus.read(earliest, earliest + slack + 1)
+    _, marks = corpus.read(earliest, limit)
     return earliest + int(marks.argmax())
 
 
 def document_starts(corpus: Corpus) -> list[int]:
+    """Return the index of each document's first token."""
     starts = []
     for block in range(0, len(corpus), 2**20):
         _, marks = corpus.read(block, block + 2**20)
@@ -119,96 +128,100 @@ def document_starts(corpus: Corpus) -> list[int]:
 
 
 def _cuts_between_documents(corpus: Corpus, seq_len: int) -> list[int]:
-    """The bounds of rows that split no document which fits one, at the price of more padding."""
+    """Return the bounds of sequences that cut only over-long documents. They need more padding."""
     starts = document_starts(corpus)
-    cuts, room = [], 0
+    cuts = []
+    room = 0
     for start, end in pairwise(sorted({0, *starts, len(corpus)})):
-        # Only the end of a lone document is held out without its BOS.
-        length = end - start + (not starts)
+        length = end - start
+        if not starts:  # The validation split of a single document is its end, which lacks a BOS.
+            length += 1
         if length <= room:
             room -= length
         elif length <= seq_len:
             cuts.append(start)
             room = seq_len - length
         else:
-            parts = range(_count_rows(end - start, seq_len))
+            parts = range(_count_sequences(end - start, seq_len))
             cuts += [_cut(corpus, seq_len, start, end, part) for part in parts]
             room = seq_len - (end - cuts[-1] + 1)
     return [*cuts, len(corpus)]
 
 
 def _documents(corpus: Corpus, start: int, end: int) -> list[tuple[np.ndarray, np.ndarray]]:
-    """Tokens and marks of each document, or part of one, in a row, without BOS and EOS."""
+    """Return the tokens and flags of each document or fragment in a range, without BOS and EOS."""
     tokens, marks = corpus.read(start, end + 1)
-    at_bos = (marks == DOCUMENT).nonzero()[0].tolist()
+    bos_indexes = (marks == DOCUMENT).nonzero()[0].tolist()
     if end == len(corpus):
-        at_bos.append(end - start)
-    firsts = [0] + [at + 1 for at in at_bos]
-    ends = [at - 1 for at in at_bos] + [end - start]
-    return [(tokens[a:b], marks[a:b]) for a, b in zip(firsts, ends, strict=True) if a < b]
+        bos_indexes.append(end - start)
+    starts = [0] + [index + 1 for index in bos_indexes]
+    ends = [index - 1 for index in bos_indexes] + [end - start]
+    return [(tokens[a:b], marks[a:b]) for a, b in zip(starts, ends, strict=True) if a < b]
 
 
 # --- Noise ---
 
 
-def _starts(marks: np.ndarray, mark: int) -> list[int]:
-    """Where the units of text begin, and the end. The first token begins one, even after a cut."""
-    begins = marks >= mark
-    begins[0] = True
-    return [*begins.nonzero()[0].tolist(), len(marks)]
+def _unit_bounds(marks: np.ndarray, unit: int) -> list[int]:
+    """Return the index at which each word or sentence starts, followed by the text's length."""
+    is_start = marks >= unit
+    is_start[0] = True  # The text may have been cut in the middle of a unit.
+    return [*is_start.nonzero()[0].tolist(), len(marks)]
 
 
 def _permute_sentences(
     tokens: np.ndarray, marks: np.ndarray, rate: float, rng: Generator
 ) -> tuple[np.ndarray, np.ndarray]:
-    bounds = _starts(marks, SENTENCE)
+    bounds = _unit_bounds(marks, SENTENCE)
     if len(bounds) == 2:
         return tokens, marks
     order = np.arange(len(bounds) - 1)
     moved = (rng.random(len(order)) < rate).nonzero()[0]
     order[moved] = rng.permutation(moved)
-    sentences, marks = [slice(bounds[n], bounds[n + 1]) for n in order.tolist()], marks.copy()
+    sentences = [slice(bounds[n], bounds[n + 1]) for n in order.tolist()]
+    marks = marks.copy()
     marks[0] = SENTENCE
     shuffled = np.concatenate([tokens[sentence] for sentence in sentences])
     return shuffled, np.concatenate([marks[sentence] for sentence in sentences])
 
 
 def _draw_spans(words: int, cfg: NoiseConfig, rng: Generator) -> list[tuple[int, int]]:
-    """The first word and the end of each span to hide, in order."""
-    # Fixing the number of spans rather than their total keeps the lengths truly Poisson,
-    # and rounding it at random keeps the rate right for short documents.
+    """Return the (start, end) of each span to mask, counted in words and in order."""
+    # Fixing the number of spans rather than their total length keeps the lengths truly Poisson.
+    # Rounding that number at random keeps the mask rate right for short documents.
     count = int(words * cfg.mask_rate / cfg.mean_span + rng.random())
     lengths = rng.poisson(cfg.mean_span, count).tolist()
-    hidden = [total if total < words else words for total in accumulate(lengths, initial=0)]
-    # Each span goes into a gap of its own between the kept words, while there are enough.
-    gaps = words - hidden[-1] + 1
+    masked = [total if total < words else words for total in accumulate(lengths, initial=0)]
+    # Each span goes into a different gap between the kept words, as long as there are enough gaps.
+    gaps = words - masked[-1] + 1
     kept_before = sorted((rng.permutation(max(gaps, count))[:count] % gaps).tolist())
     return [
-        (kept + a, kept + b) for kept, (a, b) in zip(kept_before, pairwise(hidden), strict=True)
+        (kept + a, kept + b) for kept, (a, b) in zip(kept_before, pairwise(masked), strict=True)
     ]
 
 
 def add_noise(
     tokens: np.ndarray, marks: np.ndarray, cfg: NoiseConfig, mask: int, rng: Generator, *, room: int
 ) -> list[int]:
-    """One document with its sentences shuffled and spans of words replaced by one `mask` each.
+    """Shuffle a document's sentences, and replace spans of words by one `mask` token each.
 
-    The result has at most `room` more tokens than the document: an insertion past that is left out.
+    An empty span inserts a mask. That insertion is skipped if it would make the result more than
+    `room` tokens longer than the document.
     """
     tokens, marks = _permute_sentences(tokens, marks, cfg.permute_rate, rng)
-    words = _starts(marks, WORD)
+    word_bounds = _unit_bounds(marks, WORD)
     noised = tokens.tolist()
-    for first, end in reversed(_draw_spans(len(words) - 1, cfg, rng)):
-        if first < end or len(noised) < len(tokens) + room:
-            noised[words[first] : words[end]] = [mask]
+    for start, end in reversed(_draw_spans(len(word_bounds) - 1, cfg, rng)):
+        if start < end or len(noised) < len(tokens) + room:
+            noised[word_bounds[start] : word_bounds[end]] = [mask]
     return noised
 
 
-# --- Denoising rows ---
+# --- Sequences for denoising ---
 
 
 def pack(documents: list[list[int]], seq_len: int, pad: int) -> Source:
-    """Documents side by side in one row."""
+    """Pack documents into one sequence, and pad it to `seq_len`."""
     tokens = np.full(seq_len, pad, np.int32)
     positions, segments = np.zeros((2, seq_len), np.int32)
     start = 0
@@ -224,9 +237,9 @@ def pack(documents: list[list[int]], seq_len: int, pad: int) -> Source:
 def pack_pairs(
     sources: list[list[int]], targets: list[list[int]], seq_len: int, tokenizer: Tokenizer
 ) -> Batch:
-    """One row in which each target is predicted from its source. Both come with BOS and EOS."""
+    """Pack sources and their targets into one example. Both must already have BOS and EOS."""
     packed = pack(targets, seq_len, tokenizer.pad)
-    # The decoder reads its targets one place late. BART fills the first place with EOS.
+    # The decoder's input is the targets shifted right. BART fills the first position with EOS.
     shifted = np.where(packed.positions == 0, tokenizer.eos, packed.tokens[np.arange(seq_len) - 1])
     return Batch(
         tokens=np.where(packed.segments > 0, shifted, tokenizer.pad),
@@ -247,7 +260,7 @@ def denoising_rows(
     whole: bool = False,
     full: bool = False,
 ) -> Rows:
-    """Rows of noised documents to restore. With `whole`, only those too long for a row are cut."""
+    """Return sequences of noised documents to restore. `whole` cuts only over-long documents."""
     cuts = _cuts_between_documents(corpus, seq_len) if whole else None
 
     def cut(index: int) -> int:
@@ -257,11 +270,12 @@ def denoising_rows(
         documents = _documents(corpus, cut(index), cut(index + 1))
         if full and not whole and index % 4 == 3 and documents:
             tokens, marks = documents.pop()
-            at = rng.integers(len(tokens))
-            parts = (tokens[:at], marks[:at]), (tokens[at:], marks[at:])
+            split = rng.integers(len(tokens))
+            parts = (tokens[:split], marks[:split]), (tokens[split:], marks[split:])
             documents += [part for part in parts if len(part[0])]
         room = seq_len - sum(len(tokens) + 2 for tokens, _ in documents)
-        sources, targets = [], []
+        sources = []
+        targets = []
         for tokens, marks in documents:
             noised = add_noise(tokens, marks, cfg, tokenizer.mask, rng, room=room)
             room -= len(noised) - len(tokens)
@@ -269,19 +283,20 @@ def denoising_rows(
             targets.append([tokenizer.bos, *tokens.tolist(), tokenizer.eos])
         return pack_pairs(sources, targets, seq_len, tokenizer)
 
-    count = len(cuts) - 1 if cuts else _count_rows(len(corpus), seq_len, full)
+    count = len(cuts) - 1 if cuts else _count_sequences(len(corpus), seq_len, full)
     return Rows(count=count, build=build)
 
 
-# --- Next-token rows ---
+# --- Sequences for next-token prediction ---
 
 
 def _starts_between_documents(corpus: Corpus, seq_len: int, eos: int) -> list[int]:
-    """The first places of rows that split no document which fits one."""
+    """Return the starts of sequences that cut only the documents too long for one sequence."""
     starts: list[int] = []
     for start, end in pairwise(sorted({0, *document_starts(corpus), len(corpus)})):
-        # A document's closing EOS is only a target, so it needs no place in the row.
-        end -= end == len(corpus) or int(corpus.read(end - 1, end)[0][0]) == eos
+        # A document's closing EOS is only a target, so it takes no position in the sequence.
+        if end == len(corpus) or int(corpus.read(end - 1, end)[0][0]) == eos:
+            end -= 1
         if not starts or end - starts[-1] > seq_len:
             starts += range(start, end, seq_len)
     return starts
@@ -290,11 +305,11 @@ def _starts_between_documents(corpus: Corpus, seq_len: int, eos: int) -> list[in
 def next_token_rows(
     corpus: Corpus, tokenizer: Tokenizer, seq_len: int, *, whole: bool = False, first_code: int = 0
 ) -> Rows:
-    """Rows in which each token predicts the next. With `whole`, only documents too long are cut.
+    """Return sequences for next-token prediction. `whole` cuts only over-long documents.
 
-    Otherwise row i reads the corpus from i * seq_len, so rows are full. A document that is cut
-    goes on in the next row without a new BOS, and every token after a BOS is a target once,
-    unless it is marked as none. The vision code c gets the id `first_code` + c.
+    Otherwise sequence i reads the corpus from i * seq_len, so the sequences are full. A document
+    that is cut continues in the next sequence without a new BOS. Every token after a BOS is a
+    target exactly once, unless it is UNSCORED. The vision code c gets the id `first_code` + c.
     """
     starts: Sequence[int] = range(0, len(corpus) - 1, seq_len)
     if whole:
@@ -304,31 +319,33 @@ def next_token_rows(
         start = starts[index]
         end = min(start + seq_len, starts[index + 1] if index + 1 < len(starts) else len(corpus))
         tokens, marks = corpus.read(start, end + 1)
-        tokens = tokens + first_code * (marks & CODE > 0)
-        opens, places = marks == DOCUMENT, np.arange(len(tokens) - 1)
-        # Nothing follows from a document's end. Where a token file has no EOS, a BOS marks it.
-        is_end = (tokens[:-1] != tokenizer.eos) & (tokens[1:] == tokenizer.bos)
-        real = is_end | ~opens[1:]
-        opens[0] = True
+        tokens = tokens + np.where(marks & CODE, first_code, 0)
+        opens_document = marks == DOCUMENT
+        indexes = np.arange(len(tokens) - 1)
+        # A document's last token has no target, so it becomes padding. The exception is a token
+        # file without EOS, where the model learns to end a document by predicting the next BOS.
+        ends_with_bos = (tokens[:-1] != tokenizer.eos) & (tokens[1:] == tokenizer.bos)
+        is_real = ends_with_bos | ~opens_document[1:]
+        opens_document[0] = True
 
         def padded(values: np.ndarray, dtype: type = np.int32) -> np.ndarray:
-            row: np.ndarray = np.zeros(seq_len, dtype)
-            row[: len(values)] = values * real
-            return row
+            sequence: np.ndarray = np.zeros(seq_len, dtype)
+            sequence[: len(values)] = values * is_real
+            return sequence
 
         return Batch(
             tokens=padded(tokens[:-1]),
             targets=padded(tokens[1:]),
             weights=padded(marks[1:] & UNSCORED == 0, np.float32),
-            positions=padded(places - np.maximum.accumulate(places * opens[:-1])),
-            segments=padded(opens[:-1].cumsum()),
+            positions=padded(indexes - np.maximum.accumulate(indexes * opens_document[:-1])),
+            segments=padded(opens_document[:-1].cumsum()),
         )
 
     return Rows(count=len(starts), build=build)
 
 
 def text_rows(cfg: Config, corpus: Corpus, tokenizer: Tokenizer, whole: bool) -> Rows:
-    """The objective on plain text: an encoder-decoder restores it, and a decoder continues it."""
+    """Choose the objective: denoising for an encoder-decoder, and otherwise the next token."""
     if cfg.model.encoder_layers:
         return denoising_rows(corpus, tokenizer, cfg.noise, cfg.seq_len, whole=whole, full=cfg.pack)
     first_code = cfg.model.vocab_size
@@ -339,45 +356,47 @@ def text_rows(cfg: Config, corpus: Corpus, tokenizer: Tokenizer, whole: bool) ->
 
 
 def stack_rows(rows: list[Batch]) -> Batch:
-    """Single rows as one batch."""
+    """Stack single sequences into a batch."""
     return jax.tree.map(lambda *arrays: np.array(arrays), *rows)
 
 
-def _stack_built(rows: Rows, build: Callable[[int], Batch], numbers: Iterable[int]) -> Batch:
+def _build_batch(rows: Rows, build: Callable[[int], Batch], numbers: Iterable[int]) -> Batch:
     if not rows.in_threads:
         return stack_rows(list(map(build, numbers)))
     with ThreadPoolExecutor(os.cpu_count()) as threads:
         return stack_rows(list(threads.map(build, numbers)))
 
 
-@lru_cache(maxsize=256)  # Each source of a mixture has one, which keeps its two latest epochs.
-def _shuffled(count: int, seed: int) -> Callable[[int], np.ndarray]:
+@lru_cache(maxsize=256)  # Each source of a mixture has its own entry.
+def _epoch_orders(count: int, seed: int) -> Callable[[int], np.ndarray]:
+    """Return a function that gives an epoch's permutation, and caches the two latest."""
     return lru_cache(2)(lambda epoch: default_rng([_ORDER, seed, epoch]).permutation(count))
 
 
 def _train_row(rows: Rows, seed: int, number: int) -> Batch:
-    """A run's row `number`. Epochs run on into each other, and each source has its own."""
+    """Return a run's sequence `number`. A batch can span epochs, and each source has its own."""
     if rows.mixed:
         source, number = orders.whose_turn([weight for weight, _ in rows.mixed], number)
-        rows, seed = rows.mixed[source][1], seed + source * 2**32
-    epoch, place = divmod(number, rows.count)
+        _, rows = rows.mixed[source]
+        seed = seed + source * 2**32
+    epoch, position = divmod(number, rows.count)
     if rows.count <= orders.MOST_LISTED:
-        index = int(_shuffled(rows.count, seed)(epoch)[place])
+        index = int(_epoch_orders(rows.count, seed)(epoch)[position])
     else:
-        index = orders.scrambled(rows.count, seed, epoch, place)
+        index = orders.scrambled(rows.count, seed, epoch, position)
     return rows.build(index, default_rng([_TRAIN_NOISE, seed, epoch, index]))
 
 
 def train_batch(
     rows: Rows, batch_size: int, seed: int, step: int, *, only: Sequence[int] | None = None
 ) -> Batch:
-    """The batch that follows `step` updates, or `only` some of its rows."""
-    numbers = (step * batch_size + row for row in only or range(batch_size))
-    return _stack_built(rows, partial(_train_row, rows, seed), numbers)
+    """Return the batch that comes after `step` steps. `only` selects some of its sequences."""
+    numbers = (step * batch_size + offset for offset in only or range(batch_size))
+    return _build_batch(rows, partial(_train_row, rows, seed), numbers)
 
 
 def eval_row(rows: Rows, index: int) -> Batch:
-    """A row with noise that never changes. Past the last, one of no weight."""
+    """Return a validation sequence, whose noise is fixed. Past the last index, return padding."""
     if index >= rows.count:
         return jax.tree.map(np.zeros_like, eval_row(rows, 0))
     return rows.build(index, default_rng([_EVAL_NOISE, index]))
@@ -386,17 +405,18 @@ def eval_row(rows: Rows, index: int) -> Batch:
 def eval_batches(
     rows: Rows, batch_size: int, *, only: Sequence[int] | None = None
 ) -> Iterator[Batch]:
-    """Every row once. Rows of no weight fill the last batch."""
+    """Yield every sequence once. Sequences of padding fill up the last batch."""
     for start in range(0, rows.count, batch_size):
-        indexes = (start + row for row in only or range(batch_size))
-        yield _stack_built(rows, partial(eval_row, rows), indexes)
+        indexes = (start + offset for offset in only or range(batch_size))
+        yield _build_batch(rows, partial(eval_row, rows), indexes)
 
 
 def prefetch(
     batches: Iterable[Batch], mesh: Mesh, wait: Callable = Future.result
 ) -> Iterator[Batch]:
-    """`batches` of this host's rows, put on the devices by a thread that is two ahead."""
-    sharding, batches = row_sharding(mesh), iter(batches)
+    """Put this host's `batches` on the devices, in a thread that stays two batches ahead."""
+    sharding = row_sharding(mesh)
+    batches = iter(batches)
 
     def load() -> Batch | None:
         batch = next(batches, None)

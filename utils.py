@@ -48,8 +48,9 @@ def make_mesh(
     taken: list[str] = []
     for flag, size in ("--mesh.tensor", tensor), ("--mesh.seq", seq), ("--mesh.fsdp", fsdp):
         if size and left % size:
-            what = f"{left}, which is {len(devices)} devices over {' and '.join(taken)}"
-            what = what if taken else f"the number of devices, {left}"
+            what = f"the number of devices, {left}"
+            if taken:
+                what = f"{left}, which is {len(devices)} devices over {' and '.join(taken)}"
             fitting = " or ".join(str(n) for n in range(1, left + 1) if left % n == 0)
             raise UserError(f"{flag} {size} does not divide {what}; give {fitting}.")
         if size > 1:
@@ -83,15 +84,15 @@ def row_groups(mesh: Mesh) -> int:
 
 
 def row_sharding(mesh: Mesh) -> NamedSharding:
-    """Return a batch's sharding. Each device of a ring gets whole sequences, and takes a part."""
-    apart = tuple(axis for axis in mesh.axis_names if axis not in ("seq", "tensor"))
-    return NamedSharding(mesh, P(apart))
+    """Return a batch's sharding. In ring attention, each device gets whole sequences to slice."""
+    batch_axes = tuple(axis for axis in mesh.axis_names if axis not in ("seq", "tensor"))
+    return NamedSharding(mesh, P(batch_axes))
 
 
 def host_rows(mesh: Mesh, batch_size: int) -> list[int]:
     """Return the indexes of the sequences that go to this host's devices."""
     parts = row_sharding(mesh).addressable_devices_indices_map((batch_size,)).values()
-    return sorted({row for part in parts if part for row in range(batch_size)[part[0]]})
+    return sorted({index for part in parts if part for index in range(batch_size)[part[0]]})
 
 
 def partitions(table: trees.Params, mesh: Mesh) -> trees.Params:
@@ -112,14 +113,15 @@ def shardings(tree: Any, cfg: ModelConfig, mesh: Mesh) -> Any:
     """
     table = dict(jax.tree.leaves_with_path(model.param_table(cfg)))
 
-    def place(path: tuple, x: Any) -> NamedSharding:
+    def sharding_of(path: tuple, x: Any) -> NamedSharding:
         names = tuple(key for key in path if isinstance(key, jax.tree_util.DictKey))
+        # Find the longest suffix of the path that names a parameter.
         spec = next((table[names[n:]] for n in range(len(names)) if names[n:] in table), None)
         if spec is None or spec.shape != x.shape:
             return NamedSharding(mesh, P())
         return NamedSharding(mesh, spec.partition(fsdp_size(mesh), tensor_size(mesh)))
 
-    return jax.tree.map_with_path(place, tree)
+    return jax.tree.map_with_path(sharding_of, tree)
 
 
 def placed(tree: Any, cfg: ModelConfig, mesh: Mesh) -> Any:
@@ -140,10 +142,12 @@ def precision(cfg: Config, mesh: Mesh) -> str:
     """Return `cfg.precision`, with "auto" resolved for these devices."""
     if cfg.precision != "auto":
         return cfg.precision
-    if (device := mesh.devices.flat[0]).platform == "cpu":
+    device = mesh.devices.flat[0]
+    if device.platform == "cpu":
         return "fp32"
     if 0 < attention.generation(device) < 8:  # A T4, P100 or V100 has no bf16.
-        return "fp32" if cfg.gradient_release else "fp16"  # That cannot scale the loss.
+        # fp16 needs loss scaling, which --gradient-release cannot do.
+        return "fp32" if cfg.gradient_release else "fp16"
     return "bf16"
 
 
@@ -187,11 +191,11 @@ def can_check(cfg: Config, mesh: Mesh) -> bool:
     return attention_kernel(cfg, mesh) == "xla"
 
 
-def cond(mesh: Mesh, which: Any, if_true: Callable, if_false: Callable, *inputs: Any) -> Any:
+def cond(mesh: Mesh, condition: Any, if_true: Callable, if_false: Callable, *inputs: Any) -> Any:
     """Act as `lax.cond`. A GPU computes both and selects, as a branch would wait for the host."""
     if mesh.devices.flat[0].platform != "gpu":
-        return jax.lax.cond(which, if_true, if_false, *inputs)
-    return jax.tree.map(partial(jax.numpy.where, which), if_true(*inputs), if_false(*inputs))
+        return jax.lax.cond(condition, if_true, if_false, *inputs)
+    return jax.tree.map(partial(jax.numpy.where, condition), if_true(*inputs), if_false(*inputs))
 
 
 # --- Around a run ---
@@ -205,7 +209,8 @@ def track_memory(folder: Path) -> Callable[[], None]:
     if jax.process_index():
         folder = folder.with_name(f"{folder.name}-{jax.process_index()}")
     folder.mkdir(parents=True, exist_ok=True)
-    draft, ended = folder.resolve() / "memory.prof.new", threading.Event()
+    draft = folder.resolve() / "memory.prof.new"
+    ended = threading.Event()
 
     def refresh() -> None:
         while True:
@@ -216,7 +221,7 @@ def track_memory(folder: Path) -> Callable[[], None]:
 
     def stop() -> None:
         ended.set()
-        thread.join(10)  # Not for ever: the devices may be stuck, as after another host's death.
+        thread.join(10)  # Time out, since the devices can hang after another host dies.
 
     thread = threading.Thread(target=refresh, name="jax-smi", daemon=True)
     thread.start()
@@ -224,7 +229,7 @@ def track_memory(folder: Path) -> Callable[[], None]:
     return stop
 
 
-def start_wandb(cfg: Config, id: str, name: str, folder: Path, **settled: int) -> Any:
+def start_wandb(cfg: Config, id: str, name: str, folder: Path, **resolved: int) -> Any:
     """Start the wandb run `id`, or resume it."""
     import wandb
 
@@ -235,9 +240,9 @@ def start_wandb(cfg: Config, id: str, name: str, folder: Path, **settled: int) -
         id=id,
         resume="allow" if cfg.wandb == "online" else None,
         dir=folder,
-        config=asdict(cfg) | settled,
-        settings=wandb.Settings(finish_timeout=60),  # Else it waits for ever for a server.
+        config=asdict(cfg) | resolved,
+        settings=wandb.Settings(finish_timeout=60),  # By default, wandb would wait forever.
     )
-    # Not log(step=...), which drops the rows that a resume writes a second time.
+    # We avoid log(step=...), which would drop the steps that a resumed run logs a second time.
     logger.define_metric("*", step_metric="step")
     return logger
