@@ -14,8 +14,9 @@ from plaintrain.inputs.files import COMPRESSED, File
 from plaintrain.inputs.tokenizer import Tokenizer, encode, with_control_ids
 from plaintrain.settings import Config, UserError
 
-_NAMES = {"context": "query", "choices": "endings", "answer": "label"}  # ours, and HellaSwag's
-# The fields that each published benchmark must have, and those that it may have too.
+# Each of our own fields may also have the name that HellaSwag uses.
+_ALIASES = {"context": "query", "choices": "endings", "answer": "label"}
+# For each published benchmark: its required fields, and its optional fields.
 _FORMS = {
     "HellaSwag": ("activity_label ctx_a ctx_b endings", "label ctx ind source_id split split_type"),
     "PIQA": ("goal sol1 sol2", "label"),
@@ -23,17 +24,21 @@ _FORMS = {
     "MMLU": ("question choices", "answer subject"),
     "LAMBADA": ("text", "domain"),
 }
-_NUMBERING = {"id", "idx", "index", "", "unnamed: 0", "__index_level_0__"}
-_MMLU = "The following are multiple choice questions (with answers) about {}.\n\n"
+_ID_FIELDS = {"id", "idx", "index", "", "unnamed: 0", "__index_level_0__"}
+_MMLU_INTRO = "The following are multiple choice questions (with answers) about {}.\n\n"
 
 
 class Question(NamedTuple):
-    """With an `answer`, the likeliest continuation must be that one. Without, the only one."""
+    """A tokenized question.
 
-    continuations: list[tuple[list[int], list[int]]]  # each with its context
-    characters: list[int]
+    With an `answer`, the model is right if that continuation is the likeliest. Without an answer,
+    there is a single continuation, and the model is right if greedy decoding would produce it.
+    """
+
+    continuations: list[tuple[list[int], list[int]]]  # (context ids, continuation ids) pairs
+    characters: list[int]  # the length of each continuation's text
     answer: int | None
-    length: int  # the most positions that the model needs for it
+    length: int  # the sequence length that the longest pair needs
 
 
 def positions(cfg: Config, context: list[int], continuation: list[int]) -> int:
@@ -43,40 +48,53 @@ def positions(cfg: Config, context: list[int], continuation: list[int]) -> int:
     return len(context) + len(continuation) - 1
 
 
-def _answer(given: Any, choices: list[str]) -> int:
-    """Its number from 0, its letter or its text."""
-    spelled, numbers = str(given).strip(), range(len(choices))
-    meant = {n for n in numbers if spelled in (str(n), f"{n}.0")}
+def _answer_index(given: Any, choices: list[str]) -> int:
+    """Return the index of the right choice, which is `given` as an index, a letter or its text."""
+    spelled = str(given).strip()
+    indexes = range(len(choices))
+    matches = {n for n in indexes if spelled in (str(n), f"{n}.0")}
     if isinstance(given, str):
-        by_text = {n for n in numbers if choices[n].strip() == spelled}
-        meant |= by_text or {n for n in numbers if spelled.upper() == chr(ord("A") + n)}
-    if len(meant) != 1:
+        by_text = {n for n in indexes if choices[n].strip() == spelled}
+        matches |= by_text or {n for n in indexes if spelled.upper() == chr(ord("A") + n)}
+    if len(matches) != 1:
         raise UserError(
-            f"the answer {given!r:.40} names {len(meant)} of the {len(choices)} choices; "
+            f"the answer {given!r:.40} names {len(matches)} of the {len(choices)} choices; "
             "give its number, counted from 0 and without quotes."
         )
-    return meant.pop()
+    return matches.pop()
 
 
-def _encoded(cfg: Config, words: Tokenizer, context: str, text: str) -> tuple[list[int], list[int]]:
-    """The space between the two, which is added if neither has it, goes with the second."""
-    space = context[len(context.rstrip()) :] or " " * (not text[0].isspace())
-    context, text, room = context.rstrip(), space + text, cfg.model.max_positions
-    before = encode(words, context, "the context")
+def _encode_pair(
+    cfg: Config, tokenizer: Tokenizer, context: str, text: str
+) -> tuple[list[int], list[int]]:
+    """Return the ids of a context and of its continuation `text`. A long context loses its start.
+
+    The space between the two belongs to the continuation, and is added if neither has one.
+    """
+    space = context[len(context.rstrip()) :]
+    if not (space or text[0].isspace()):
+        space = " "
+    context = context.rstrip()
+    text = space + text
+    max_length = cfg.model.max_positions
+    context_ids = encode(tokenizer, context, "the context")
     if cfg.model.encoder_layers:
-        after = encode(words, text, "the continuation")
-        before, room = [words.bos, *before[max(len(before) + 2 - room, 0) :], words.eos], room - 1
+        text_ids = encode(tokenizer, text, "the continuation")
+        excess = max(len(context_ids) + 2 - max_length, 0)
+        context_ids = [tokenizer.bos, *context_ids[excess:], tokenizer.eos]
+        max_length -= 1  # The target starts with a BOS.
     else:
-        after = encode(words, context + text, "the continuation")[len(before) :]
-        before = words.opened(before) or [words.bos]
-        before = before[max(len(before) + len(after) - 1 - room, 0) :]  # Its start gives way.
-    if not 0 < len(after) <= room or max(before + after) >= cfg.model.vocab_size:
+        text_ids = encode(tokenizer, context + text, "the continuation")[len(context_ids) :]
+        context_ids = tokenizer.opened(context_ids) or [tokenizer.bos]
+        excess = max(len(context_ids) + len(text_ids) - 1 - max_length, 0)
+        context_ids = context_ids[excess:]
+    if not 0 < len(text_ids) <= max_length or max(context_ids + text_ids) >= cfg.model.vocab_size:
         raise UserError(f"the model has no room or no embedding for {text!r:.40}.")
-    return before, after
+    return context_ids, text_ids
 
 
-def _cleaned(text: str) -> str:
-    """HellaSwag's texts from wikiHow have tags in brackets."""
+def _without_wikihow_tags(text: str) -> str:
+    """Remove the tags in brackets that HellaSwag's texts from wikiHow have."""
     return re.sub(r"\[.*?\]", "", text.strip().replace(" [title]", ". ")).replace("  ", " ")
 
 
@@ -90,7 +108,7 @@ def _form(record: Record) -> str | None:
         return None
     for form, fields in _FORMS.items():
         required, optional = (set(each.split()) for each in fields)
-        if required <= names <= required | optional | _NUMBERING:
+        if required <= names <= required | optional | _ID_FIELDS:
             return form
     raise UserError(
         f"a question needs a 'context', or exactly the fields of one of {', '.join(_FORMS)}, and "
@@ -107,17 +125,20 @@ def _in_our_form(record: Record, subject: str) -> Record:
     if form is None:
         return record
     if form == "HellaSwag":
-        context = _cleaned(
+        context = _without_wikihow_tags(
             f"{text('activity_label')}: {text('ctx_a')} {text('ctx_b').capitalize()}"
         )
-        endings = [_cleaned(str(ending)) for ending in listed(value_of(record, "endings"))]
+        endings = [
+            _without_wikihow_tags(str(ending)) for ending in listed(value_of(record, "endings"))
+        ]
         return {"context": context, "choices": endings, "answer": label}
     if form == "LAMBADA":
         context, space, word = text("text").rpartition(" ")
         return {"context": context if space else None, "target": f" {word}"}
 
     is_nested = isinstance(value_of(record, "question"), dict)  # as in ARC's own files
-    question = text("goal" if form == "PIQA" else "question.stem" if is_nested else "question")
+    question_field = "question.stem" if is_nested else "question"
+    question = text("goal" if form == "PIQA" else question_field)
     choices = parsed(value_of(record, "question.choices" if is_nested else "choices"))
     if not question.strip():
         raise UserError("the question is empty. Fix the record.")
@@ -134,19 +155,22 @@ def _in_our_form(record: Record, subject: str) -> Record:
         raise UserError("'choices' must be a list of texts. Fix the record.")
     letters = ascii_uppercase[: len(choices)]
     lines = [question.strip(), *map("{}. {}".format, letters, choices), "Answer:"]
-    about = (text("subject") or subject).replace("_", " ")
-    context = (_MMLU.format(about) if about else "") + "\n".join(lines)
+    topic = (text("subject") or subject).replace("_", " ")
+    context = (_MMLU_INTRO.format(topic) if topic else "") + "\n".join(lines)
     return {"context": context, "choices": list(letters), "answer": value_of(record, "answer")}
 
 
-def _question(cfg: Config, words: Tokenizer, record: Record) -> Question:
+def _question(cfg: Config, tokenizer: Tokenizer, record: Record) -> Question:
+    """Tokenize a record that is in our own form."""
+
     def field(name: str) -> str:
-        return name if value_of(record, name) is not None else _NAMES[name]
+        return name if value_of(record, name) is not None else _ALIASES[name]
 
     answer = None
-    if isinstance(choices := parsed(value_of(record, field("choices"))), list):
+    choices = parsed(value_of(record, field("choices")))
+    if isinstance(choices, list):
         texts = [text_of({"a choice": choice}, "a choice") for choice in choices]
-        answer = _answer(value_of(record, field("answer")), texts)
+        answer = _answer_index(value_of(record, field("answer")), texts)
     else:
         texts = [text_of(record, "target")]
     if value_of(record, field("context")) is None or not all(texts):
@@ -155,7 +179,7 @@ def _question(cfg: Config, words: Tokenizer, record: Record) -> Question:
             "with an 'answer', none of them empty. Fix the record."
         )
     context = text_of(record, field("context"))
-    continuations = [_encoded(cfg, words, context, text) for text in texts]
+    continuations = [_encode_pair(cfg, tokenizer, context, text) for text in texts]
     length = max(positions(cfg, *pair) for pair in continuations)
     return Question(continuations, list(map(len, texts)), answer, length)
 
@@ -170,7 +194,8 @@ def find(cfg: Config) -> dict[str, File]:
     files = {}
     for file in found.values():
         name = Path(file.local.stem).stem if file.name.endswith(COMPRESSED) else file.local.stem
-        if shard := re.fullmatch(r"(.*)-0+-of-0*1", name):  # On the hub, its folder names it.
+        # On the hub, a file is named only after its split, so add the name of its folder.
+        if shard := re.fullmatch(r"(.*)-0+-of-0*1", name):
             name = f"{Path(str(file)).absolute().parent.name}_{shard[1]}"
         if name in files or name in ("eval", "text", "vision"):
             raise UserError(
@@ -181,7 +206,10 @@ def find(cfg: Config) -> dict[str, File]:
 
 
 def _headerless_mmlu(file: File) -> list[tuple[str, Record]]:
-    """MMLU's own tables have a question, four choices and a letter in each row."""
+    """Read MMLU's original CSV format, or return [] if `file` is not in that format.
+
+    The format has no header. Each row has a question, four choices and the answer's letter.
+    """
     for separator in ",;\t":
         rows = csv.reader(text_files.lines(file), delimiter=separator, skipinitialspace=True)
         table = [row for row in rows if "".join(row[2:]).strip()]  # without titles and blank rows
@@ -199,7 +227,7 @@ def _headerless_mmlu(file: File) -> list[tuple[str, Record]]:
 def read_questions(cfg: Config, file: File, tokenizer: Tokenizer) -> list[Question]:
     """Read and tokenize all the questions in one file."""
     tokenizer = with_control_ids(tokenizer)
-    mmlu = re.fullmatch(r"(\w+)_(test|val|dev)", file.local.stem)
+    mmlu = re.fullmatch(r"(\w+)_(test|val|dev)", file.local.stem)  # The name gives the subject.
     piqa_labels = file.local.with_name(f"{file.local.stem}-labels.lst")
     labels = iter(text_files.read_text(File(piqa_labels)).split() if piqa_labels.exists() else ())
 
@@ -208,7 +236,7 @@ def read_questions(cfg: Config, file: File, tokenizer: Tokenizer) -> list[Questi
             record = {"label": next(labels, None)} | record
         return _question(cfg, tokenizer, _in_our_form(record, mmlu[1] if mmlu else ""))
 
-    records: Any = mmlu and file.format == ".csv" and _headerless_mmlu(file)
+    records: Any = _headerless_mmlu(file) if mmlu and file.format == ".csv" else []
     records = records or readers.raw_records(file, readers.Reading([["context", "target"]]))
     questions = [question for _, question in readers.convert(file, records, convert)]
     if not questions:

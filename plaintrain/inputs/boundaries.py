@@ -22,7 +22,7 @@ _SENTENCE_END = regex.compile(
 _SPACE, _UNSPACED, _TERMINAL, _THAI = 1, 2, 4, 8
 _CLASSES = {
     _SPACE: r"\s",
-    # Scripts without spaces between words: each of their characters may start one.
+    # Scripts without spaces between words: each of their characters may start a word.
     _UNSPACED: r"(?!\p{M})[\p{Han}\p{Hiragana}\p{Katakana}\p{Tibetan}\p{Line_Break=SA}]",
     _TERMINAL: r"[\p{Sentence_Terminal}…།]",
     _THAI: r"[\p{Thai}\p{Lao}]",
@@ -41,21 +41,26 @@ def _character_classes() -> np.ndarray:
     return table
 
 
-def _sentence_starts(texts: Sequence[str], firsts: np.ndarray, places: np.ndarray) -> list[int]:
-    """Return where sentences start. A full search would be slow, so only `places` are tried."""
+def _sentence_starts(
+    texts: Sequence[str], text_starts: np.ndarray, positions: np.ndarray
+) -> list[int]:
+    """Return where sentences start. A full search would be slow, so only `positions` are tried."""
     starts = [0]
-    numbers = firsts.searchsorted(places, "right") - 1
-    columns = places.tolist(), numbers.tolist(), firsts[numbers].tolist()
-    for place, number, first in zip(*columns, strict=True):
-        if place >= starts[-1] and (match := _SENTENCE_END.match(texts[number], place - first)):
-            starts.append(first + match.end())
+    numbers = text_starts.searchsorted(positions, "right") - 1
+    columns = positions.tolist(), numbers.tolist(), text_starts[numbers].tolist()
+    for position, number, text_start in zip(*columns, strict=True):
+        if position >= starts[-1] and (
+            match := _SENTENCE_END.match(texts[number], position - text_start)
+        ):
+            starts.append(text_start + match.end())
     return starts[1:]
 
 
 def flags(texts: Sequence[str], starts: np.ndarray, whole: np.ndarray) -> np.ndarray:
-    """Return a flag for each token, given the character of the joined `texts` at which it `starts`.
+    """Return a word or sentence flag for each token. `starts` are offsets in the joined `texts`.
 
-    A character can span several tokens, so only a token that begins a `whole` one gets a flag.
+    A character can span several tokens. `whole` marks the tokens that begin at the start of a
+    character, and only those tokens get a flag.
     """
     codes = np.frombuffer("".join(texts).encode("utf-32-le"), "<u4")
     classes = _character_classes().take(codes)
@@ -66,12 +71,12 @@ def flags(texts: Sequence[str], starts: np.ndarray, whole: np.ndarray) -> np.nda
     may_end[:-1] |= (classes[:-1] & _THAI > 0) & is_space[1:]
     before_lines = words.searchsorted(np.flatnonzero(codes == ord("\n")), "right") - 1
     may_end[words[before_lines[before_lines >= 0]] - 1] = True
-    firsts = np.cumsum([0, *map(len, texts)])[:-1]
-    sentences = _sentence_starts(texts, firsts, np.flatnonzero(may_end))
+    text_starts = np.cumsum([0, *map(len, texts)])[:-1]
+    sentences = _sentence_starts(texts, text_starts, np.flatnonzero(may_end))
 
     result = np.zeros(len(starts), np.uint8)
     candidates = np.flatnonzero(whole)
-    for flag, places in (WORD, words), (SENTENCE, sentences):
-        following = starts[candidates].searchsorted(places)
+    for flag, positions in (WORD, words), (SENTENCE, sentences):
+        following = starts[candidates].searchsorted(positions)
         result[candidates[following[following < len(candidates)]]] = flag
     return result

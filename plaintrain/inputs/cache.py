@@ -1,8 +1,8 @@
-"""The cache: a folder for everything that can be computed again, such as token shards.
+"""Keep a cache folder for everything that can be computed again, such as token shards.
 
 An entry is named by a hash of its inputs, so it never goes stale. It is renamed into place once it
-is complete, so a killed run leaves nothing that looks finished. A cache in a bucket stands behind
-the local one, which gets a copy of each entry that this host uses.
+is complete, so a killed run leaves nothing that looks finished. If the cache is in a bucket, each
+host also keeps a local copy of the entries that it uses.
 """
 
 import hashlib
@@ -85,7 +85,7 @@ def has(cfg: Config, name: str) -> bool:
 
 
 def lock(cfg: Config, name: str) -> Any:
-    """Return the lock that a process holds while it builds an entry. It ends with the process."""
+    """Return the lock that a process holds while it builds an entry. Exiting releases the lock."""
     return filelock.FileLock(cache_folder(cfg) / "claims" / name)
 
 
@@ -103,7 +103,7 @@ def noted(cfg: Config, name: str, compute: Callable[[], Any], *, share: bool = T
 
 
 def remembered(cfg: Config, file: File, what: str, read: Callable[[], Any]) -> Any:
-    """Return what `read` finds. A large or remote `file` is read again only if it changes."""
+    """Return `read()`. For a large or remote `file`, cache the result until the file changes."""
     if file.remote:
         return noted(cfg, f"{what}-{digest(file.identity, file.remote.version)}", read)
     stat = file.local.stat()
@@ -112,7 +112,8 @@ def remembered(cfg: Config, file: File, what: str, read: Callable[[], Any]) -> A
 
     def read_once_settled() -> Any:
         # File systems round their times, so a file that is this new could still change unseen.
-        if 0 <= (age := time.time() - stat.st_ctime) < 1:
+        age = time.time() - stat.st_ctime
+        if 0 <= age < 1:
             time.sleep(1 - age)
         return read()
 
@@ -128,7 +129,8 @@ def file_hash(cfg: Config, file: File) -> str:
 def check_unchanged(cfg: Config, hashes: dict[File, str]) -> None:
     """Raise unless the files that were just read still have these hashes."""
     for file, expected in hashes.items():
-        if (File(file.fetch()).sha256() if file.remote else file_hash(cfg, file)) != expected:
+        actual = File(file.fetch()).sha256() if file.remote else file_hash(cfg, file)
+        if actual != expected:
             file.discard()
             raise UserError(
                 f"{file} changed while it was read; repeat the command once it is whole."

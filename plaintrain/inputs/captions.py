@@ -30,7 +30,7 @@ class Caption(NamedTuple):
     image: Path
     prompt: str
     text: str
-    place: str  # for messages
+    place: str  # where the example comes from, for error messages
 
 
 def choose(found: list[File]) -> list[File]:
@@ -45,7 +45,8 @@ def choose(found: list[File]) -> list[File]:
         return tables
     chosen = of_format(found, *images.ENDINGS)
     stems = {stem for file in chosen for stem in (file.local, file.local.with_suffix(""))}
-    if chosen and (alone := [file for file in texts if file.local.with_suffix("") not in stems]):
+    alone = [file for file in texts if file.local.with_suffix("") not in stems]
+    if chosen and alone:
         say(f"Warning: left out, as there is no PNG, JPEG or WebP image for it: {some(alone)}")
     return chosen
 
@@ -71,7 +72,8 @@ def _image_path(cfg: Config, table: File, value: Any) -> Path:
         path = cache_folder(cfg) / "images" / name[:2] / name
         if not (path.exists() and path.stat().st_size == len(value)):
             path.parent.mkdir(parents=True, exist_ok=True)
-            (draft := path.with_suffix(f".{os.getpid()}")).write_bytes(value)
+            draft = path.with_suffix(f".{os.getpid()}")
+            draft.write_bytes(value)
             draft.replace(path)
         return path
     path = table.local.parent / str(value)
@@ -79,7 +81,10 @@ def _image_path(cfg: Config, table: File, value: Any) -> Path:
 
 
 def _coco(table: File, record: Record) -> Iterator[Record]:
-    """COCO's annotations/captions_val2017.json describes the images in val2017/."""
+    """Yield a record for each caption in a COCO annotation file.
+
+    For example, annotations/captions_val2017.json describes the images in val2017/.
+    """
     split = table.local.stem.partition("_")[2]
     folders = [f"../{split}", f"../images/{split}", split, "../images", "images"]
     folder = next((name for name in folders if (table.local.parent / name).is_dir()), ".")
@@ -93,7 +98,7 @@ def _coco(table: File, record: Record) -> Iterator[Record]:
 
 
 def _of_table(cfg: Config, table: File, remarks: Counter[str]) -> Iterator[Caption]:
-    """Read our own field names, or an imagefolder's, or Florence-2's."""
+    """Yield a table's captions. Its fields may have our names, imagefolder's or Florence-2's."""
     text_names = [cfg.text_field]
     if cfg.text_field == Config.text_field:
         text_names += ["caption", "suffix"]

@@ -35,7 +35,7 @@ def parsed(value: Any) -> Any:
 
 
 def listed(value: Any) -> list[Any]:
-    """Return `value` as a list, of which it may be the only item."""
+    """Return `value` as a list. A single item becomes a list of one."""
     value = parsed(value)
     if isinstance(value, list):
         return value
@@ -43,7 +43,7 @@ def listed(value: Any) -> list[Any]:
 
 
 def role_of(turn: Any) -> str:
-    """Return a turn's role as transformers calls it, or "" for something that is no turn."""
+    """Return a turn's role as transformers calls it, or "" if `turn` is not a turn."""
     role = value_of(turn, "role") or value_of(turn, "from")
     role = role.strip().lower() if isinstance(role, str) else ""
     return _ROLES.get(role, role)
@@ -134,7 +134,8 @@ def of_turns(record: Record, prompt: list[Any], turns: list[Any], remarks: Count
     if not all(isinstance(tool, dict) for tool in tools):
         remarks["Warning: the 'tools' of {} records are no JSON, and are left out."] += 1
         tools = []
-    if functions or any("from" in message for message in messages):  # These layouts are bare.
+    # These layouts list bare functions, without the wrapper that templates expect.
+    if functions or any("from" in message for message in messages):
         tools = [t if "function" in t else {"type": "function", "function": t} for t in tools]
     options = parsed(value_of(record, "chat_template_kwargs"))
     options = dict(options) if isinstance(options, dict) else {}
@@ -162,7 +163,7 @@ def read(record: Record, sides: tuple[str, str], remarks: Counter[str]) -> Chat:
 
 
 def texts(messages: Messages) -> list[str]:
-    """Return all that is said in `messages`: reasoning, content and tool calls."""
+    """Return every text in `messages`: reasoning, content and tool calls."""
     found = []
     for message in messages:
         found += [message.get("reasoning_content"), message["content"]]

@@ -60,7 +60,7 @@ def _frames(cfg: ModelConfig, name: str, values: list[Any]) -> np.ndarray:
 
 
 def read(cfg: Config, record: Record) -> list[Part]:
-    """Return the parts in the order of the record's "fields". One in brackets is no target."""
+    """Return the parts in the order of the record's "fields". Those in brackets are not targets."""
     if not isinstance(record["fields"], str):
         raise UserError("'fields' must be a text, such as \"[vision],caption\".")
     parts = []
@@ -86,7 +86,7 @@ def read(cfg: Config, record: Record) -> list[Part]:
 
 
 def to_lines(codes: np.ndarray, caption: str, **more: str) -> str:
-    """Write a clip as JSON Lines. With a caption, one record draws it and another captions it."""
+    """Return a clip as JSON Lines. With a caption, it has a record for each direction."""
     record = {"vision": codes.ravel().tolist()} | ({"caption": caption} if caption else {}) | more
     orders = ["[caption],vision", "[vision],caption"] if caption else ["vision"]
     return "".join(json.dumps({"fields": order} | record) + "\n" for order in orders)

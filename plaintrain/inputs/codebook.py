@@ -20,20 +20,31 @@ from plaintrain.nn import vqgan
 from plaintrain.settings import UserError
 from plaintrain.system import storage
 
-# N frames, G patches along a frame's side, P pixels along a patch's, V codes
+# N frames, G patches along a frame's side, P pixels along a patch's side, V codes
 
-FORMAT, _VQGAN_FORMAT = 1, 2
+FORMAT = 1
+_VQGAN_FORMAT = 2
 FILE = "codebook.safetensors"
 IMAGE_ENDINGS = (".png", ".gif")
 
-_PATCHES_A_CODE = 32  # k-means sees no more.
+_PATCHES_PER_CODE = 32  # k-means is fitted on at most this many patches for each code.
 _FRAME_MILLISECONDS = 200
-_DAMAGE = OSError, safetensors.SafetensorError, LookupError, TypeError, ValueError, RecursionError
+_READ_ERRORS = (
+    OSError,
+    safetensors.SafetensorError,
+    LookupError,
+    TypeError,
+    ValueError,
+    RecursionError,
+)
 
 
 @dataclass(frozen=True, eq=False)
 class Codebook:
-    """A frame is squeezed square and cut into `grid` by `grid` patches, read row by row."""
+    """A k-means codebook.
+
+    A frame is resized to a square and cut into `grid` by `grid` patches, which are read row by row.
+    """
 
     patches_VPP3: np.ndarray  # uint8
     grid: int
@@ -44,12 +55,12 @@ class Codebook:
 
     @property
     def side(self) -> int:
-        """The side of a frame, in pixels."""
+        """Return the side of a frame, in pixels."""
         return self.grid * self.patches_VPP3.shape[1]
 
     @property
     def digest(self) -> str:
-        """A hash that two codebooks share if their codes mean the same."""
+        """Return a hash that two codebooks share if their codes have the same meaning."""
         layout = repr((self.patches_VPP3.shape, self.grid)).encode()
         return hashlib.sha256(layout + self.patches_VPP3.tobytes()).hexdigest()[:24]
 
@@ -67,19 +78,19 @@ def fit(frames: np.ndarray, codes: int, grid: int, aspect: float = 1.0) -> Codeb
     """Fit at most `codes` patches to `frames`, (N, side, side, 3) uint8."""
     from scipy.cluster.vq import kmeans2
 
-    # Each patch once, so that a plain background does not draw most codes to itself.
+    # Count each distinct patch once, so that a plain background does not attract most codes.
     patches = np.unique(_patches(frames, grid), axis=0)
     P = frames.shape[1] // grid
     if len(patches) > codes:
-        sample = np.random.default_rng(0).permutation(patches)[: codes * _PATCHES_A_CODE]
+        sample = np.random.default_rng(0).permutation(patches)[: codes * _PATCHES_PER_CODE]
         sample = sample.astype(np.float32)
-        with warnings.catch_warnings(action="ignore"):  # A code that no patch wants just stays.
+        with warnings.catch_warnings(action="ignore"):  # An empty cluster just keeps its center.
             patches = kmeans2(sample, sample[:codes], iter=15, minit="matrix")[0].round()
     return Codebook(patches.astype(np.uint8).reshape(-1, P, P, 3), grid, aspect)
 
 
 def encode(book: Book, frames: np.ndarray) -> np.ndarray:
-    """Return the codes, (N, G * G), of frames that have the codebook's side."""
+    """Return the codes, (N, G * G), of square frames that are `book.side` pixels wide."""
     if not isinstance(book, Codebook):
         return book.encode(frames)
     from scipy.cluster.vq import vq
@@ -118,7 +129,8 @@ def save(book: Book, folder: Path) -> None:
     if isinstance(book, Codebook):
         tensors = {"patches": np.ascontiguousarray(book.patches_VPP3)}
     else:
-        tensors, shape = book.weights, json.dumps(book.shape._asdict())
+        tensors = book.weights
+        shape = json.dumps(book.shape._asdict())
         header |= {"format": str(_VQGAN_FORMAT), "shape": shape, "black": str(book.black)}
     storage.write(folder / FILE, safetensors.numpy.save(tensors, header))
 
@@ -134,21 +146,25 @@ def _stored_vqgan(tensors: dict[str, np.ndarray], header: dict[str, str], grid: 
 def load(path: Path) -> Book:
     """Load the codebook in the file `path`."""
     try:
-        content = path.read_bytes()  # safetensors gives the metadata only of a local file.
+        content = path.read_bytes()
         tensors = safetensors.numpy.load(content)
-        header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])["__metadata__"]
+        # safetensors returns the metadata only for a local file, so we parse the header ourselves.
+        header_size = int.from_bytes(content[:8], "little")
+        header = json.loads(content[8 : 8 + header_size])["__metadata__"]
         if header["format"] not in (str(FORMAT), str(_VQGAN_FORMAT)):
             raise UserError(f"{path} has format {header['format']}; upgrade plaintrain for it.")
-        grid, aspect = int(header["grid"]), float(header["aspect"])
+        grid = int(header["grid"])
+        aspect = float(header["aspect"])
         if grid < 1 or not 0 < aspect < 1000:
             raise ValueError(f"its grid is {grid} and its aspect {aspect}")
         if header["format"] == str(_VQGAN_FORMAT):
             return _stored_vqgan(tensors, header, grid)
-        book = Codebook(patches := tensors["patches"], grid, aspect)
-        square = patches.shape == (len(book), patches.shape[1], patches.shape[1], 3)
-        if not (square and patches.size and patches.dtype == np.uint8):
+        patches = tensors["patches"]
+        book = Codebook(patches, grid, aspect)
+        is_square = patches.shape == (len(book), patches.shape[1], patches.shape[1], 3)
+        if not (is_square and patches.size and patches.dtype == np.uint8):
             raise ValueError(f"its patches are {patches.dtype} {patches.shape}")
-    except _DAMAGE as error:
+    except _READ_ERRORS as error:
         raise UserError(
             f"{path} does not open as a codebook ({error}); copy it again from prepare.py's --out."
         ) from error
@@ -156,10 +172,10 @@ def load(path: Path) -> Book:
 
 
 def find(folders: Sequence[Path]) -> Book | None:
-    """Load the codebook that any of `folders` has. If several have one, they must be the same."""
+    """Load the codebook from any of `folders`. If several have a codebook, these must match."""
     paths = [folder / FILE for folder in dict.fromkeys(folders) if (folder / FILE).exists()]
     books = list(map(load, paths))
-    for path, book in zip(paths[1:], books[1:], strict=True):  # A lone one needs no hash.
+    for path, book in zip(paths[1:], books[1:], strict=True):  # A single codebook is not hashed.
         if book.digest != books[0].digest:
             raise UserError(
                 f"{paths[0]} and {path} differ, so their codes mean different things. "

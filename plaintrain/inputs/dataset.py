@@ -57,7 +57,7 @@ class Sources(NamedTuple):
 
     @property
     def given(self) -> list[Source]:
-        """The validation sets that have files of their own."""
+        """Return the validation sets that have files of their own."""
         return [source for source in (*self.validation, self.eval_data) if source]
 
     @property
@@ -84,7 +84,7 @@ def _hashes(cfg: Config, files: list[File], function: Any = cache.file_hash) -> 
 
 
 def _kind(cfg: Config, files: list[File], answers: Sequence[str]) -> str:
-    """Tell the kind from the first record. Preferences that need the template count as chats."""
+    """Detect the kind from the first record. Preferences that need the template count as chats."""
     reading = readers.Reading(
         [answers[1:]] if answers else records.headers(cfg), (), cfg.text_field
     )
@@ -99,7 +99,7 @@ def _kind(cfg: Config, files: list[File], answers: Sequence[str]) -> str:
             (kind for _, kind in readers.read(file, reading, partial(of_record, file))), None
         )
 
-    def remembered(file: File) -> str | None:  # So that a remote file is downloaded only once.
+    def remembered(file: File) -> str | None:  # This downloads a remote file only once.
         flags = cfg.model.vision_codes, cfg.model.encoder_layers, bool(cfg.data_weights), answers
         name = f"kind-{cache.digest(records.headers(cfg), flags)}"
         return cache.remembered(cfg, file, name, partial(of_file, file))
@@ -157,7 +157,7 @@ def find(
 ) -> Sources:
     """Find the data that `cfg` names. Files that have the hashes of `benchmarks` are left out.
 
-    `answers` are the fields of preferences: the prompt's, and then each answer's.
+    For preference data, `answers` has the name of the prompt's field, and then of each answer's.
     """
     if answers and (cfg.model.encoder_layers or not cfg.data):
         raise UserError(f"give a decoder, and as --data records with {list(answers)}.")
@@ -167,7 +167,8 @@ def find(
     names = mixtures.names(cfg.data) if cfg.data_weights else ["--data"]
     weights = mixtures.whole_numbers(cfg.data_weights or [1])
 
-    training, validation = [], list[Source | None]()
+    training = []
+    validation: list[Source | None] = []
     for entry, name, weight in zip(entries, names, weights, strict=True):
         files, validation_files = (
             listing(cfg, entry, strict=strict)[:2] if entry else samples.files(cfg)
@@ -203,7 +204,7 @@ def most_ids(cfg: Config) -> int:
     """Return the most ids that the run's tokenizer will have, without reading any data."""
     for_decoder = cfg.model.encoder_layers == 0
     size = bpe.size(cfg) or load_tokenizer(cfg.tokenizer, for_decoder=for_decoder).vocab_size
-    return size + bool(cfg.model.image_size)
+    return size + 1 if cfg.model.image_size else size  # An image model adds the image token.
 
 
 def _new_tokenizer(cfg: Config, found: Sources) -> Tokenizer:
@@ -234,7 +235,8 @@ def make_tokenizer(cfg: Config, found: Sources) -> Tokenizer:
         tokenizer = with_image_token(tokenizer)
     if families.model_type(cfg.model) == "qwen2":
         tokenizer = as_qwen(tokenizer)
-    if cfg.init and tokenizer.pad >= cfg.model.vocab_size > 0:  # It was added after the training.
+    # A padding token that was added after pretraining has no embedding.
+    if cfg.init and 0 < cfg.model.vocab_size <= tokenizer.pad:
         tokenizer = replace(tokenizer, pad=tokenizer.eos)
     return templates.with_template(tokenizer) if found.has_chats else tokenizer
 
@@ -269,18 +271,15 @@ def _examples(cfg: Config, source: Source, shards: token_cache.Shards) -> tuple[
                 f"no answer in {some([*source.hashes])} starts within a sequence; {fix}."
             )
         if skipped := (~fits).sum():
-            say(
-                singular(
-                    f"skipped {skipped:,} examples with no target within --seq-len {cfg.seq_len}"
-                )
-            )
+            message = f"skipped {skipped:,} examples with no target within --seq-len {cfg.seq_len}"
+            say(singular(message))
         numbers = np.flatnonzero(fits.repeat(count))
-    return examples.select(numbers), split.with_large_groups_split(
-        entries[numbers], cfg.eval_fraction
-    )
+    entries = split.with_large_groups_split(entries[numbers], cfg.eval_fraction)
+    return examples.select(numbers), entries
 
 
 def _pool(cfg: Config, source: Source, tokenizer: Tokenizer) -> Pool:
+    """Tokenize a source, or find it in the token cache, and open all its documents."""
     if source.kind == TOKENS:
         shards = token_files.open_all(cfg, list(source.hashes), tokenizer)
         return Pool(source, shards.corpus, shards.entries, shards.ends)
@@ -308,13 +307,13 @@ def _pool(cfg: Config, source: Source, tokenizer: Tokenizer) -> Pool:
 
 
 def for_evaluation(cfg: Config, found: Sources, tokenizer: Tokenizer) -> Split:
-    """Tokenize only --eval-data, for a run that makes no step."""
+    """Tokenize only --eval-data, for a run that takes no training steps."""
     subsets = [Subset(_pool(cfg, found.eval_data, tokenizer))] if found.eval_data else []
     return Split(subsets, subsets)
 
 
 def tokenize(cfg: Config, found: Sources, tokenizer: Tokenizer) -> Split:
-    """Tokenize every source. One without validation files is still complete on both sides."""
+    """Tokenize every source. A source without validation files is on both sides until `draw`."""
     for source, given in zip(found.training, _given_for_each(cfg, found), strict=True):
         if given and (given.kind in STREAMS) != (source.kind in STREAMS):
             raise UserError(
@@ -333,9 +332,8 @@ def tokenize(cfg: Config, found: Sources, tokenizer: Tokenizer) -> Split:
 def draw(cfg: Config, whole: Split, inherited: np.ndarray) -> Split:
     """Split the data of a new run, whose ancestors have trained on the `inherited` keys."""
     result = split.drawn(whole, cfg.eval_fraction, inherited)
-    for name, subset in zip(
-        cfg.data if cfg.data_weights else ["--data"], result.training, strict=False
-    ):
+    names = cfg.data if cfg.data_weights else ["--data"]
+    for name, subset in zip(names, result.training, strict=False):
         if subset.is_empty:
             raise UserError(f"all of {name} is held out; leave it out, or give other --eval-data.")
         if subset.pool.is_stream and len(subset.content) < 3:

@@ -1,4 +1,4 @@
-"""The corpus that a full-size preset trains on when it runs on an accelerator without --data."""
+"""Choose the corpus that a full-size preset trains on, on an accelerator and without --data."""
 
 import shutil
 from dataclasses import replace
@@ -19,7 +19,7 @@ class _Corpus(NamedTuple):
     presets: str
 
 
-_DOWNLOADS_GB = 9  # on the disk at once
+_DOWNLOADS_GB = 9  # The downloads that are on the disk at any one time take about this much.
 _EDU = "hf://datasets/HuggingFaceFW/fineweb-edu/sample"
 _CORPORA = [
     _Corpus(
@@ -46,7 +46,7 @@ def _room_gb(cache: Path) -> float:
 
 
 def with_default(cfg: Config, platform: str, earlier: Config | None) -> Config:
-    """Give `cfg` its preset's corpus if it needs one. A run keeps what it had `earlier`."""
+    """Give `cfg` its preset's corpus if it has no --data. A run keeps its `earlier` choice."""
     corpus = next((each for each in _CORPORA if cfg.preset in each.presets.split()), None)
     if cfg.data or not corpus:
         return cfg
@@ -55,7 +55,8 @@ def with_default(cfg: Config, platform: str, earlier: Config | None) -> Config:
         return cfg
     cache = cache_folder(cfg)
     needed = corpus.tokens_gb + _DOWNLOADS_GB
-    if (room := _room_gb(cache)) < needed:
+    room = _room_gb(cache)
+    if room < needed:
         raise UserError(
             f"without --data, {cfg.preset} trains on {corpus.name}. That needs about {needed} GB "
             f"of disk in {cache}, which has room for {room:,.0f}. Give a --cache-dir on a larger "

@@ -1,6 +1,6 @@
 """Tokenize examples into the one form that every kind of data has: ids, with a flag for each.
 
-A source or a prompt is only a prefix whose flags say that it is no target.
+A source or a prompt is only a prefix whose flags say that it is not a target.
 """
 
 import re
@@ -57,7 +57,10 @@ class DocumentMaker:
         return Encoder(with_control_ids(self._tokenizer))
 
     def _is_templated(self, example: Example) -> bool:
-        """Return whether a special token opens or ends a decoder's text. Then all such are ids."""
+        """Return whether a decoder's text starts or ends with a special token.
+
+        A chat template has probably written such a text, so all its special tokens become ids.
+        """
         if self._has_encoder or example.form not in (TEXT, PAIRS):
             return False
         text = "".join(example.texts).strip()
@@ -136,14 +139,16 @@ class DocumentMaker:
     def _chat(self, example: Example, remarks: Counter[str]) -> list[Tokens]:
         template = templates.template(self._tokenizer, self._as_ids)
         sequences = template.sequences(example.value.messages, example.value.options, remarks)
-        if self._kind == PREFERENCES and len(sequences) != 1:  # Each answer must keep its place.
+        # Answers are found by their index, so each answer must give exactly one sequence.
+        if self._kind == PREFERENCES and len(sequences) != 1:
             return [([self._tokenizer.bos], [0], NO_TARGET)]
         if not sequences:
             remarks["skipped {} conversations in which the assistant says nothing"] += 1
-        return [(ids, UNSCORED * ~mask, int(mask.argmax())) for ids, mask in sequences]
+        return [(ids, np.where(mask, 0, UNSCORED), int(mask.argmax())) for ids, mask in sequences]
 
     def _clip(self, example: Example) -> Tokens:
-        ids, flags = [[self._tokenizer.bos]], [0]
+        ids = [[self._tokenizer.bos]]
+        flags = [0]
         for value, flag, is_special in example.value:
             if is_special:
                 value = [getattr(self._tokenizer, value)]
@@ -151,7 +156,7 @@ class DocumentMaker:
                 value = self._encoder.flat([value])[0]
             ids.append(value)
             flags.append(flag)
-        ids.append([self._tokenizer.eos])  # It is a target in any case.
+        ids.append([self._tokenizer.eos])  # The EOS is always a target.
         return np.concatenate(ids), np.repeat([*flags, 0], list(map(len, ids))), 0
 
     def _sequences(self, examples: list[Example], is_templated: bool, remarks: Any) -> list[list]:
@@ -175,9 +180,8 @@ class DocumentMaker:
     ) -> Iterator[tuple[Documents, np.ndarray]]:
         """Yield the documents of `examples`, with the number of each one's example."""
         first = 0
-        for (form, is_templated), group in groupby(
-            examples, lambda e: (e.form, self._is_templated(e))
-        ):
+        groups = groupby(examples, lambda example: (example.form, self._is_templated(example)))
+        for (form, is_templated), group in groups:
             alike = list(group)
             texts = [text for example in alike for text in example.texts]
             if is_templated:

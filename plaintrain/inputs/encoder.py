@@ -26,7 +26,7 @@ _CONTINUATION = re.compile("[\u0122-\u0143\xa1-\xac\xae-\xbf]")
 
 
 class Encoder:
-    """A tokenizer for a whole corpus."""
+    """Encodes a corpus in large batches."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._backend = tokenizer.backend
@@ -36,7 +36,7 @@ class Encoder:
         layout = json.loads(serialized)
         self._fast = None
         if layout["model"]["type"] == "BPE" and not layout["model"]["dropout"]:
-            with suppress(ValueError):  # It lacks some part of this tokenizer.
+            with suppress(ValueError):  # fastokens lacks some part of this tokenizer.
                 self._fast = fastokens.Tokenizer.from_json_str(serialized)
         probe = [*_PROBE, *(f"a {t.content} b{t.content}{t.content}c" for t in added[:300])]
         fast = self._with_fastokens(probe)
@@ -58,9 +58,11 @@ class Encoder:
     def _with_tokenizers(self, texts: Sequence[str], offsets: bool = False) -> tuple:
         """Return the ids and their counts, and with `offsets` where each token starts and ends."""
         encode = self._backend.encode_batch if offsets else self._backend.encode_batch_fast
-        ids, spans, counts = [], [], []
+        ids = []
+        spans = []
+        counts = []
         position = 0
-        try:  # It needs hundreds of bytes for each character, so a huge text goes in parts.
+        try:  # tokenizers needs hundreds of bytes per character, so a huge text goes in parts.
             short = iter(encode([text for text in texts if len(fields.cut(text)) == 1]))
             for parts in map(fields.cut, texts):
                 counts.append(0)
@@ -88,7 +90,7 @@ class Encoder:
 
     @cached_property
     def _characters(self) -> tuple[np.ndarray, np.ndarray]:
-        """For each id of a byte-level BPE: how many characters start in it, and if one opens it."""
+        """Return each byte-level token's number of character starts, and if it opens with one."""
         counts, opens = np.zeros((2, self._vocab_size), np.int32)
         for token, id in self._backend.get_vocab().items():
             counts[id] = len(_CONTINUATION.sub("", token))
@@ -98,8 +100,10 @@ class Encoder:
     def with_boundaries(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return what `flat` does, and flags for the tokens that start words and sentences."""
         fast = self._with_fastokens(texts) if self._is_byte_level else None
-        if fast and (sizes := self._characters[0].take(fast[0])).sum() == sum(map(len, texts)):
+        if fast:
             ids, counts = fast
+            sizes = self._characters[0].take(ids)
+        if fast and sizes.sum() == sum(map(len, texts)):  # The tokens cover every character.
             starts = sizes.cumsum() - sizes
             whole = self._characters[1].take(ids)
         else:

@@ -25,10 +25,10 @@ from plaintrain.settings import UserError
 from plaintrain.system import storage
 
 COMPRESSED = ".gz", ".zst", ".zstd", ".bz2", ".xz"
-_ALSO_CALLED = {".raw": ".txt", ".tokens": ".txt", ".text": ".txt", ".ndjson": ".jsonl"}
+_FORMAT_ALIASES = {".raw": ".txt", ".tokens": ".txt", ".text": ".txt", ".ndjson": ".jsonl"}
 _MAGIC_BYTES = {"gzip": rb"\x1f\x8b", "bz2": rb"BZh.1AY&SY", "xz": rb"\xfd7zXZ"}
 _ZSTD = b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18"  # The second is pzstd's.
-_DAMAGE = OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError, pyarrow.ArrowException
+_READ_ERRORS = OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError, pyarrow.ArrowException
 
 
 class Remote(NamedTuple):
@@ -60,7 +60,7 @@ class File:
 
     @property
     def identity(self) -> str:
-        """The same string however the path is spelled."""
+        """Return a string that is the same however the path is spelled."""
         return self.remote.url if self.remote else str(self.local.resolve())
 
     @property
@@ -69,22 +69,23 @@ class File:
 
     @property
     def format(self) -> str:
-        """The extension that says how to read the file, such as ".jsonl" for "Train.JSONL.gz"."""
+        """Return the extension that decides the reader, such as ".jsonl" for "Train.JSONL.gz"."""
         stem, extension = os.path.splitext(self.name)
         if extension in COMPRESSED:
             extension = os.path.splitext(stem)[1] or ".txt"
-        return _ALSO_CALLED.get(extension, extension)
+        return _FORMAT_ALIASES.get(extension, extension)
 
     def fetch(self) -> Path:
         """Return the local path, after downloading the file if its copy is missing or stale."""
-        if not (remote := self.remote):
+        remote = self.remote
+        if not remote:
             return self.local
         stamp = self.local.with_name(f".{self.local.name}.{remote.version}")
         if not (self.local.exists() and stamp.exists()):
             self.local.parent.mkdir(parents=True, exist_ok=True)
             draft = self.local.with_name(f".unfinished-{uuid.uuid4().hex}")
             try:
-                _ask(remote.url, lambda: remote.system.get_file(remote.path, str(draft)))
+                _request(remote.url, lambda: remote.system.get_file(remote.path, str(draft)))
                 draft.replace(self.local)
             finally:
                 draft.unlink(missing_ok=True)
@@ -103,9 +104,10 @@ class File:
             with opener(path, "rb") as raw:
                 return hashlib.file_digest(raw, "sha256").hexdigest()
 
-        if not (remote := self.remote):
+        remote = self.remote
+        if not remote:
             return read(open, self.local)
-        return _ask(remote.url, lambda: read(remote.system.open, remote.path))
+        return _request(remote.url, lambda: read(remote.system.open, remote.path))
 
     @contextmanager
     def open(self) -> Iterator[Any]:
@@ -120,7 +122,7 @@ class File:
                     if re.match(magic, head):
                         stream = fsspec.compression.compr[compression](raw, mode="rb")
                 yield stream
-            except _DAMAGE as error:
+            except _READ_ERRORS as error:
                 message = f"{self} is damaged ({error}); replace it or leave it out."
                 raise UserError(message) from error
 
@@ -135,7 +137,7 @@ class _Disk(LocalFileSystem):
         return info
 
 
-def _ask(url: str, request: Callable[[], Any], retry: bool = True) -> Any:
+def _request(url: str, request: Callable[[], Any], retry: bool = True) -> Any:
     """Make a request of a remote file system, and turn its failure into a user's error."""
     if url.startswith("hf://"):
         return hub.patiently(url, request, retry=retry)
@@ -149,16 +151,17 @@ def _ask(url: str, request: Callable[[], Any], retry: bool = True) -> Any:
 
 
 def last_known(url: str, request: Callable[[], Any], cache: Path, what: str) -> Any:
-    """Return the JSON that `request` gives, or what it last gave if the server is now away."""
+    """Return the JSON that `request` gives, or its last answer if the server is unreachable."""
     path = cache / "listings" / f"{what}-{hash_of(url)}.json"
     try:
-        answer = _ask(url, request, retry=not path.exists())
+        answer = _request(url, request, retry=not path.exists())
     except UserError:
         if not path.exists():
             raise
         return json.loads(path.read_bytes())
     path.parent.mkdir(parents=True, exist_ok=True)
-    (draft := path.with_name(uuid.uuid4().hex)).write_text(json.dumps(answer))
+    draft = path.with_name(uuid.uuid4().hex)
+    draft.write_text(json.dumps(answer))
     draft.replace(path)
     return answer
 
@@ -166,7 +169,7 @@ def last_known(url: str, request: Callable[[], Any], cache: Path, what: str) -> 
 def _search(system: Any, path: str) -> tuple[str, list[tuple[str, bool, dict[str, Any]]]]:
     """Return the folder that a path or a glob searches, and each file's relative path there.
 
-    With each come whether the file matches by itself, and what the file system knows about it.
+    Each file also comes with whether it matches `path` by itself, and the file system's metadata.
     """
     if system.isfile(path):
         name = path.rpartition("/")[2]
@@ -193,7 +196,7 @@ def _search(system: Any, path: str) -> tuple[str, list[tuple[str, bool, dict[str
 
 
 def _list_remote(url: str, cache: Path) -> list[File]:
-    system, path = _ask(url, lambda: fsspec.url_to_fs(url, skip_instance_cache=True))
+    system, path = _request(url, lambda: fsspec.url_to_fs(url, skip_instance_cache=True))
 
     def listing() -> Any:
         root, found = _search(system, path)
@@ -238,7 +241,7 @@ def list_files(name: str, cache: Path) -> list[File]:
     runs = {p.parent for p in paths if p.name == "run.json" and p.with_name("tokenizer").is_dir()}
     files = []
     for (_, is_named, _), file in zip(found, paths, strict=True):
-        if runs and not runs.isdisjoint(file.parents):  # A run's logs are no data.
+        if runs and not runs.isdisjoint(file.parents):  # A run's logs are not data.
             continue
         relative = file.relative_to(top)
         files.append(File(base / relative, None, relative.parts, is_named))

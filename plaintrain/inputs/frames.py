@@ -32,18 +32,18 @@ def _captioned(files: list[File]) -> list[Clip]:
 
 
 def _clips_in(folder: Path, files: list[File]) -> list[Clip]:
-    """Images that have captions stand alone. Without any, they are the frames of one clip."""
+    """Return a folder's clips. Images with captions stand alone, and else they form one clip."""
     gifs = [file.local for file in sources.of_format(files, ".gif")]
     clips = [Clip([gif], captions.text_beside(gif) or "") for gif in gifs]
     stills = sources.of_format(files, *images.ENDINGS)
     if any(captions.text_beside(file.local) is not None for file in stills):
         return clips + _captioned(stills)
     if stills:
-        caption = captions.text_beside(folder / "caption") or captions.text_beside(
-            folder.absolute()
-        )
+        caption = captions.text_beside(folder / "caption")
+        caption = caption or captions.text_beside(folder.absolute())
         paths = [file.local for file in stills]
-        paths.sort(key=lambda path: re.sub(r"\d+", lambda n: n[0].zfill(20), path.name))  # 2, 10
+        # Pad the numbers, so that frame 2 comes before frame 10.
+        paths.sort(key=lambda path: re.sub(r"\d+", lambda n: n[0].zfill(20), path.name))
         clips.append(Clip(paths, caption or ""))
     return clips
 

@@ -11,22 +11,24 @@ from PIL import Image, ImageCms, ImageOps
 from plaintrain.settings import UserError
 
 ENDINGS = (".png", ".jpg", ".jpeg", ".webp")
-_MOST_PIXELS = 400_000_000  # Phones take images of 200 million.
-# Pillow scales these samples to 8 bits, but not the value that a PNG calls transparent.
+_MAX_PIXELS = 400_000_000  # Phone cameras reach 200 million pixels.
+# Pillow scales 2-bit and 4-bit gray to 8 bits, but not the value that a PNG marks as transparent.
 _TRANSPARENT_SCALES = {"L;2": 85, "L;4": 17}
 
 
 def _opacity(image: Image.Image, stored_as: object) -> Image.Image:
+    """Return the alpha channel of `image`. `stored_as` is Pillow's raw mode of its file."""
     key = image.info.get("transparency")
     if key is not None and image.mode.startswith(("I", "L")) and image.mode != "LA":
         key *= _TRANSPARENT_SCALES.get(str(stored_as), 1)
         return Image.fromarray(np.asarray(image) != key).convert("L")
-    if key is not None and stored_as == "RGB;16B":  # Only each sample's high byte is left.
+    if key is not None and stored_as == "RGB;16B":  # Pillow keeps only each value's high byte.
         return Image.fromarray((np.asarray(image) != np.array(key) >> 8).any(-1)).convert("L")
     return image.convert("RGBA").getchannel("A")
 
 
-def _colors(image: Image.Image) -> Image.Image:
+def _to_srgb(image: Image.Image) -> Image.Image:
+    """Convert `image` to sRGB by its color profile, and drop any transparency."""
     profile = image.info.get("icc_profile")
     image.info.pop("transparency", None)
     if image.mode.startswith("I"):  # 16 bits of gray, which convert() would clip at 255.
@@ -34,7 +36,7 @@ def _colors(image: Image.Image) -> Image.Image:
     if image.mode not in ("L", "CMYK", "RGB"):
         image = image.convert("L" if image.mode == "LA" else "RGB")
     if profile:
-        with suppress(ImageCms.PyCMSError):  # Viewers too ignore a profile that does not fit.
+        with suppress(ImageCms.PyCMSError):  # Viewers also ignore an unusable profile.
             srgb = ImageCms.createProfile("sRGB")
             managed = ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB")
             image = managed or image
@@ -43,20 +45,21 @@ def _colors(image: Image.Image) -> Image.Image:
 
 def as_seen(file: Image.Image) -> Image.Image:
     """Return the RGB image that a viewer shows for an open file, or for its current frame."""
-    if file.width * file.height > _MOST_PIXELS:  # Only its header has been read so far.
+    if file.width * file.height > _MAX_PIXELS:  # Only its header has been read so far.
         raise Image.DecompressionBombError
     stored_as = file.tile[0].args if getattr(file, "tile", None) else None  # type: ignore[attr-defined]
     image = ImageOps.exif_transpose(file)
     if not image.has_transparency_data:
-        return _colors(image)
-    seen, opacity = Image.new("RGB", image.size, "white"), _opacity(image, stored_as)
-    seen.paste(_colors(image), mask=opacity)
-    return seen
+        return _to_srgb(image)
+    on_white = Image.new("RGB", image.size, "white")
+    opacity = _opacity(image, stored_as)  # Read this first, since `_to_srgb` drops transparency.
+    on_white.paste(_to_srgb(image), mask=opacity)
+    return on_white
 
 
 @contextmanager
 def naming_faults(path: Path, kind: str = "a PNG, JPEG or WebP image") -> Iterator[None]:
-    """Turn any error inside into a user's error that names the image `path`."""
+    """Turn any error in the block into a user error that names the image `path`."""
     try:
         yield
     except UserError:
@@ -66,8 +69,8 @@ def naming_faults(path: Path, kind: str = "a PNG, JPEG or WebP image") -> Iterat
     except Image.UnidentifiedImageError as error:
         raise UserError(f"{path} is not {kind}") from error
     except Image.DecompressionBombError as error:
-        raise UserError(f"the image {path} is past the limit of {_MOST_PIXELS:,} pixels") from error
-    except Exception as error:  # Pillow's decoders raise all kinds.
+        raise UserError(f"the image {path} is past the limit of {_MAX_PIXELS:,} pixels") from error
+    except Exception as error:  # Pillow's decoders raise many kinds of errors.
         raise UserError(f"the image {path} does not open ({error})") from error
 
 
@@ -75,19 +78,19 @@ def open_file(path: Path, *formats: str) -> Image.Image:
     """Open an image without Image.open, whose pixel limit is global and lower than ours."""
     Image.init()
     with path.open("rb") as file:
-        head = file.read(16)
+        header = file.read(16)
     for opener, accepts in (Image.OPEN[name] for name in formats):
-        if accepts and accepts(head) is True:
+        if accepts and accepts(header) is True:
             return opener(path, "")  # type: ignore[arg-type]
     raise Image.UnidentifiedImageError
 
 
 def open_image(path: Path, size: int | None = None) -> Image.Image:
-    """Load an image. A huge one is decoded smaller if it will be resized to `size` anyway."""
+    """Load an image. A huge JPEG is decoded smaller if it will be resized to `size` anyway."""
     with naming_faults(path), open_file(path, "PNG", "JPEG", "WEBP") as file:
-        if size and file.width * file.height <= _MOST_PIXELS:
-            least = max(2 * size, 2048)
-            file.draft(None, (least, least))  # A JPEG can be decoded at a half to an eighth.
+        if size and file.width * file.height <= _MAX_PIXELS:
+            min_side = max(2 * size, 2048)
+            file.draft(None, (min_side, min_side))  # A JPEG can decode at 1/2 to 1/8 scale.
         return as_seen(file)
 
 
@@ -97,9 +100,10 @@ def squeezed(image: Image.Image, size: int) -> np.ndarray:
 
 
 def cropped(image: Image.Image, size: int) -> np.ndarray:
-    """Crop the largest central square, and resize it likewise."""
+    """Crop the largest central square, and resize it to (size, size, 3) uint8."""
     side = min(image.size)
-    left, top = (image.width - side) // 2, (image.height - side) // 2
+    left = (image.width - side) // 2
+    top = (image.height - side) // 2
     return squeezed(image.crop((left, top, left + side, top + side)), size)
 
 

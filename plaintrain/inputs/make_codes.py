@@ -1,4 +1,4 @@
-"""The command that turns images and folders of frames into records of vision codes.
+"""Turn images and folders of frames into records of vision codes, for prepare.py.
 
 The codebook is fitted only on images that no run will hold out. So each record carries a hash of
 its pixels as its key, and only a tenth of those keys are low enough to be held out.
@@ -22,8 +22,12 @@ from plaintrain.settings import UserError, check_range
 from plaintrain.system import storage
 from plaintrain.system.console import progress_bar, say, singular
 
-_RECORDS, _PREVIEW, _PIPELINE = "clips.jsonl", "preview.gif", "model_index.json"
-_FITTED_CLIPS, _FITTED_FRAMES = 500, 1000  # The codebook is fitted on no more.
+_RECORDS = "clips.jsonl"
+_PREVIEW = "preview.gif"
+_PIPELINE = "model_index.json"
+# The codebook is fitted on at most this many clips and frames.
+_FITTED_CLIPS = 500
+_FITTED_FRAMES = 1000
 _AT_ONCE = 64  # frames that are encoded together, of one clip or of several
 _MAY_VALIDATE = 2**64 // 10
 _NEVER_VALIDATES = 2**63  # --eval-fraction is at most a half.
@@ -52,11 +56,11 @@ class Flags:
     patch: int = 4
     # Use this codebook, or the one in this data, run or model folder, instead of fitting one.
     codebook: str | None = None
-    # Use this VQGAN instead: a folder or hub name of diffusers' VQModel. It has its own codes, and
-    # its own pixels for each.
+    # Use this VQGAN instead: a folder or hub name of diffusers' VQModel. The VQGAN decides the
+    # number of codes and the patch size.
     vqgan: str | None = None
-    # The value that the VQGAN was trained to take for black, where white is 1. Without it, 0 in
-    # a pipeline of aMUSEd's, and else -1.
+    # The pixel value of black in the VQGAN's training, where white is 1. The default is 0 in an
+    # aMUSEd pipeline, and otherwise -1.
     black: Literal[-1, 0] | None = None
 
     def __post_init__(self) -> None:
@@ -72,13 +76,16 @@ class Flags:
 
 def _vqgan(name: str, grid: int, black: int | None) -> vqgan.VQGAN:
     """Load a VQModel, or the one inside a pipeline, which also tells the range of its pixels."""
-    places = ["vqvae/", ""]
-    root = hub.model_folder(name, [_PIPELINE, *(place + vqgan.CONFIG for place in places)])
-    if (place := next((p for p in places if (root / p / vqgan.CONFIG).is_file()), None)) is None:
+    subfolders = ["vqvae/", ""]
+    root = hub.model_folder(
+        name, [_PIPELINE, *(subfolder + vqgan.CONFIG for subfolder in subfolders)]
+    )
+    subfolder = next((each for each in subfolders if (root / each / vqgan.CONFIG).is_file()), None)
+    if subfolder is None:
         raise UserError(f"{name} has no {vqgan.CONFIG}; give a VQModel that diffusers has saved.")
-    vqgan.read_shape(root / place)  # What we cannot compute is refused before its weights come.
-    files = [_PIPELINE, place + vqgan.CONFIG, place + vqgan.WEIGHTS]
-    folder = hub.model_folder(name, files) / place
+    vqgan.read_shape(root / subfolder)  # Reject an unsupported model before downloading weights.
+    files = [_PIPELINE, subfolder + vqgan.CONFIG, subfolder + vqgan.WEIGHTS]
+    folder = hub.model_folder(name, files) / subfolder
     pipeline = fields.read_object(folder.absolute().parent / _PIPELINE).get("_class_name")
     usual = 0 if str(pipeline).startswith("Amused") else -1
     return vqgan.load(folder, grid, usual if black is None else black)
@@ -93,6 +100,7 @@ def _parts(pixels: Iterable[np.ndarray], length: int) -> Iterator[tuple[int, np.
 
 
 def _spread(items: Any, most: int) -> Any:
+    """Return at most `most` evenly spaced items."""
     return items[:: -(-len(items) // most)]
 
 
@@ -100,7 +108,8 @@ def _fit(flags: Flags, found: list[Clip]) -> Book:
     side = flags.grid * flags.patch
     found = _spread(found, _FITTED_CLIPS)
     per_clip = _FITTED_FRAMES // len(found)
-    samples, aspects = [], []
+    samples = []
+    aspects = []
     for clip in progress_bar("fitting the codebook", None, iterable=found, leave=False, delay=2):
         first = next(frames.images_of(clip, side))
         aspects.append(first.width / first.height)
@@ -109,7 +118,8 @@ def _fit(flags: Flags, found: list[Clip]) -> Book:
         for key, part in islice(_parts(pixels, flags.frames), 0, None, stride):
             samples.append((key, _spread(part, per_clip).copy()))
     keys = [key for key, _ in samples]
-    lowest = max(min(keys), _MAY_VALIDATE)  # If no key is below its threshold, a run takes this.
+    # If no key is below a run's threshold, the run holds out the lowest key instead.
+    lowest = max(min(keys), _MAY_VALIDATE)
     training = [part for key, part in samples if key > lowest or key == max(keys)]
     pixels_NSS3 = _spread(np.concatenate(training), _FITTED_FRAMES)
     return codebook.fit(pixels_NSS3, flags.codes, flags.grid, float(np.median(aspects)))
@@ -146,7 +156,8 @@ def write_data(flags: Flags) -> None:
         raise UserError(f"--out {out} is a file, or has a {_RECORDS} already; give another.")
     found = frames.find_clips(flags.sources, without=out)
     book = _book(flags, found)
-    if (other := codebook.find([out])) and other.digest != book.digest:
+    other = codebook.find([out])
+    if other and other.digest != book.digest:
         raise UserError(
             f"--out {out} has another codebook; give it as --codebook, or another --out."
         )

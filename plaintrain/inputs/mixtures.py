@@ -15,7 +15,7 @@ from data import Rows, eval_row
 from model import Batch
 from plaintrain.inputs.sources import Source
 
-PREFIX = "loss_"  # of the metric that has a source's own validation loss
+PREFIX = "loss_"  # A source's own validation loss is logged as this prefix and its name.
 
 
 def names(entries: Sequence[str]) -> list[str]:

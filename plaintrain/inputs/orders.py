@@ -1,31 +1,37 @@
-"""Which row comes when, in a corpus too large to shuffle as an array, and in a mixture."""
+"""Order the sequences of a mixture, or of a corpus that is too large to shuffle in memory."""
 
 from hashlib import blake2b
 
-MOST_LISTED = 2**26  # So many rows are shuffled as an array, and more by arithmetic.
+MOST_LISTED = 2**26  # Up to this many sequences are shuffled as an array, and more by `scrambled`.
 
 
-def scrambled(count: int, seed: int, epoch: int, place: int) -> int:
-    """One place of a permutation that is never written out: a Feistel network's."""
-    bits = ((count - 1).bit_length() + 1) // 2
-    while True:  # It permutes up to the next power of 4, so go on until it lands inside.
-        left, right = divmod(place, 2**bits)
+def scrambled(count: int, seed: int, epoch: int, index: int) -> int:
+    """Return the item at `index` in a random permutation of `range(count)`, without storing it.
+
+    A Feistel network permutes the numbers below the next power of 4. We apply it repeatedly until
+    the result is below `count`, which is known as cycle walking.
+    """
+    half_bits = ((count - 1).bit_length() + 1) // 2
+    while True:
+        left, right = divmod(index, 2**half_bits)
         for turn in range(6):
             key = blake2b(f"{seed} {epoch} {turn} {right}".encode(), digest_size=8).hexdigest()
-            left, right = right, left ^ int(key, 16) % 2**bits
-        if (place := left * 2**bits + right) < count:
-            return place
+            left, right = right, left ^ (int(key, 16) % 2**half_bits)
+        index = left * 2**half_bits + right
+        if index < count:
+            return index
 
 
 def whose_turn(weights: list[int], number: int) -> tuple[int, int]:
-    """The source of a mixture's row `number`, and how many rows that has given before.
+    """Return the source of a mixture's sequence `number`, and how many sequences it gave before.
 
-    Each takes its share of what those before it leave, evenly spaced. So any `sum(weights)` rows
-    that follow each other have exactly `weights` of each.
+    Each source takes its share, evenly spaced, of the slots that the earlier sources leave. So any
+    `sum(weights)` consecutive sequences have exactly `weights[i]` sequences from source i.
     """
     for source, weight in enumerate(weights):
+        # Count this source's sequences before and after this slot. The division rounds up.
         before, after = (-(-n * weight // sum(weights[source:])) for n in (number, number + 1))
         if after > before:
             break
-        number -= before
+        number -= before  # Renumber the slot among those that this source leaves.
     return source, before

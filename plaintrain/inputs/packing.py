@@ -17,7 +17,7 @@ from plaintrain.inputs.records import PAIRS, PREFERENCES
 from plaintrain.inputs.tokenizer import Tokenizer
 from plaintrain.settings import Config
 
-_SPARE = 1.15  # room on the shorter side, so that it seldom keeps the longer side from filling
+_SPARE = 1.15  # The shorter side gets spare room, so it seldom keeps the longer side from filling.
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,7 +34,7 @@ class Examples:
 
     @property
     def lengths(self) -> np.ndarray:
-        """The number of tokens in each prompt and target, (examples, 2)."""
+        """Return the number of tokens in each prompt and target, (examples, 2)."""
         return np.diff(self.bounds)
 
     def read(self, index: int) -> tuple[list[int], list[int]]:
@@ -75,7 +75,7 @@ class Answers(Sequence):
 
     @property
     def lengths(self) -> np.ndarray:
-        """The number of ids in each answer's sequence, (records, answers)."""
+        """Return the number of ids in each answer's sequence, (records, answers)."""
         return self.examples.lengths.sum(1).clip(max=self.seq_len + 1).reshape(len(self), -1)
 
 
@@ -86,7 +86,7 @@ def kept_lengths(cfg: Config, examples: Examples, tokenizer: Tokenizer) -> np.nd
         room = min(cfg.seq_len, cfg.model.max_positions - cfg.model.image_tokens)
         return np.stack([np.minimum(prompt, room), np.minimum(target, cfg.seq_len)], axis=1)
     room = cfg.seq_len + 1  # The last token is only a target.
-    if examples.kind == PAIRS:  # The longer side gives way first.
+    if examples.kind == PAIRS:  # The longer side is truncated first.
         half = (cfg.seq_len - tokenizer.bos_in_prompts) // 2 + 1
         target = np.minimum(target, np.maximum(room - prompt, half))
         prompt = np.minimum(prompt, room - target)
@@ -128,7 +128,8 @@ def _groups(positions: np.ndarray, lengths: np.ndarray) -> list[list[int]]:
         end = len(remaining)
         while end := bisect_right(remaining, room, hi=end):
             candidates = by_length[remaining[end - 1]]
-            if not (fitting := bisect_right(candidates, (other_room, math.inf))):
+            fitting = bisect_right(candidates, (other_room, math.inf))
+            if not fitting:
                 end -= 1
                 continue
             other, number = candidates.pop(fitting - 1)
@@ -156,7 +157,7 @@ def decoder_row(sequences: Sequence[tuple[Any, Any]], length: int) -> Batch:
 
 
 def rows(cfg: Config, examples: Examples, tokenizer: Tokenizer) -> Rows:
-    """Give each example a sequence as long as the longest needs, or with --pack let them share."""
+    """Build a sequence for each example, padded to the longest. With --pack, examples share one."""
     kept = kept_lengths(cfg, examples, tokenizer)
     positions = _positions(cfg, kept)
     lengths = _packed_lengths(positions, cfg.seq_len) if cfg.pack else positions.max(0)
@@ -164,7 +165,10 @@ def rows(cfg: Config, examples: Examples, tokenizer: Tokenizer) -> Rows:
     read = examples.corpus.read
 
     def for_decoder(number: int) -> tuple[np.ndarray, np.ndarray]:
-        """A prompt loses its start but keeps its BOS, and a target loses its end."""
+        """Return the ids and the loss mask.
+
+        If truncated, a prompt loses its start but keeps its BOS, and a target loses its end.
+        """
         middle = examples.bounds[number, 1]
         prompt, target = kept[number]
         ids, flags = read(middle - prompt, middle + target)
@@ -173,7 +177,7 @@ def rows(cfg: Config, examples: Examples, tokenizer: Tokenizer) -> Rows:
         return ids, flags != UNSCORED
 
     def for_encoder(number: int, side: int) -> list[int]:
-        """A source or a target loses the end of its text, but keeps its EOS."""
+        """Return the ids of a source or target. If truncated, it loses its end but not its EOS."""
         start = examples.bounds[number, side]
         return [*read(start, start + kept[number, side] - 1)[0].tolist(), tokenizer.eos]
 

@@ -25,7 +25,10 @@ def is_chat(record: Record, names: Sequence[str]) -> bool:
 
 
 def _as_chats(record: Record, names: Sequence[str], remarks: Counter[str]) -> list[Chat]:
-    """A text is one message. Many data sets repeat the prompt's messages in each answer."""
+    """Return a chat for each answer. A field of plain text counts as one message.
+
+    Many data sets repeat the prompt's messages in each answer, so shared turns join the prompt.
+    """
     prompt = _turns(record, names[0])
     answers = [
         _turns(record, name) or [{"role": "assistant", "content": text_of(record, name)}]
@@ -51,7 +54,8 @@ def read(record: Record, names: Sequence[str], remarks: Counter[str]) -> list[An
     if is_chat(record, names):
         return _as_chats(record, names, remarks)
     answers = [text_of(record, name) for name in names[1:]]
-    # Without a prompt, the answers are whole dialogues, as in Anthropic's HH. TRL splits them so.
+    # Without a prompt, the answers are whole dialogues, as in Anthropic's HH. Like TRL, we take
+    # their common prefix as the prompt.
     shared = commonprefix(answers).removesuffix(" ")  # noqa: RUF071
     if fields.has(record, names[0]) or "\n" not in shared.strip():
         return [(text_of(record, names[0], "--source-field"), answer) for answer in answers]

@@ -1,4 +1,4 @@
-"""A run's data once it is tokenized and split: its sequences, and its lines in the summary."""
+"""Hold a run's tokenized and split data, build its sequences, and describe it for the summary."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -18,7 +18,7 @@ from plaintrain.inputs.tokenizer import Tokenizer, load_tokenizer, numbers_token
 from plaintrain.nn.custom_loss import name_of
 from plaintrain.settings import Config, UserError
 
-_SAMPLED = 64  # A program's sequences are recognized by their count and so many of them.
+_SAMPLED = 64  # A program's sequences are recognized by their count and a sample of this size.
 
 
 class Collator(NamedTuple):
@@ -66,16 +66,21 @@ def _checked(cfg: Config, rows: Rows) -> Rows:
     """Check a program's sequences. On a device, an index past a table would give no error."""
 
     def build(*arguments: Any) -> Any:
-        row = rows.build(*arguments)
-        source = row.source or row
+        sequence = rows.build(*arguments)
+        source = sequence.source or sequence
         count = cfg.model.vocab_size + cfg.model.vision_vocab_size
-        if bool(row.source) != bool(cfg.model.encoder_layers):
-            raise UserError("a row must have a source exactly if the model has an encoder.")
-        if any(x.min() < 0 or x.max() >= count for x in (row.tokens, row.targets, source.tokens)):
-            raise UserError(f"a row has an id outside the model's 0 to {count - 1:,}.")
-        if max(row.positions.max(), source.positions.max()) >= cfg.model.max_positions:
-            raise UserError(f"a row goes past the model's {cfg.model.max_positions:,} positions.")
-        return row
+        if bool(sequence.source) != bool(cfg.model.encoder_layers):
+            raise UserError("a sequence must have a source exactly if the model has an encoder.")
+        if any(
+            x.min() < 0 or x.max() >= count
+            for x in (sequence.tokens, sequence.targets, source.tokens)
+        ):
+            raise UserError(f"a sequence has an id outside the model's 0 to {count - 1:,}.")
+        if max(sequence.positions.max(), source.positions.max()) >= cfg.model.max_positions:
+            raise UserError(
+                f"a sequence goes past the model's {cfg.model.max_positions:,} positions."
+            )
+        return sequence
 
     return replace(rows, build=build)
 
@@ -98,27 +103,27 @@ class Prepared:
 
     @property
     def train(self) -> Any:
-        """The training set, or for a mixture a list with each source's."""
+        """Return the training set, or for a mixture a list with each source's training set."""
         return self._contents(self.split.training)
 
     @property
     def held_out(self) -> Any:
-        """The validation set, likewise."""
+        """Return the validation set, or for a mixture a list with each source's."""
         return self._contents(self.split.validation)
 
     @property
     def evaluated(self) -> list[Subset]:
-        """The validation sets that are not empty."""
+        """Return the validation sets that are not empty."""
         return [subset for subset in self.split.validation if not subset.is_empty]
 
     @property
     def paired(self) -> bool:
-        """Whether all sequences are made of examples that have a prompt and a target."""
+        """Return whether all sequences are made of examples that have a prompt and a target."""
         return {subset.pool.is_stream for subset in self.split.training} == {False}
 
     @property
     def turn_end(self) -> int | None:
-        """The id that ends an answer in the chat template, if the data may follow that template."""
+        """Return the id that ends an answer in the chat template, if the data may use it."""
         pools = [subset.pool for subset in self.split.training]
         may_be_chats = any(TEMPLATED in p.remarks or p.source.kind == PAIRS for p in pools)
         if self.tokenizer.chat_template and (self.has_chats or self.own_rows or may_be_chats):
@@ -230,7 +235,7 @@ def named_after(cfg: Config, rows: Rows | None, eval_rows: Rows | None) -> Confi
     if not rows or cfg.data or cfg.eval_data:
         raise UserError("give rows, with eval_rows or without, and then no data or eval_data.")
     if min(rows.count, eval_rows.count if eval_rows else rows.count - 1) < 1:
-        raise UserError("there must be a row to train on, and one to evaluate on.")
+        raise UserError("there must be a sequence to train on, and one to evaluate on.")
     return replace(
         cfg,
         data=(hash_of_rows(rows),),
@@ -249,9 +254,8 @@ def of_rows(
         rows = replace(rows, count=rows.count - count)
         eval_rows = replace(rows, count=count, build=lambda n, rng: build(rows.count + n, rng))
     for_decoder = cfg.model.encoder_layers == 0
-    if not tokenizer and (
-        size := bpe.size(cfg)
-    ):  # Without text, the last ids are the special ones.
+    size = None if tokenizer else bpe.size(cfg)
+    if size:  # There is no text to train a BPE on. The last ids become the special tokens.
         count = (cfg.model.vocab_size or size) - (1 if for_decoder else 4)
         tokenizer = numbers_tokenizer(count, for_decoder=for_decoder)
     tokenizer = tokenizer or load_tokenizer(cfg.tokenizer, for_decoder=for_decoder)

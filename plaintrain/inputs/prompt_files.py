@@ -100,7 +100,7 @@ def read(cfg: Config, name: str, as_chat: bool) -> list[Prompt]:
 
 
 def with_completion(record: Record, completion: str) -> bytes:
-    """Return `record` as a line of JSON with a completion. An earlier one gets a longer name."""
+    """Return `record` as a line of JSON with a completion. An earlier completion is renamed."""
     name = "completion"
     while name in record:
         name = f"given_{name}"
@@ -120,9 +120,8 @@ def references(record: Record, target_field: str | None = None) -> list[str]:
     if items and isinstance(items[0], dict):
         last = chats.of_turns({}, [], items, Counter()).messages[-1]
         items = [last["content"]] if last["role"] == "assistant" else []
-    texts = [
-        text for item in items if (text := text_of({"a reference": item}, "a reference")).strip()
-    ]
+    texts = [text_of({"a reference": item}, "a reference") for item in items]
+    texts = list(filter(str.strip, texts))
     if not texts:
         raise UserError(
             f"there is no reference in {name or 'references or target'}; the record has "

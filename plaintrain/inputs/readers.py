@@ -21,17 +21,17 @@ RawRecords = Iterator[tuple[str, Record | bytes]]
 
 
 class Reading(NamedTuple):
-    """What a caller wants of a file."""
+    """The options for reading a file."""
 
     headers: tables.Headers
-    columns: Collection[str] = ()  # the only ones to read of Parquet and Arrow; else all
+    columns: Collection[str] = ()  # the columns to read from Parquet and Arrow; empty means all
     text_field: str = ""  # the field for plain text, if the caller takes any
     txt_document: str = "auto"
     eos: str = ""  # In plain text, a line of only this token ends a document.
 
 
 def is_plain_text(file: File, headers: tables.Headers) -> bool:
-    """Return False for a table, which a spreadsheet may also save as .txt, with tabs."""
+    """Return whether `file` is plain text. A .txt file may also be a table with tabs."""
     if file.format != ".txt":
         return False
     lines = text_files.opening(file).split("\n", 9)[:9]
@@ -65,7 +65,7 @@ def _json(file: File) -> RawRecords:
 
 
 def _without_nulls(value: Any) -> Any:
-    """Undo Parquet and Arrow, which give each object the keys of all others too."""
+    """Remove null fields. Parquet and Arrow give each object the keys of all the others too."""
     if isinstance(value, dict):
         return {key: _without_nulls(item) for key, item in value.items() if item is not None}
     return list(map(_without_nulls, value)) if isinstance(value, list) else value
@@ -89,7 +89,8 @@ def _columnar(file: File, columns: Collection[str]) -> RawRecords:
             names = table.schema_arrow.names
             batches = row_groups(table)
         else:
-            raw.read(8 if raw.peek(4).startswith(b"ARRO") else 0)  # A file has a stream inside.
+            if raw.peek(4).startswith(b"ARRO"):  # Arrow's file format is a header and a stream.
+                raw.read(8)
             stream = pyarrow.ipc.open_stream(raw)
             names = stream.schema.names
             batches = (batch.select(select(names)) for batch in stream)
@@ -99,7 +100,7 @@ def _columnar(file: File, columns: Collection[str]) -> RawRecords:
 
 
 def _webdataset(file: File) -> RawRecords:
-    """Members that share a name are one record: an image, a .txt and a .json of other fields."""
+    """Yield a WebDataset's records. An image, a .txt and a .json of one name form a record."""
 
     def sample_name(member: tarfile.TarInfo) -> str:
         return re.sub(r"\.[^/]*$", "", member.name)

@@ -1,4 +1,4 @@
-"""Tell what kind of data a file holds, and turn each record into examples that have a key.
+"""Detect what kind of data a file holds, and turn each record into examples that have a key.
 
 The key decides the validation split. It is a hash of the text, so it is the same under every
 tokenizer: a document's text, a prompt, an image's pixels or a clip's codes. A pair, a chat and a
@@ -24,21 +24,26 @@ from plaintrain.settings import Config, UserError
 from plaintrain.system.console import say
 
 # The kinds of data. The first three are packed as one stream, and the others example by example.
-TEXT, TOKENS, CLIPS = "text", "tokens", "clips"
-PAIRS, CHATS, CAPTIONS, PREFERENCES = "pairs", "chats", "captions", "preferences"
+TEXT = "text"
+TOKENS = "tokens"
+CLIPS = "clips"
+PAIRS = "pairs"
+CHATS = "chats"
+CAPTIONS = "captions"
+PREFERENCES = "preferences"
 STREAMS = TEXT, TOKENS, CLIPS
 
 _TEXT_FLAGS = "--text-field, or a pair with --source-field and --target-field"
 
 
 class Example(NamedTuple):
-    """What becomes one sequence of tokens. A chat may become several."""
+    """An example becomes one sequence of tokens, except that a chat may become several."""
 
     form: str  # TEXT, CLIPS, PAIRS or CHATS
     value: Any  # a text, a list of clips.Part, a (source, target) pair, or a chats.Chat
     texts: list[str]  # what a new BPE may learn from
     key: int
-    content: int = 0  # a hash of all of it; for a text, that of its ids is filled in later
+    content: int = 0  # a hash of the whole example; a text later gets the hash of its ids
 
 
 def key_of(*texts: str) -> int:
@@ -67,7 +72,7 @@ def _clip(parts: list[clips.Part], pixel_hash: Any) -> Example:
     if not codes:
         return Example(CLIPS, parts, texts, key_of(*texts))
     content = 2**64 - 1 - xxh3_64_intdigest(np.concatenate(codes).astype("<u4").data)
-    # prepare.py adds the hash of the pixels, by which it has kept images from the codebook.
+    # prepare.py adds a hash of the pixels, by which it kept validation images out of the codebook.
     key = int(pixel_hash, 16) if re.fullmatch("[0-9a-f]{16}", str(pixel_hash)) else content
     return Example(CLIPS, parts, texts, key, content)
 
@@ -87,7 +92,7 @@ def headers(cfg: Config) -> list[Any]:
 
 
 def kind_of(cfg: Config, file: object, record: Record) -> str:
-    """Tell the kind of a file from its first record."""
+    """Detect the kind of a file from its first record."""
     has_text = has(record, cfg.text_field)
     pair = cfg.source_field, cfg.target_field
     if pair[0] == pair[1]:
@@ -105,9 +110,8 @@ def kind_of(cfg: Config, file: object, record: Record) -> str:
     if all(isinstance(value_of(record, name), list) for name in _sides(cfg)):
         lists += _sides(cfg)
     elif _names_pairs(cfg):
-        if (
-            has(record, *pair) or not cfg.data_weights
-        ):  # In a mixture, the flags serve some sources.
+        # In a mixture, the two flags may apply to only some of the sources.
+        if has(record, *pair) or not cfg.data_weights:
             return PAIRS
     elif has(record, *pair) and not has_text:
         return PAIRS

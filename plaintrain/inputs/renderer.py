@@ -1,7 +1,7 @@
-"""Render chat templates in a separate process, because a template is a stranger's program.
+"""Render chat templates in a separate process, because a template is untrusted code.
 
 Jinja's sandbox keeps a template away from files, but only the operating system can limit its time
-and memory. This file is also the script of that process, so it imports nothing of ours.
+and memory. This file is also the script of that process, so it imports nothing from plaintrain.
 """
 
 import json
@@ -20,9 +20,12 @@ from typing import Any, NoReturn
 import jinja2.sandbox
 
 # The limits for one rendering: a fixed amount, and some more for each byte of the conversation.
-_SECONDS, _SECONDS_PER_BYTE = 3, 2e-6
-_CHARACTERS, _CHARACTERS_PER_BYTE = 100_000, 20
-_BYTES = 2**30
+_SECONDS = 3
+_SECONDS_PER_BYTE = 2e-6
+_CHARACTERS = 100_000
+_CHARACTERS_PER_BYTE = 20
+
+_MEMORY_BYTES = 2**30
 _LOCK = threading.Lock()
 
 
@@ -39,7 +42,7 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
 
 @cache
 def _compile(source: str) -> jinja2.Template:
-    """Compile as transformers does. A generation block is written between two `_marks`."""
+    """Compile a template as transformers does. Its generation blocks get `_marks` on both sides."""
     sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
@@ -49,9 +52,10 @@ def _compile(source: str) -> jinja2.Template:
     return sandbox.from_string(re.sub(r"(\{%[-+]?\s*end)generation\b", r"\1filter", source))
 
 
-def _answer(request: bytes) -> tuple[str, str]:
-    """Return the rendered text, or else the cause of the failure."""
-    signal.setitimer(signal.ITIMER_PROF, _SECONDS + _SECONDS_PER_BYTE * len(request))  # It kills.
+def _handle_request(request: bytes) -> tuple[str, str]:
+    """Return the rendered text and "", or "" and the cause of the failure."""
+    # When this timer of CPU time expires, its signal kills the process.
+    signal.setitimer(signal.ITIMER_PROF, _SECONDS + _SECONDS_PER_BYTE * len(request))
     limit = _CHARACTERS + _CHARACTERS_PER_BYTE * len(request)
     parts = []
     size = 0
@@ -65,7 +69,7 @@ def _answer(request: bytes) -> tuple[str, str]:
                 return "", f"writes more than {limit:,} characters for this conversation"
         return "".join(parts), ""
     except MemoryError:
-        return "", f"takes more than {_BYTES // 2**30} GiB of memory"
+        return "", f"takes more than {_MEMORY_BYTES // 2**30} GiB of memory"
     except jinja2.TemplateSyntaxError as error:
         return "", f"is not valid ({error!s:.300})"
     except Exception as error:  # A template is a program, and may fail in any way.
@@ -73,12 +77,13 @@ def _answer(request: bytes) -> tuple[str, str]:
 
 
 def _serve() -> None:
+    """Answer each line of JSON on standard input with a line of JSON on standard output."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     with suppress(ValueError):  # The process has a lower limit already.
-        resource.setrlimit(resource.RLIMIT_DATA, (_BYTES, _BYTES))
+        resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_BYTES, _MEMORY_BYTES))
     with suppress(BrokenPipeError):  # The parent has exited.
         for request in sys.stdin.buffer:
-            sys.stdout.write(json.dumps(_answer(request)) + "\n")
+            sys.stdout.write(json.dumps(_handle_request(request)) + "\n")
             sys.stdout.flush()
 
 
@@ -87,12 +92,16 @@ def _serve() -> None:
 
 @cache
 def _process(parent: int) -> Any:
+    """Start the rendering process. The cache's key is `parent`, so a fork starts its own."""
     command = [sys.executable, "-P", __file__]
     return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
 
 
 def render(source: str, variables: dict[str, Any]) -> tuple[str, str]:
-    """Return the text, or else the cause of the failure. The variable `_date` sets "today"."""
+    """Return the rendered text and "", or "" and the cause of the failure.
+
+    The variable `_date` is the date that the template sees as today.
+    """
     with _LOCK:
         process = _process(os.getpid())
         reply = b""

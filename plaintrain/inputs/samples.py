@@ -1,4 +1,4 @@
-"""The built-in samples that a run without --data trains on. None needs a download."""
+"""Build the samples that a run without --data trains on. None of them needs a download."""
 
 import json
 import re
@@ -18,7 +18,8 @@ from plaintrain.settings import Config
 SHAPES = "circle", "square", "triangle", "cross"
 COLORS = "red", "green", "blue", "orange"
 MOVES = {"left": (-1, 0), "right": (1, 0), "up": (0, -1), "down": (0, 1)}
-_GRID, _PATCH = 6, 8
+_GRID = 6  # patches along a frame's side
+_PATCH = 8  # pixels along a patch's side
 
 
 def documents() -> list[str]:
@@ -28,7 +29,7 @@ def documents() -> list[str]:
     paragraphs = re.split(BLANK_LINE, "\n\n".join(topics.values()))
     unwrapped = (" ".join(paragraph.split()) for paragraph in paragraphs)
     prose = (text for text in unwrapped if sum(map(str.isalpha, text)) > len(text) / 2)
-    return list(dict.fromkeys(prose))  # Topics quote each other.
+    return list(dict.fromkeys(prose))  # Drop duplicates, since topics quote each other.
 
 
 def _draw_shape(image: Image.Image, shape: str, color: str, box: tuple[int, ...]) -> None:
@@ -56,7 +57,8 @@ def draw_captioned_shapes(folder: Path) -> None:
     colors = ("red", "green", "blue", "orange", "purple", "black")
     shapes = ("circle", "square", "triangle", "cross", "ring")
     for number in range(2000):
-        color, shape = str(rng.choice(colors)), str(rng.choice(shapes))
+        color = str(rng.choice(colors))
+        shape = str(rng.choice(shapes))
         radius = int(rng.integers(14, 26))
         x, y = rng.integers(radius, 64 - radius, 2).tolist()
         image = Image.new("RGB", (64, 64), "white")
@@ -67,32 +69,36 @@ def draw_captioned_shapes(folder: Path) -> None:
 
 
 def draw_frame(color: str, shape: str, column: int, row: int) -> np.ndarray:
-    """Draw a frame that has a shape three patches wide from this column and row."""
+    """Draw a frame with a shape three patches wide, whose top left is at this column and row."""
     image = Image.new("RGB", (_GRID * _PATCH,) * 2, "white")
-    x, y, size = column * _PATCH + 1, row * _PATCH + 1, 3 * _PATCH - 3
+    x = column * _PATCH + 1
+    y = row * _PATCH + 1
+    size = 3 * _PATCH - 3
     _draw_shape(image, shape, color, (x, y, x + size, y + size))
     return np.asarray(image)
 
 
 def draw_moving_shapes(folder: Path) -> None:
-    """Fill `folder` with every still and every clip of three frames, a tenth of them held out."""
-    found = []
-    places = list(product(range(_GRID - 2), repeat=2))
-    for color, shape, (x, y) in product(COLORS, SHAPES, places):
-        found.append((f"a {color} {shape}", [draw_frame(color, shape, x, y)]))
-        for way, (right, down) in MOVES.items():
-            if (x + 2 * right, y + 2 * down) in places:
+    """Fill `folder` with every still and every three-frame clip. A tenth are for validation."""
+    examples = []
+    corners = list(product(range(_GRID - 2), repeat=2))
+    for color, shape, (x, y) in product(COLORS, SHAPES, corners):
+        examples.append((f"a {color} {shape}", [draw_frame(color, shape, x, y)]))
+        for direction, (right, down) in MOVES.items():
+            if (x + 2 * right, y + 2 * down) in corners:
                 path = [draw_frame(color, shape, x + n * right, y + n * down) for n in range(3)]
-                found.append((f"a {color} {shape} moves {way}", path))
-    found = [found[n] for n in default_rng(0).permutation(len(found))]
-    count = len(found) // 10
-    book = codebook.fit(np.stack([frames[0] for _, frames in found[count:]]), 254, _GRID)
+                examples.append((f"a {color} {shape} moves {direction}", path))
+    examples = [examples[n] for n in default_rng(0).permutation(len(examples))]
+    validation_count = len(examples) // 10
+    book = codebook.fit(
+        np.stack([frames[0] for _, frames in examples[validation_count:]]), 254, _GRID
+    )
     lines = [
-        clips.to_lines(codebook.encode(book, np.stack(frames)), text) for text, frames in found
+        clips.to_lines(codebook.encode(book, np.stack(frames)), text) for text, frames in examples
     ]
     codebook.save(book, folder)
-    (folder / "valid.jsonl").write_text("".join(lines[:count]))
-    (folder / "train.jsonl").write_text("".join(lines[count:]))
+    (folder / "valid.jsonl").write_text("".join(lines[:validation_count]))
+    (folder / "train.jsonl").write_text("".join(lines[validation_count:]))
 
 
 def files(cfg: Config) -> tuple[list[File], list[File]]:
@@ -104,13 +110,13 @@ def files(cfg: Config) -> tuple[list[File], list[File]]:
         return [File(folder / "train.jsonl")], [File(folder / "valid.jsonl")]
     lines = "".join(json.dumps({cfg.text_field: text}) + "\n" for text in documents())
     folder = cached(
-        cfg, f"sample-{digest(lines)}", lambda to: (to / "sample.jsonl").write_text(lines)
+        cfg, f"sample-{digest(lines)}", lambda draft: (draft / "sample.jsonl").write_text(lines)
     )
     return [File(folder / "sample.jsonl")], []
 
 
 def describe(cfg: Config) -> str:
-    """Say what the sample is, and how to train on real data."""
+    """Describe the sample, and tell the user how to train on real data."""
     if cfg.model.image_size:
         return (
             "drawn shapes.\nFor real data, pass --data FOLDER, where each image has its caption in "

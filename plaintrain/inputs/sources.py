@@ -26,7 +26,8 @@ _NOT_DATA = re.compile(
     r"|(copying|notice|citation|changelog|authors|requirements|manifest|state|merges)\.\w+"
     r"|dataset_(infos?|dict)\.json|(tokenizer|vocab)\w*\.json|cache-[0-9a-f]+.*\.arrow"
 )
-# The words of `datasets`, and a few more. "evaluation" is the test split if another is to validate.
+# These are the split names that `datasets` knows, and a few more. "evaluation" counts as the test
+# split if there is a validation split too.
 _SPLIT_WORDS = {
     "train": "train training",
     "validation": "validation valid val dev heldout holdout",
@@ -55,10 +56,10 @@ class Listing(NamedTuple):
 class Source:
     """Files of one kind that are trained on or evaluated together."""
 
-    kind: str  # one of those in records.py
+    kind: str  # one of the kinds in records.py
     hashes: dict[File, str]  # of each file's content
     settings: Any  # all else that decides the tokens, except for the tokenizer
-    digest: str  # a hash of both
+    digest: str  # a hash of the files and the settings
     name: str = ""  # in a mixture; empty for --eval-data
     weight: int = 1  # A source of weight 0 is only evaluated.
     captions: Sequence[Any] = ()  # for images: a Caption for each record
@@ -186,12 +187,13 @@ def _one_config(cfg: Config, url: str, found: list[File], strict: bool) -> list[
 
 
 def _refuse_several_training_splits(name: str, found: list[File]) -> None:
-    """Splits such as train_sft and train_prefs often hold the same records."""
+    """Raise for splits such as train_sft and train_prefs, which often hold the same records."""
     splits = {}
     for file in found:
-        if re.search(r"-\d{5}-of-\d{5}", file.name):  # `datasets` names its shards so.
+        if re.search(r"-\d{5}-of-\d{5}", file.name):  # This is how `datasets` names its shards.
             for part in file.parts:
-                if re.match("train(_|$)", split := part.lower().partition("-")[0]):
+                split = part.lower().partition("-")[0]
+                if re.match("train(_|$)", split):
                     splits[tuple(_words(split))] = split
                     example = str(file).rpartition(part)[0] + part[: len(split)]
     if len(splits) > 1:

@@ -23,8 +23,8 @@ from plaintrain.system.console import say, singular
 MOST_TOKENS = 1_000_000  # in a validation set of text
 MOST_PROMPTS = 2000  # in a validation set of examples
 BLOCK = 2**16  # keys
-_CANDIDATES = 2**17  # The lowest so many keys are enough to fill a validation set.
-_SHORT = 1000  # characters; so short a document is never cut in two
+_CANDIDATES = 2**17  # This many of the lowest keys are enough to fill a validation set.
+_SHORT = 1000  # A document of up to this many characters is never cut in two.
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,7 +54,7 @@ class Pool:
 
     @cached_property
     def digest(self) -> str:
-        """A hash that changes if the files are ever read as other documents."""
+        """Return a hash that changes if the files are ever read as other documents."""
         digest = xxhash.xxh3_64()
         for _, entries in _blocks(self.entries):
             digest.update(entries["content"].tobytes())
@@ -121,7 +121,7 @@ class Subset:
 
     @cached_property
     def content(self) -> Any:
-        """The subset as a data.Corpus or as packing.Examples."""
+        """Return the subset as a data.Corpus or as packing.Examples."""
         pool = self.pool
         if not pool.is_stream or self.only is not None:
             numbers = np.concatenate([numbers for numbers, _ in self.blocks()])
@@ -189,7 +189,8 @@ def with_large_groups_split(entries: np.ndarray, fraction: float) -> np.ndarray:
 
 def _candidates(entries: Any, fraction: float) -> tuple[np.ndarray, float]:
     """Return the numbers of the documents with the lowest keys, by key, and a limit on a size."""
-    numbers, keys = np.zeros(0, int), np.zeros(0, np.uint64)
+    numbers = np.zeros(0, int)
+    keys = np.zeros(0, np.uint64)
     total = 0
     for more, block in _blocks(entries):
         total += int(block["size"].sum())
@@ -218,8 +219,8 @@ def _below_threshold(entries: Any, candidates: np.ndarray, fraction: float) -> n
 def choose(entries: Any, kind: str, fraction: float) -> np.ndarray | None:
     """Return the numbers of the documents to hold out, by key, or None to hold out the end.
 
-    Text gives up its end if it is one document, or a few that are too long to spare a whole one.
-    A new BPE calls this too, so it must not depend on the tokenizer.
+    The end of a text is held out if it is one document, or a few that are too long to spare one.
+    Training a new BPE calls this function too, so it must not depend on the tokenizer.
     """
     candidates, longest = _candidates(entries, fraction)
     numbers = _below_threshold(entries, candidates, fraction)
@@ -285,7 +286,7 @@ def without_trained(validation: Subset, split: Split) -> Subset:
 
 def _without_copies(training: Subset, keys: np.ndarray) -> Subset:
     copies = set(training.having(keys) if training.pool.source.weight else ())
-    if training.span:  # The document whose end is held out is no copy of itself.
+    if training.span:  # The document whose end is held out is not a copy of itself.
         copies.discard(training.pool.document_at(training.span[1] - 1))
     return training.minus(copies)
 
@@ -295,7 +296,8 @@ def drawn(whole: Split, fraction: float, inherited: np.ndarray) -> Split:
 
     In `whole`, a source that has no validation files is complete on both sides.
     """
-    training, validation = list(whole.training), list(whole.validation)
+    training = list(whole.training)
+    validation = list(whole.validation)
     for number, subset in enumerate(validation):
         if not whole.is_given(subset):
             training[number], subset = _draw(subset.pool, fraction, inherited)
@@ -305,9 +307,8 @@ def drawn(whole: Split, fraction: float, inherited: np.ndarray) -> Split:
 
     given = [subset for subset in validation if whole.is_given(subset)]
     rest = [_without_copies(subset, _all_keys(validation)) for subset in training]
-    if given and all(
-        subset.is_empty for subset in rest if subset.pool.source.weight
-    ):  # The user has no other data.
+    if given and all(subset.is_empty for subset in rest if subset.pool.source.weight):
+        # All training data is in the given validation sets too, so remove it from those instead.
         drawn_keys = _all_keys(subset for subset in validation if subset not in given)
         split = Split([_without_copies(subset, drawn_keys) for subset in training], validation)
         return split._replace(

@@ -12,8 +12,8 @@ from plaintrain.inputs.fields import Record
 from plaintrain.inputs.files import File
 from plaintrain.settings import UserError
 
-_TITLE_LINES = 30  # The header must be among the first so many lines.
-_CELL_COST = 100  # characters; each line and cell counts as so many more, since each takes memory
+_TITLE_LINES = 30  # The header must be within this many lines of the start.
+_CELL_COST = 100  # Each cell takes memory, so it counts as this many more characters.
 
 Headers = Sequence[Collection[str]]  # A header has all the names in one of these.
 

@@ -47,7 +47,7 @@ class _Rejected(UserError):
 
 
 class _Rendered(NamedTuple):
-    """A text, and the start and end of each answer in it by the number of the answer's message."""
+    """A rendered text, and the start and end of each answer in it, by the index of its message."""
 
     text: str
     spans: dict[int, tuple[int, int]]
@@ -58,7 +58,7 @@ class _Endings(NamedTuple):
 
     token: str = ""  # the special token at which the assistant stops
     trailer: str = ""  # what follows that token at the end of the text
-    is_next_role: bool = False  # Then the token opens the user's next turn.
+    is_next_role: bool = False  # whether the token is really the start of the user's next turn
 
 
 def with_template(tokenizer: Tokenizer) -> Tokenizer:
@@ -68,14 +68,14 @@ def with_template(tokenizer: Tokenizer) -> Tokenizer:
 
 
 def _shared_length(prompt: str, text: str) -> int:
-    """Return the length of the common prefix, without a tag that the two only begin alike."""
+    """Return the length of the common prefix. If it ends inside a tag, leave that tag out."""
     if text.startswith(prompt):
         return len(prompt)
     return len(re.sub(r"<[^\s<>]{0,40}\Z", "", commonprefix([prompt, text])))  # noqa: RUF071
 
 
-def _shown(part: str | None, text: str) -> list[bool]:
-    """Return whether `text` has the first word of `part`, and the last. Empty for no words."""
+def _edge_words_in(part: str | None, text: str) -> list[bool]:
+    """Return whether the first and the last word of `part` are in `text`, or [] if it has none."""
     words = re.sub("</?think>", " ", part or "").split()
     return [word in text for word in words[:1] + words[-1:]]
 
@@ -90,7 +90,10 @@ def _with_string_arguments(message: Message) -> Message:
 
 
 class Template:
-    """A tokenizer's chat template. A special token inside a message stays text, unless `as_ids`."""
+    """A tokenizer's chat template.
+
+    A special token that is spelled inside a message stays ordinary text, unless `as_ids` is set.
+    """
 
     def __init__(self, tokenizer: Tokenizer, as_ids: bool = False) -> None:
         tokenizer = with_template(tokenizer)
@@ -105,24 +108,25 @@ class Template:
             if name.endswith("_token") and token:
                 self._variables[name] = token["content"] if isinstance(token, dict) else token
 
-        layout = json.loads(tokenizer.backend.to_str())
-        self._backend = tokenizers.Tokenizer.from_str(json.dumps(layout))
-        specials = [token for token in layout["added_tokens"] if token["special"]]
+        config = json.loads(tokenizer.backend.to_str())
+        self._backend = tokenizers.Tokenizer.from_str(json.dumps(config))
+        specials = [token for token in config["added_tokens"] if token["special"]]
         spellings = sorted((token["content"] for token in specials), key=len, reverse=True)
-        self._special = re.compile("|".join(map(re.escape, spellings)))
-        self._specials = tuple(spellings)
+        self._special_pattern = re.compile("|".join(map(re.escape, spellings)))
+        self._special_tokens = tuple(spellings)
 
+        # This second tokenizer drops the guards, but only after it has matched the special tokens.
         for token in specials:
             token["normalized"] = False
         drop_guards = {"type": "Replace", "pattern": {"String": _GUARD}, "content": ""}
-        steps = list(filter(None, [drop_guards, layout["normalizer"]]))
-        layout["normalizer"] = {"type": "Sequence", "normalizers": steps}
-        self._guarded_backend = tokenizers.Tokenizer.from_str(json.dumps(layout))
+        steps = list(filter(None, [drop_guards, config["normalizer"]]))
+        config["normalizer"] = {"type": "Sequence", "normalizers": steps}
+        self._guarded_backend = tokenizers.Tokenizer.from_str(json.dumps(config))
 
     # --- Rendering ---
 
     def _guarded(self, value: Any) -> Any:
-        """Hide the special tokens in every string of `value`."""
+        """Hide the special tokens in every string of `value`, by putting guards inside them."""
         if isinstance(value, dict):
             return {self._guarded(key): self._guarded(item) for key, item in value.items()}
         if isinstance(value, list):
@@ -130,7 +134,9 @@ class Template:
         if not isinstance(value, str):
             return value
         text = re.sub("[\ud800-\udfff\ufdd0\ufdd1]", "\ufffd", value)
-        return text if self._as_ids else self._special.sub(lambda m: _GUARD.join(m[0]), text)
+        return (
+            text if self._as_ids else self._special_pattern.sub(lambda m: _GUARD.join(m[0]), text)
+        )
 
     def _render(self, messages: Messages, options: dict[str, Any], **more: Any) -> str:
         variables = self._variables | options | {"add_generation_prompt": False} | more
@@ -140,39 +146,45 @@ class Template:
             raise error(f"the chat template {cause}.")
         return text
 
-    def _accepted(self, messages: Messages, options: dict[str, Any]) -> Messages:
-        """Templates differ in how they take tool calls. Return a spelling that this one takes."""
+    def _in_accepted_form(self, messages: Messages, options: dict[str, Any]) -> Messages:
+        """Return `messages` with their tool calls in a form that this template accepts.
+
+        Templates differ: arguments may be an object or JSON text, and empty content None or "".
+        """
         if not any("tool_calls" in message for message in messages):
             return messages
-        results = []
+        accepted = []
         for turns in messages, list(map(_with_string_arguments, messages)):
-            for spelling in turns, [turn | {"content": turn["content"] or ""} for turn in turns]:
+            for form in turns, [turn | {"content": turn["content"] or ""} for turn in turns]:
                 with suppress(_Rejected):
-                    results.append((self._render(spelling, options).count("None"), spelling))
-        return min(results, key=lambda result: result[0])[1] if results else spelling
+                    accepted.append((self._render(form, options).count("None"), form))
+        # Prefer the form that prints "None" least. If all are rejected, the caller gets the error.
+        return min(accepted, key=lambda pair: pair[0])[1] if accepted else form
 
     def _encode(self, text: str) -> tokenizers.Encoding:
         return (self._guarded_backend if _GUARD in text else self._backend).encode(text)
 
     def prompt(self, messages: Messages, options: dict[str, Any] | None = None) -> list[int]:
-        """Return the ids after which the assistant answers."""
+        """Return the ids of the prompt, after which the assistant would answer."""
         messages, variables = self._guarded([messages, options or {}])
-        messages = self._accepted(messages, variables)
+        messages = self._in_accepted_form(messages, variables)
         return self._encode(self._render(messages, variables, add_generation_prompt=True)).ids
 
     # --- Finding the answers ---
 
     @cached_property
     def _endings(self) -> _Endings:
-        """Learn how the template ends an answer, from two plain exchanges."""
+        """Find how the template ends an answer, by rendering two exchanges of placeholders."""
         roles = enumerate(["user", "assistant"] * 2)
         try:
             text = self._render([{"role": role, "content": f"{_MARK}{n}"} for n, role in roles], {})
         except _Rejected:
             return _Endings()
+        # Take the text that follows the first answer, and the text that follows the last answer.
         earlier, last = (text.partition(f"{_MARK}{n}")[2].partition(_MARK)[0] for n in (1, 3))
-        if not (found := self._special.search(last)):
-            found = self._special.search(earlier)
+        found = self._special_pattern.search(last)
+        if not found:
+            found = self._special_pattern.search(earlier)
             return _Endings(found[0], is_next_role=True) if found else _Endings()
         with_eos = last[: found.end()] + self._variables["eos_token"]
         if last.startswith(with_eos) and earlier.startswith(with_eos):
@@ -184,7 +196,7 @@ class Template:
         return self._backend.token_to_id(self._endings.token or _MARK)
 
     def _last_answer(self, messages: Messages, options: dict[str, Any]) -> tuple[str, int, int]:
-        """Render `messages`, and return the start and end of what the last one adds."""
+        """Return the text of `messages`, and the start and end of what the last message adds."""
         text = self._render(messages, options)
         end = len(text.removesuffix(self._endings.trailer))
         if len(messages) == 1:  # Few templates can render a prompt without any message.
@@ -192,14 +204,17 @@ class Template:
         prompt = self._render(messages[:-1], options, add_generation_prompt=True)
         # Compare from the previous message on, because the template may move a system prompt.
         previous = (messages[-2]["content"] or "").strip()
-        prompt_tail, text_tail = prompt, text
+        prompt_tail = prompt
+        text_tail = text
         if previous and previous in prompt[_shared_length(prompt, text) :]:
             count = prompt.count(previous)
-            prompt_tail, text_tail = (each.split(previous, count)[-1] for each in (prompt, text))
-        return text, len(text) - len(text_tail) + _shared_length(prompt_tail, text_tail), end
+            prompt_tail = prompt.split(previous, count)[-1]
+            text_tail = text.split(previous, count)[-1]
+        start = len(text) - len(text_tail) + _shared_length(prompt_tail, text_tail)
+        return text, start, end
 
-    def _by_blocks(self, marked: str, answers: list[int]) -> _Rendered | None:
-        """Take the answers from {% generation %} blocks, if the template has one for each."""
+    def _from_generation_blocks(self, marked: str, answers: list[int]) -> _Rendered | None:
+        """Take the answers from {% generation %} blocks, if every answer has exactly one."""
         parts = marked.split(_MARK)
         if len(parts) != 2 * len(answers) + 1:
             return None
@@ -207,7 +222,7 @@ class Template:
         spans = zip(ends[:-1:2], ends[1::2], strict=True)
         return _Rendered("".join(parts), dict(zip(answers, spans, strict=True)))
 
-    def _in_one_text(
+    def _as_one_sequence(
         self, messages: Messages, options: dict[str, Any], answers: list[int], text: str
     ) -> _Rendered | None:
         """Find all answers in `text`, or return None if the template rewrites an earlier turn.
@@ -229,12 +244,12 @@ class Template:
             spans[number] = offset + start - history_end, offset + len(added)
         return _Rendered(text, spans)
 
-    def _in_several_texts(
+    def _as_several_sequences(
         self, messages: Messages, options: dict[str, Any], answers: list[int]
     ) -> list[_Rendered]:
-        """Render up to each answer. A text replaces the one before if it only continues that."""
+        """Render the chat up to each answer. A text replaces the previous text if it extends it."""
         texts: list[_Rendered] = []
-        previous = _MARK  # No text starts with it.
+        previous = _MARK  # No rendered text starts with this character.
         for number in answers:
             text, start, end = self._last_answer(messages[: number + 1], options)
             if self._endings.is_next_role and number + 1 < len(messages):
@@ -245,18 +260,20 @@ class Template:
         return texts
 
     def _texts(self, messages: Messages, options: dict[str, Any], marked: str) -> list[_Rendered]:
+        """Return the text and the answers of each sequence. `marked` is the whole chat's text."""
         answers = [n for n, message in enumerate(messages) if message["role"] == "assistant"]
         text = marked.replace(_MARK, "")
         with suppress(_Rejected):  # A template may insist on the true history.
-            whole = self._by_blocks(marked, answers)
-            if whole := whole or self._in_one_text(messages, options, answers, text):
+            whole = self._from_generation_blocks(marked, answers)
+            whole = whole or self._as_one_sequence(messages, options, answers, text)
+            if whole:
                 return [whole]
         if len(answers) * len(text) > fields.LONGEST_RECORD:
             raise UserError(
                 f"the chat template rewrites earlier turns, so these {len(answers):,} answers "
                 "would each need a long sequence of their own; split the conversation."
             )
-        return self._in_several_texts(messages, options, answers)
+        return self._as_several_sequences(messages, options, answers)
 
     # --- Targets ---
 
@@ -268,8 +285,8 @@ class Template:
             return False
         thought, _, content = (message["content"] or "").rpartition("</think>")
         shown = {
-            "reasoning": _shown(message.get("reasoning_content") or thought, answer),
-            "text": _shown(content, answer),
+            "reasoning": _edge_words_in(message.get("reasoning_content") or thought, answer),
+            "text": _edge_words_in(content, answer),
         }
         for name in shown:
             if not all(shown[name]):
@@ -282,20 +299,22 @@ class Template:
     def _tokenize(self, text: str, spans: list[tuple[int, int]]) -> tuple[np.ndarray, np.ndarray]:
         """Return the ids of `text`, and a mask of the tokens that overlap `spans`."""
         in_answer = np.zeros(len(text) + 1, bool)
-        for start, end in spans:  # An answer that no special token ends gets the next one.
+        for start, end in spans:
             in_answer[start:end] = True
-            following = self._special.search(text, end, end + 200)
-            is_open = not text[start:end].rstrip().endswith(self._specials)
+            # If the answer does not end in a special token, include the one that directly follows.
+            following = self._special_pattern.search(text, end, end + 200)
+            is_open = not text[start:end].rstrip().endswith(self._special_tokens)
             if is_open and following and not text[end : following.start()].strip():
                 in_answer[end : following.end()] = True
-        before = np.append(0, in_answer.cumsum())
-        ids, masks = [], []
+        answer_chars_before = np.append(0, in_answer.cumsum())
+        ids = []
+        masks = []
         for part in fields.cut(text):
             encoding = self._encode(part)
             starts, ends = np.array(encoding.offsets, int).reshape(-1, 2).T
             ids.append(np.array(encoding.ids, np.uint32))
-            masks.append(before[ends] > before[starts])
-            before = before[len(part) :]
+            masks.append(answer_chars_before[ends] > answer_chars_before[starts])
+            answer_chars_before = answer_chars_before[len(part) :]
         return np.concatenate(ids), np.concatenate(masks)
 
     def sequences(
@@ -309,10 +328,12 @@ class Template:
             return []
         remarks = Counter() if remarks is None else remarks
         messages, variables = self._guarded([messages, options or {}])
-        messages = self._accepted(messages, variables)
+        messages = self._in_accepted_form(messages, variables)
         marked = self._render(messages, variables, _marks=_MARK)
         for message in messages:
-            if message["role"] != "assistant" and not all(_shown(message["content"], marked)):
+            if message["role"] != "assistant" and not all(
+                _edge_words_in(message["content"], marked)
+            ):
                 role = f"turns with the role {message['role']!r:.30}"
                 remarks[_LEFT_OUT.format("text", role)] += 1
         for name in {"tools", "documents"} & variables.keys():

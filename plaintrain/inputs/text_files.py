@@ -83,7 +83,7 @@ def blocks(file: File) -> Iterator[str]:
 
 
 def opening(file: File) -> str:
-    """Return the first block, from which the file's layout is told."""
+    """Return the first block, from which the file's layout is detected."""
     return next(blocks(file), "")
 
 
@@ -157,7 +157,8 @@ def array_items(file: File) -> Iterator[tuple[str, str]]:
             break
         try:
             end = JSON.raw_decode(window, start)[1]
-            if not (after := _AFTER_ITEM.match(window, end)):
+            after = _AFTER_ITEM.match(window, end)
+            if not after:
                 raise json.JSONDecodeError(
                     "Expecting ',' or ']'", window, _SPACE.match(window, end).end()
                 )

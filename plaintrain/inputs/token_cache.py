@@ -21,9 +21,9 @@ from plaintrain.settings import UserError
 from plaintrain.system import storage
 
 FORMAT = 2
-# What is known of each document. The split goes by `key`, which is the `group` unless that is too
-# large. `content` is a hash of the whole document, `size` its characters, and `prompt` the number
-# of tokens before its first target.
+# Each document has an entry of this type. The split goes by `key`, which equals `group` unless that
+# group is too large. `content` is a hash of the whole document, `size` counts its characters, and
+# `prompt` counts the tokens before its first target.
 INDEX = np.dtype(
     [("key", "<u8"), ("group", "<u8"), ("content", "<u8"), ("size", "<u4"), ("prompt", "<u4")]
 )
@@ -162,9 +162,13 @@ class Shards(NamedTuple):
 
 def open_shards(folders: Sequence[Path]) -> Shards:
     """Open the shards in `folders`, in that order."""
-    tokens, flags, ends, entries = [], [], [], []
+    tokens = []
+    flags = []
+    ends = []
+    entries = []
     remarks = Counter[str]()
-    length = largest = 0
+    length = 0
+    largest = 0
     for folder in folders:
         try:
             header = json.loads((folder / "store.json").read_text())

@@ -56,7 +56,7 @@ def _megatron_ends(index: Path) -> np.ndarray:
 
 
 def _bare_type(path: Path, size: int) -> str:
-    """Tell the type of headerless ids. The upper half of a wide id is zero, or hardly more."""
+    """Guess the dtype of headerless ids. The upper half of a wide id is zero or nearly zero."""
     for half, whole in ("<u4", "<i8"), ("<u2", "<u4"):
         if size >= 32 and size % np.dtype(whole).itemsize == 0:
             count = min(size, 2**20) // np.dtype(half).itemsize
@@ -170,7 +170,7 @@ def _corpus(
 
 
 def _write_index(file: TokenFile, separators: list[int], folder: Path) -> None:
-    """Write the documents' ends and hashes, so that the split can tell copies.
+    """Write the documents' ends and hashes, so that the split can detect duplicates.
 
     Without an .idx, a document starts at a BOS, after an EOS, or else with each block of ids.
     """
@@ -194,7 +194,8 @@ def _write_index(file: TokenFile, separators: list[int], folder: Path) -> None:
             starts = np.append(0, ends[:-1])
             firsts = starts + np.isin(starts, found)
             lasts = ends - np.isin(ends - 1, found)
-            kept = firsts < lasts if (firsts < lasts).any() else starts == 0  # Empty ones join in.
+            # An empty document is merged into its neighbor.
+            kept = firsts < lasts if (firsts < lasts).any() else starts == 0
             entries = np.zeros(kept.sum(), INDEX)
             hashes = token_cache.hashes(ids, firsts[kept], lasts[kept])
             entries["key"] = entries["group"] = entries["content"] = hashes
@@ -209,7 +210,9 @@ def open_all(cfg: Config, files: Sequence[File], tokenizer: Tokenizer) -> token_
     vocab_size = min(tokenizer.vocab_size, (cfg.init and cfg.model.vocab_size) or 2**62)
     # No other trainer has our byte tokenizer, so its BOS is just another id in their files.
     separators = [] if cfg.tokenizer == "bytes" else [tokenizer.bos, tokenizer.eos]
-    opened, ends, entries = [], [], []
+    opened = []
+    ends = []
+    entries = []
     length = 0
     for file in files:
         content, largest = survey(cfg, file)
@@ -218,7 +221,8 @@ def open_all(cfg: Config, files: Sequence[File], tokenizer: Tokenizer) -> token_
                 f"{file} has the id {largest:,}, and the tokenizer only {vocab_size:,} ids; "
                 "name the --tokenizer that made it."
             )
-        opened.append(layout := open_file(file.local))
+        layout = open_file(file.local)
+        opened.append(layout)
         idx = layout.idx and cache.file_hash(cfg, File(layout.idx))
         name = f"index-{cache.digest(content, layout.ids.dtype, separators, idx)}"
         folder = cache.cached(cfg, name, partial(_write_index, layout, separators))

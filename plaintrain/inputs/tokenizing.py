@@ -33,7 +33,7 @@ from plaintrain.system.console import progress_bar
 
 VERSION = 5  # It is part of every shard's name. Raise it when the same file gives other tokens.
 CHUNK_CHARACTERS = 2**24  # A file of over a gigabyte has chunks of up to four times as many.
-_BATCH_CHARACTERS = 500_000  # that are encoded at once
+_BATCH_CHARACTERS = 500_000  # This many characters are encoded at once.
 _LEAST_FOR_WORKERS = 2**24  # bytes; for less, starting the processes takes longer than it saves
 _MOST_SMALL_FILES = 256  # With more files under a megabyte, several share their shards.
 _READERS = 4  # files that are downloaded and read at once
@@ -110,7 +110,7 @@ def _chunks(files: list[File], reading: readers.Reading) -> Iterator[tuple[Chunk
                 fields.check_size(len(text), fields.LONGEST_RECORD, f"{file}, {place}: ")
             digest.update(f"\0{number} {place}".encode())
             digest.update(content)
-            size += len(content) + 200  # Python needs about so many bytes for each record.
+            size += len(content) + 200  # Python needs about this many bytes for each record.
             if size >= limit:
                 yield chunk, digest.hexdigest()
                 chunk = []
@@ -130,7 +130,8 @@ def _groups(hashes: dict[File, str]) -> list[list[File]]:
         if not (shares and is_open):
             groups.append([])
         groups[-1].append(file)
-        is_open = shares and int(content[:2], 16) > 1  # So a new file changes no other group.
+        # A file's own hash decides whether it ends a group, so a new file changes no other group.
+        is_open = shares and int(content[:2], 16) > 1
     return groups
 
 

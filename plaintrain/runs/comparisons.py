@@ -27,14 +27,14 @@ from plaintrain.nn import lora
 from plaintrain.settings import Config, ModelConfig, ModelFree
 from plaintrain.trees import Params, ParamSpec
 
-# B batch, T length, V vocabulary
+# B batch, T sequence length, V vocabulary
 
 # The largest relative error that rounding can explain. docs/measurements.md has the errors seen.
 TOLERANCES = {"fp32": 1e-3, "tf32": 0.02, "fp16": 0.02, "bf16": 0.08}
 _DISTINCT_SEQUENCES = 3  # A batch repeats these, so one device can afford to compute them all.
-_MOST_SCORES = 2**28  # If a sequence has more attention scores, the plain model uses tiles too.
+_MAX_DENSE_SCORES = 2**28  # With more attention scores per sequence, the plain model uses tiles.
 _EOS = 0
-_SHORT = 24  # tokens in a sequence whose logits are compared
+_SHORT_LENGTH = 24  # tokens in a sequence whose logits are compared
 
 
 class Comparison(NamedTuple):
@@ -66,7 +66,8 @@ def random_params(cfg: ModelConfig) -> Params:
             return (noise * spec.shape[-2] ** -0.5).astype(spec.dtype)
         if spec.role == "embedding":
             return (noise * spec.shape[-1] ** -0.5).astype(spec.dtype)
-        return np.asarray(0.1 * noise + (spec.role == "scale"), spec.dtype)
+        mean = 1 if spec.role == "scale" else 0
+        return np.asarray(0.1 * noise + mean, spec.dtype)
 
     params = jax.tree.map(draw, model.param_table(cfg))
     for path, weight in trees.by_path(params).items():
@@ -91,7 +92,7 @@ def _make_routing_decisive(cfg: ModelConfig, params: Params, rng: np.random.Gene
     table = trees.by_path(model.param_table(cfg))
     for path, weight in trees.by_path(params).items():
         if table[path].axes.endswith("D"):
-            weight[..., :E] = table[path].role == "scale"
+            weight[..., :E] = 1 if table[path].role == "scale" else 0
         if path.endswith("embed"):
             ranks = rng.random((len(weight), E)).argsort()
             weight[:, :E] = (2 * ranks / E - 1) * cfg.width**-0.5
@@ -135,6 +136,7 @@ def _sequence_numbers(batch_size: int) -> list[int]:
 
 
 def _random_sequences(cfg: Config, indexes: Iterable[int]) -> Batch:
+    """Return the sequences at these `indexes` of the random batch."""
     numbers = _sequence_numbers(cfg.batch_size or 0)
     sequences = {n: _random_sequence(cfg.model, cfg.seq_len, n) for n in set(numbers)}
     return data.stack_rows([sequences[numbers[index]] for index in indexes])
@@ -142,11 +144,13 @@ def _random_sequences(cfg: Config, indexes: Iterable[int]) -> Batch:
 
 def random_batch(cfg: Config, mesh: Mesh) -> Batch:
     """Return a batch of the real shape, on the devices."""
-    own = _random_sequences(cfg, utils.host_rows(mesh, cfg.batch_size or 0))
-    return jax.make_array_from_process_local_data(utils.row_sharding(mesh), own)
+    host_batch = _random_sequences(cfg, utils.host_rows(mesh, cfg.batch_size or 0))
+    return jax.make_array_from_process_local_data(utils.row_sharding(mesh), host_batch)
 
 
 def sharded(params: Params, cfg: ModelConfig, mesh: Mesh) -> Params:
+    """Put numpy weights on the mesh, sharded as in training."""
+
     def shard(x: np.ndarray, sharding: Any) -> Array:
         return jax.make_array_from_callback(x.shape, sharding, x.__getitem__)
 
@@ -168,6 +172,7 @@ def _on_one_device(params: Params) -> Iterator[None]:
 
 
 def plain_logits(params: Params, cfg: ModelConfig, batch: Batch) -> np.ndarray:
+    """Return the plain model's logits for `batch`."""
     with _on_one_device(params):
         return np.asarray(jax.jit(partial(model.logits, cfg=cfg))(params, batch=batch))
 
@@ -177,7 +182,7 @@ def _plain_gradients(params: Params, cfg: Config, at_once: bool) -> Params:
 
     Unless the batch is computed `at_once`, each distinct sequence is computed only one time.
     """
-    longest_dense = math.isqrt(_MOST_SCORES // cfg.model.heads)
+    longest_dense = math.isqrt(_MAX_DENSE_SCORES // cfg.model.heads)
     plain = replace(cfg.model, **vars(ModelFree(attention_block=longest_dense, remat="full")))
     weights = trees.trainable(model.param_table(plain), params)
     batch_size = cfg.batch_size or 0
@@ -217,7 +222,8 @@ def logits_error(actual_BTV: np.ndarray, expected_BTV: np.ndarray) -> float:
 
 
 def short_batch(cfg: ModelConfig) -> Batch:
-    return data.stack_rows([_random_sequence(cfg, min(_SHORT, cfg.max_positions), 0)])
+    """Return a batch of one short random sequence."""
+    return data.stack_rows([_random_sequence(cfg, min(_SHORT_LENGTH, cfg.max_positions), 0)])
 
 
 # --- The comparisons ---
@@ -237,15 +243,15 @@ def compare_gradients(
 
     batch = random_batch(cfg, mesh)
     loss_scale = 1024.0 if utils.is_fp16(cfg, mesh) else 1.0
-    real = jax.jit(partial(gradients, cfg, mesh), compiler_options=utils.compiler_options(mesh))
-    grads = real(sharded(params, cfg.model, mesh), batch, jax.random.key(0), loss_scale)
+    fast = jax.jit(partial(gradients, cfg, mesh), compiler_options=utils.compiler_options(mesh))
+    grads = fast(sharded(params, cfg.model, mesh), batch, jax.random.key(0), loss_scale)
 
     # Some true gradients are zero, such as that of the keys' bias, and only noise remains of them.
-    least_norm = 0.1 * float(np.median([_norm(grad) for grad in expected.values()]))
+    min_norm = 0.1 * float(np.median([_norm(grad) for grad in expected.values()]))
     errors = {}
     for path, grad in trees.by_path(grads).items():
         difference = process_allgather(grad, tiled=True) - expected[path]
-        errors[path] = _norm(difference) / max(_norm(expected[path]), least_norm)
+        errors[path] = _norm(difference) / max(_norm(expected[path]), min_norm)
     worst = list(errors)[np.argmax(list(errors.values()))]  # argmax prefers a NaN.
     return Comparison(errors[worst], TOLERANCES[utils.precision(cfg, mesh)], worst)
 
@@ -262,7 +268,8 @@ def compare_packing(cfg: ModelConfig, params: Params) -> Comparison:
     batch = short_batch(cfg)
     other = replace(changed(batch), source=batch.source and changed(batch.source))
     later_BT = batch.segments > 1
-    actual, expected = (plain_logits(params, cfg, each)[later_BT] for each in (other, batch))
+    actual = plain_logits(params, cfg, other)[later_BT]
+    expected = plain_logits(params, cfg, batch)[later_BT]
     return Comparison(logits_error(actual, expected), TOLERANCES["fp32"], "the logits")
 
 
@@ -281,6 +288,7 @@ def _cached_logits(params: Params, cfg: ModelConfig, batch: Batch, start: int) -
 
 
 def _as_one_document(inputs: Any) -> Any:
+    """Give a single sequence the positions and segment ids of one unpadded document."""
     positions = np.arange(inputs.tokens.shape[1])[None]
     return replace(inputs, positions=positions, segments=np.ones_like(positions))
 

@@ -1,4 +1,4 @@
-"""Generate for a few validation examples, to show beside their targets during training."""
+"""Generate predictions for a few validation examples, to show beside their targets in training."""
 
 from dataclasses import replace
 from functools import partial
@@ -17,51 +17,58 @@ from plaintrain.runs.run import Run
 from plaintrain.settings import Config
 from plaintrain.trees import Params
 
-_BEAMS, _MOST_TOKENS = 3, 64
-_LONGEST_PROMPT = 8192  # Past it, the beams' cache could outgrow the training step.
+_BEAMS = 3
+_MAX_TOKENS = 64
+_LONGEST_PROMPT = 8192  # Past this, the beams' KV cache could need more memory than training does.
 
 
 def _prompt_and_truth(
-    row: Batch, cfg: Config, text: Prepared
+    sequence: Batch, cfg: Config, text: Prepared
 ) -> tuple[list[int], list[int]] | None:
-    """From the row's longest document that ends in text to predict, if it has one."""
-    for segment in 1 + np.argsort(-np.bincount(row.segments)[1:], kind="stable"):
-        inside = row.segments == segment
-        targets, scored = row.targets[inside], row.weights[inside] > 0
-        if row.source is not None:
-            source = row.source.tokens[row.source.segments == segment]
-            return source[cfg.model.image_tokens :].tolist(), targets[scored].tolist()
-        start = int(max(np.flatnonzero(~scored), default=-1)) + 1
-        if len(codes := np.flatnonzero(targets >= cfg.model.vocab_size)):
-            start = max(start, codes[-1] + 1 + len(encode(text.tokenizer, clips.CLOSING)))
-            if start + 1 >= len(targets):  # It has no caption.
+    """Split a document of `sequence` into the ids of a prompt and of its true continuation.
+
+    Take the longest document that ends in text to predict, or return None if there is none.
+    """
+    document_lengths = np.bincount(sequence.segments)[1:]  # Segment 0 is padding.
+    for segment in 1 + np.argsort(-document_lengths, kind="stable"):
+        inside = sequence.segments == segment
+        targets = sequence.targets[inside]
+        is_target = sequence.weights[inside] > 0
+        if sequence.source is not None:
+            source = sequence.source.tokens[sequence.source.segments == segment]
+            return source[cfg.model.image_tokens :].tolist(), targets[is_target].tolist()
+        start = int(max(np.flatnonzero(~is_target), default=-1)) + 1
+        code_positions = np.flatnonzero(targets >= cfg.model.vocab_size)
+        if len(code_positions):  # For a clip, predict the caption after its vision codes.
+            start = max(start, code_positions[-1] + 1 + len(encode(text.tokenizer, clips.CLOSING)))
+            if start + 1 >= len(targets):  # The clip has no caption.
                 continue
         elif not start and not text.paired:
-            start = min(len(targets) // 2, _MOST_TOKENS)  # Plain text is its own prompt.
+            start = min(len(targets) // 2, _MAX_TOKENS)  # Plain text uses its start as the prompt.
         if start < min(len(targets), _LONGEST_PROMPT):
-            return row.tokens[inside][: start + 1].tolist(), targets[start:].tolist()
+            return sequence.tokens[inside][: start + 1].tolist(), targets[start:].tolist()
     return None
 
 
 def predict(run: Run, cfg: Config, params: Params) -> list[dict[str, Any]]:
-    """Return the input, the truth and the prediction of the same few examples each time."""
+    """Return the input, the truth and the prediction for a few examples, the same on every call."""
     text = run.text
     count = min(cfg.predictions, run.eval_rows.count)
     examples = []
     for number in range(count):
         index = run.eval_rows.count * number // count
-        row = data.eval_row(run.eval_rows, index)
-        if pair := _prompt_and_truth(row, cfg, text):
-            examples.append((index, row, *pair))
+        sequence = data.eval_row(run.eval_rows, index)
+        if pair := _prompt_and_truth(sequence, cfg, text):
+            examples.append((index, sequence, *pair))
     if not examples:
         return []
-    indexes, rows, prompts, truths = zip(*examples, strict=True)
-    source = data.stack_rows(list(rows)).source
+    indexes, sequences, prompts, truths = zip(*examples, strict=True)
+    source = data.stack_rows(list(sequences)).source
     decoding = replace(
         generate.read_decoding(run.generation, text.tokenizer),
         beams=_BEAMS,
         temperature=0,
-        max_new_tokens=min(2 * max(map(len, truths)), _MOST_TOKENS),
+        max_new_tokens=min(2 * max(map(len, truths)), _MAX_TOKENS),
     )
     with utils.matmul_precision(cfg, run.mesh):
         outputs = generate.generate_ids(
@@ -77,10 +84,10 @@ def predict(run: Run, cfg: Config, params: Params) -> list[dict[str, Any]]:
     images = getattr(text.held_out, "images", None)
     records = []
     for index, prompt, truth, output in zip(indexes, prompts, truths, outputs, strict=True):
-        before = [] if source else prompt
+        context = [] if source else prompt
         record = {"image": str(images[index])} if images else {}
         record["input"] = decode([], prompt)
-        record["truth"] = decode(before, truth)
-        record["prediction"] = decode(before, output)
+        record["truth"] = decode(context, truth)
+        record["prediction"] = decode(context, output)
         records.append(record)
     return records

@@ -1,4 +1,4 @@
-"""Scores beside the held-out loss: --benchmarks, perplexity, and what a model generates."""
+"""Compute the scores beside the validation loss: perplexity, bits per byte and --benchmarks."""
 
 import math
 from collections import defaultdict
@@ -28,18 +28,23 @@ from plaintrain.settings import Config
 from plaintrain.system import console
 from plaintrain.trees import Params
 
-# B batch, T length, D model width, V vocabulary
+# B batch, T sequence length, D hidden size, V vocabulary
 
 
 @lru_cache(maxsize=1)
-def _step(cfg: Config, mesh: Mesh) -> Callable[[Params, Batch], Array]:
-    """For each row: the log-probability of its targets, and how many are not the best guess."""
-    table, rows = model.param_table(cfg.model), utils.row_sharding(mesh).spec
-    inputs, compute = (utils.partitions(table, mesh), rows), utils.compute(cfg, mesh)
+def _make_score_step(cfg: Config, mesh: Mesh) -> Callable[[Params, Batch], Array]:
+    """Compile a step that returns two numbers for each sequence, (B, 2).
 
-    @jax.shard_map(mesh=mesh, in_specs=inputs, out_specs=rows, check_vma=False)
+    They are the log-probability of its targets, and how many targets are not the model's argmax.
+    """
+    table = model.param_table(cfg.model)
+    batch_spec = utils.row_sharding(mesh).spec
+    in_specs = utils.partitions(table, mesh), batch_spec
+    compute = utils.compute(cfg, mesh)
+
+    @jax.shard_map(mesh=mesh, in_specs=in_specs, out_specs=batch_spec, check_vma=False)
     def on_each_device(params: Params, batch: Batch) -> Array:
-        def of_token(x_D: Array, target: Array, weight: Array) -> Array:
+        def score_token(x_D: Array, target: Array, weight: Array) -> Array:
             logits_V = model.project(cfg.model, model.head(params), x_D)
             is_wrong = logits_V.argmax() != target
             return weight * jnp.array([jax.nn.log_softmax(logits_V)[target], is_wrong])
@@ -50,90 +55,107 @@ def _step(cfg: Config, mesh: Mesh) -> Callable[[Params, Batch], Array]:
             x_BTD, _ = model.forward(params, cfg.model, batch, None, compute)
             flat = x_BTD.reshape(-1, cfg.model.width), batch.targets.ravel(), batch.weights.ravel()
             chunk = cfg.model.loss_chunk or 1024
-            each = lax.map(lambda one: of_token(*one), flat, batch_size=chunk)
-        return lax.psum(each.reshape(len(x_BTD), -1, 2).sum(1), "seq")
+            per_token = lax.map(lambda token: score_token(*token), flat, batch_size=chunk)
+        return lax.psum(per_token.reshape(len(x_BTD), -1, 2).sum(1), "seq")
 
     return jax.jit(on_each_device, out_shardings=jax.NamedSharding(mesh, P()))
 
 
-def _length(needed: int) -> int:
-    """One of a few, since each is compiled."""
-    return -(-needed // 32) * 32 if needed <= 128 else 2 ** (needed - 1).bit_length()
+def _padded_length(length: int) -> int:
+    """Round up to one of a few sequence lengths, because each length is compiled separately."""
+    if length <= 128:
+        return math.ceil(length / 32) * 32
+    return 2 ** (length - 1).bit_length()
 
 
 def marked(questions: list[Question], results: np.ndarray) -> list[tuple[bool, bool | None]]:
-    """Whether each is answered rightly, and for choices also by their length."""
+    """Return whether the model answers each question correctly, given `Scorer.likelihoods`.
+
+    The second verdict divides each choice's log-probability by its number of characters. It is
+    None for a question without choices.
+    """
     bounds = pairwise(np.cumsum([0, *(len(question.characters) for question in questions)]))
-    marks: list[tuple[bool, bool | None]] = []
+    verdicts: list[tuple[bool, bool | None]] = []
     for (_, characters, answer, _), (start, end) in zip(questions, bounds, strict=True):
-        sums, wrong = results[start:end].T
+        log_probs, wrong_tokens = results[start:end].T
         if answer is None:
-            marks.append((wrong[0] == 0, None))
+            verdicts.append((wrong_tokens[0] == 0, None))
         else:
-            marks.append((sums.argmax() == answer, (sums / characters).argmax() == answer))
-    return marks
+            normalized = log_probs / characters
+            verdicts.append((log_probs.argmax() == answer, normalized.argmax() == answer))
+    return verdicts
 
 
 def perplexities(cfg: Config, text: Prepared, metrics: dict[str, Any]) -> dict[str, float]:
-    """From the held-out loss; and on a decoder's plain text, the bits per byte."""
-    found = {"perplexity": math.exp(min(metrics["loss"], 700))}
+    """Return the validation perplexity, and for a decoder on plain text also the bits per byte."""
+    scores = {"perplexity": math.exp(min(metrics["loss"], 700))}  # math.exp overflows past 709.
     kinds = [subset.pool.source.kind for subset in text.split.validation]
     if kinds == [TEXT] and not (cfg.model.encoder_layers or cfg.data_weights or text.collator):
-        corpus, decode = text.held_out, text.tokenizer.backend.decode
+        corpus = text.held_out
+        decode = text.tokenizer.backend.decode
         bounds = pairwise(sorted({0, *data.document_starts(corpus), len(corpus)}))
         size = sum(len(decode(corpus.read(*pair)[0].tolist()).encode()) for pair in bounds)
-        found["bits_per_byte"] = metrics["loss"] * metrics["tokens"] / math.log(2) / max(size, 1)
-    return found
+        scores["bits_per_byte"] = metrics["loss"] * metrics["tokens"] / math.log(2) / max(size, 1)
+    return scores
 
 
 @dataclass(frozen=True)
 class Scorer:
-    """A run's weights as they are now. All hosts call each method together."""
+    """Scores text with a model's weights. All hosts must call each method together."""
 
     cfg: Config
     mesh: Mesh
-    words: Tokenizer
+    tokenizer: Tokenizer
     params: Params
     gives_bos: bool = True  # An encoder-decoder was trained to begin each target with a BOS.
 
-    def _row(self, requests: list[Any], length: int, index: int, _: Any) -> Batch:
+    def _sequence(self, requests: list[Any], length: int, index: int, _: Any) -> Batch:
+        """Build the sequence of one request, in which only the continuation is a target."""
         context, continuation = requests[index]
         if not self.cfg.model.encoder_layers:
             ids = np.array(context + continuation)
             return packing.decoder_row([(ids, np.arange(len(ids)) >= len(context))], length)
-        given = [self.words.bos] if self.gives_bos else []
-        row = data.pack_pairs([context], [given + continuation], length, self.words)
-        return replace(row, weights=row.weights * (row.positions >= len(given)))
+        prefix = [self.tokenizer.bos] if self.gives_bos else []
+        sequence = data.pack_pairs([context], [prefix + continuation], length, self.tokenizer)
+        return replace(sequence, weights=sequence.weights * (sequence.positions >= len(prefix)))
 
     def likelihoods(self, requests: list[Any], stop: Callable[[], bool]) -> np.ndarray | None:
-        """`_step`'s numbers for each context and continuation. None if `stop` cuts that short."""
-        cfg, by_length, results = self.cfg, defaultdict(list), np.zeros((len(requests), 2))
-        for number, (context, ending) in enumerate(requests):
-            by_length[_length(positions(cfg, context, ending))].append(number)
-        with console.progress_bar("scoring", len(requests), unit="row", leave=False) as bar:
-            for length, numbers in sorted(by_length.items()):
+        """Score each (context, continuation) pair. Return None if `stop()` becomes true first.
+
+        Each pair gets its continuation's log-probability, and the number of its tokens that greedy
+        decoding would get wrong.
+        """
+        cfg = self.cfg
+        by_length = defaultdict(list)
+        for index, (context, continuation) in enumerate(requests):
+            by_length[_padded_length(positions(cfg, context, continuation))].append(index)
+        results = np.zeros((len(requests), 2))
+        with console.progress_bar("scoring", len(requests), unit="sequence", leave=False) as bar:
+            for length, indexes in sorted(by_length.items()):
+                # Short sequences come in larger batches, up to the tokens of a micro-batch.
                 size = (cfg.batch_size or 0) // cfg.micro_batches * max(cfg.seq_len // length, 1)
-                build = partial(self._row, [requests[number] for number in numbers], length)
-                rows = data.Rows(count=len(numbers), build=build)
+                build = partial(self._sequence, [requests[index] for index in indexes], length)
+                rows = data.Rows(count=len(indexes), build=build)
                 batches = data.eval_batches(rows, size, only=utils.host_rows(self.mesh, size))
-                for n, batch in enumerate(data.prefetch(batches, self.mesh)):
+                for number, batch in enumerate(data.prefetch(batches, self.mesh)):
                     if stop():
                         return None
-                    some = numbers[n * size : (n + 1) * size]
-                    found = np.asarray(_step(cfg, self.mesh)(self.params, batch))
-                    results[some] = found[: len(some)]
-                    bar.update(len(some))
+                    in_batch = indexes[number * size : (number + 1) * size]
+                    scores = np.asarray(_make_score_step(cfg, self.mesh)(self.params, batch))
+                    results[in_batch] = scores[: len(in_batch)]  # The last batch may be padded.
+                    bar.update(len(in_batch))
         return results
 
     def accuracies(self, benchmarks: dict[str, list[Question]], stop: Callable) -> dict | None:
-        """By name."""
+        """Return the benchmarks' accuracies by metric name, or None if `stop()` becomes true."""
         scores = {}
         for name, questions in benchmarks.items():
             requests = [pair for question in questions for pair in question.continuations]
-            if (results := self.likelihoods(requests, stop)) is None:
+            results = self.likelihoods(requests, stop)
+            if results is None:
                 return None
-            plain, by_length = zip(*marked(questions, results), strict=True)
+            plain, normalized = zip(*marked(questions, results), strict=True)
             scores[f"{name}_accuracy"] = float(np.mean(plain))
-            if of_choices := [mark for mark in by_length if mark is not None]:
-                scores[f"{name}_accuracy_norm"] = float(np.mean(of_choices))
+            if with_choices := [verdict for verdict in normalized if verdict is not None]:
+                scores[f"{name}_accuracy_norm"] = float(np.mean(with_choices))
         return scores

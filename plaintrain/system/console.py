@@ -1,4 +1,4 @@
-"""What reaches the terminal or a log: users' text as plain text, and one message for a mistake."""
+"""Write to the terminal or a log: escape untrusted text, show progress, and report errors."""
 
 import errno
 import io
@@ -13,9 +13,9 @@ from tqdm import tqdm
 
 from plaintrain.settings import UserError
 
-# A terminal obeys these: all control characters but the tab and the line feed, and bidi overrides.
-_OBEYED = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
-# What Markdown would obey. An underscore inside a word is plain.
+# A terminal would act on these: control characters (except tab and line feed) and bidi overrides.
+_CONTROL_CHARACTERS = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+# Markdown would treat these characters as markup. An underscore inside a word is plain text.
 _MARKUP = re.compile(
     r"\\(?![^\W_])|[`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])|:(?=//|\w+:)|(?<=\bwww)\."
 )
@@ -23,13 +23,13 @@ _SECRETS = re.compile(
     r"""(?<=://)[^/\s"@]*:[^/\s"]*@|(?<=https://)[^/\s"@]+@|(?P<url>\w)\?[\w-]+=[^\s"']*"""
     r"""|(?P<flag>--[\w-]*(?:key|token|secret|password)[= ])[^\s"]+"""
 )
-_NOUNS = "answer|clip|conversation|document|evaluation|example|file|frame|layer|pair|picture|head"
+_NOUNS = "answer|clip|conversation|document|evaluation|example|file|frame|layer|pair|head"
 _NOUNS += "|image|preference|prompt|question|record|row|sequence|source|text|token|turn"
 
 
 def printable(text: str) -> str:
-    """`text`, with backslash escapes for what a terminal would obey or cannot encode."""
-    text = _OBEYED.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+    """Escape the characters that a terminal would act on or cannot encode."""
+    text = _CONTROL_CHARACTERS.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
     encoding = sys.stdout.encoding or "utf-8"
     return text.encode(encoding, "backslashreplace").decode(encoding)
 
@@ -45,7 +45,7 @@ def without_secrets(text: str) -> str:
 
 
 def singular(text: str) -> str:
-    """One of our own lines, with "1 row" for "1 rows"."""
+    """Turn "1 tokens" into "1 token", and likewise for the other nouns in our messages."""
     return re.sub(rf"(?<![\w,.+-])(1 (?:[a-z-]+ )?(?:{_NOUNS}))s\b", r"\1", text)
 
 
@@ -66,7 +66,7 @@ def unless_disconnected(descriptor: int) -> Iterator[None]:
 
 
 def say(text: str, *, aside: bool = False) -> None:
-    """Print `text` at once and above any bar; `aside`, to standard error."""
+    """Print `text` immediately, above any progress bar. With `aside`, print to standard error."""
     stream = sys.stderr if aside else sys.stdout
     with unless_disconnected(2 if aside else 1):
         tqdm.write(printable(text), file=stream)
@@ -79,8 +79,8 @@ def say_counts(remarks: Mapping[str, int]) -> None:
         say(singular(remark.replace("{}", f"{count:,}", 1)))
 
 
-class _Lines:
-    """A file for tqdm that makes a plain line of each redrawing."""
+class _LogLines:
+    """A file for tqdm that prints each redraw of the bar as a plain line."""
 
     def write(self, text: str) -> None:
         if line := text.replace("\x1b[A", "").strip():
@@ -92,12 +92,12 @@ class _Lines:
 
 
 def silenced() -> redirect_stdout:
-    """Inside, nothing is said: it has been, or will be."""
+    """Discard standard output, for work whose messages are printed at another time."""
     return redirect_stdout(io.StringIO())
 
 
 def causes(error: BaseException | None) -> list[BaseException]:
-    """`error`, and each that led to it."""
+    """Return `error`, followed by the chain of exceptions that led to it."""
     return [error, *causes(error.__cause__ or error.__context__)] if error else []
 
 
@@ -107,12 +107,12 @@ def one_line(error: BaseException) -> str:
 
 
 class Abandoned(KeyboardInterrupt):
-    """Threads are still at work, which an ordinary exit would wait for."""
+    """Ctrl-C arrived while threads were working. An ordinary exit would wait for them."""
 
 
 @contextmanager
 def command() -> Iterator[None]:
-    """Inside, what a user can mend ends the process with one message."""
+    """Turn Ctrl-C, or an error that the user can fix, into one message and an exit status."""
     if not sys.stderr.isatty():
         from huggingface_hub.utils.tqdm import disable_progress_bars
 
@@ -120,23 +120,29 @@ def command() -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt as error:
-        say("Interrupted. The same command goes on from what is saved.", aside=True)
-        (os._exit if isinstance(error, Abandoned) else sys.exit)(130)
+        say("Interrupted. Run the same command again to resume from what is saved.", aside=True)
+        if isinstance(error, Abandoned):
+            os._exit(130)
+        sys.exit(130)
     except Exception as error:
-        is_of_a_bucket = type(error).__module__.startswith(("gcsfs", "aiohttp"))
-        if not (isinstance(error, UserError | OSError) or is_of_a_bucket):
-            raise
-        sys.exit(printable(f"error: {'a bucket failed: ' * is_of_a_bucket}{error}"))
+        if type(error).__module__.startswith(("gcsfs", "aiohttp")):
+            sys.exit(printable(f"error: a bucket failed: {error}"))
+        if isinstance(error, UserError | OSError):
+            sys.exit(printable(f"error: {error}"))
+        raise
 
 
 def progress_bar(label: str, total: int | None, **options: Any) -> tqdm:
-    """A bar on a terminal. In a log, a plain line every ten seconds, and none for a short task."""
+    """Return a progress bar. In a log file, it prints a plain line every ten seconds instead.
+
+    With `leave=False`, a task that takes less than ten seconds prints nothing to a log file.
+    """
     if sys.stderr.isatty():
-        if "postfix" in options:  # With the rate and the time so far, 80 columns leave it no bar.
+        if "postfix" in options:  # Drop the speed and elapsed time, so the bar fits in 80 columns.
             options["bar_format"] = "{bar} {n_fmt}/{total_fmt}, {remaining} left{postfix}"
         return tqdm(desc=label, total=total, mininterval=0.2, dynamic_ncols=True, **options)
     options |= {
-        "file": _Lines(),
+        "file": _LogLines(),
         "ncols": 0,
         "delay": 0 if options.get("leave", True) else 10,
     }

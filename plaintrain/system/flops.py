@@ -1,4 +1,7 @@
-"""A model's FLOPs and a chip's peak FLOP/s, whose ratio gives the MFU."""
+"""Count a model's training FLOPs, and look up a device's peak FLOP/s and memory.
+
+The model FLOPs utilization (MFU) is the model FLOPs per second divided by that peak.
+"""
 
 import re
 from dataclasses import replace
@@ -10,17 +13,17 @@ from plaintrain import trees
 from plaintrain.settings import ModelConfig
 from plaintrain.trees import Params
 
-# T target length, S source length, D model width, HK all heads side by side
+# T target length, S source length, D hidden size, HK heads times head dimension, C image channels
 
 
 class Chip(NamedTuple):
-    """What one JAX device has."""
+    """The specifications of one JAX device."""
 
-    flops: float  # a second by the data sheet, in dense bf16; in fp16 where it has no bf16
-    gib: float | None = None  # of memory, where --plan needs it; a TPU's is what a program may have
+    flops: float  # the data sheet's peak FLOP/s in dense bf16, or in fp16 if the chip has no bf16
+    gib: float | None = None  # memory, if --plan needs it; on a TPU, the part a program may use
 
 
-# By JAX's device_kind; the first that matches counts. A v2, v3 or 7 chip is two devices.
+# The first pattern that matches JAX's device_kind is used. A TPU v2, v3 or 7 chip is two devices.
 _CHIPS = {
     r"TPU v2": Chip(23e12, 7.48),
     r"TPU v3": Chip(61.5e12, 15.48),
@@ -48,41 +51,47 @@ _CHIPS = {
 
 
 def chip(device: Any) -> Chip | None:
-    """None for a CPU, and for a device that is not in the table."""
-    return next((c for kind, c in _CHIPS.items() if re.search(kind, device.device_kind)), None)
+    """Return a device's specifications, or None for a CPU or any other device not in the table."""
+    kind = device.device_kind
+    return next((specs for pattern, specs in _CHIPS.items() if re.search(pattern, kind)), None)
 
 
-_matrices = partial(trees.size, role="matrix")
+_matrix_params = partial(trees.size, role="matrix")
 
 
-def _image_products(cfg: ModelConfig, table: Params) -> float:
-    products = 0.0
+def _image_multiplies(cfg: ModelConfig, table: Params) -> float:
+    """Count the multiply-adds of the image encoder and its projector for one image."""
+    multiplies = 0.0
     for stage, (C, side) in enumerate(zip(cfg.image_widths, cfg.image_sides, strict=True)):
         keys = cfg.image_window**2 + C // cfg.image_groups[stage]
         attention = cfg.image_depths[stage] * 2 * C * keys
-        products += side**2 * (_matrices(table[f"image_stage_{stage}"]) + attention)
-    products /= 3 if cfg.freeze_image_encoder else 1  # Then it has no backward pass.
-    return products + cfg.image_tokens * _matrices(table["image_projector"])
+        multiplies += side**2 * (_matrix_params(table[f"image_stage_{stage}"]) + attention)
+    if cfg.freeze_image_encoder:  # It has no backward pass, which is two thirds of the work.
+        multiplies /= 3
+    return multiplies + cfg.image_tokens * _matrix_params(table["image_projector"])
 
 
 def per_row(cfg: ModelConfig, row: Batch) -> float:
-    """The FLOPs to train on a full row of this shape that is one document.
+    """Return the FLOPs to train on one sequence of this shape, if a single document fills it.
 
-    Only products count, at 2 forwards and 4 backwards for each multiplication. What is computed
-    twice to save memory does not, nor do experts that a token does not go to, or the masked half
-    of causal attention. Under LoRA there are only 2 backwards.
+    Only matmuls count. A multiply-add costs 2 FLOPs in the forward pass and 4 in the backward pass,
+    or 2 in the backward pass under LoRA. Rematerialization does not count, nor do the experts that
+    a token is not routed to, or the masked half of causal attention.
     """
-    T, D, HK = row.tokens.shape[-1], cfg.width, cfg.heads * cfg.head_size
-    table = param_table(replace(cfg, experts=cfg.experts and cfg.experts_per_token))
+    T = row.tokens.shape[-1]
+    D = cfg.width
+    HK = cfg.heads * cfg.head_size
+    table = param_table(replace(cfg, experts=cfg.experts_per_token if cfg.experts else 0))
     keys = min(T, 2 * cfg.window or T)
     decoder = table["decoder"]["layers"]
-    products = T * (_matrices(decoder) + cfg.decoder_layers * keys * HK + cfg.vocab_size * D)
+    multiplies = T * (_matrix_params(decoder) + cfg.decoder_layers * keys * HK + cfg.vocab_size * D)
     if row.source is not None:
         S = row.source.tokens.shape[-1]
-        products += S * (_matrices(table["encoder"]) + cfg.encoder_layers * 2 * S * HK)
-        products += cfg.decoder_layers * 2 * T * S * HK
-        # Cross-attention's keys and values are made of the source.
-        products += (S - T) * _matrices({name: decoder["cross_attention"][name] for name in "kv"})
+        multiplies += S * (_matrix_params(table["encoder"]) + cfg.encoder_layers * 2 * S * HK)
+        multiplies += cfg.decoder_layers * 2 * T * S * HK
+        # Cross-attention projects its keys and values from S source tokens, not T target tokens.
+        kv_projections = {name: decoder["cross_attention"][name] for name in "kv"}
+        multiplies += (S - T) * _matrix_params(kv_projections)
     if cfg.image_size:
-        products += _image_products(cfg, table)
-    return (4 if cfg.lora_rank else 6) * products
+        multiplies += _image_multiplies(cfg, table)
+    return (4 if cfg.lora_rank else 6) * multiplies

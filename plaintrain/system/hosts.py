@@ -1,6 +1,7 @@
-"""Several hosts in one run: finding each other, comparing notes and failing together.
+"""Run on several hosts: connect them, exchange small values, and fail together.
 
-Every host runs the same program on the same global arrays. With one host, all this does nothing.
+Every host runs the same program on the same global arrays. With one host, there is nothing to
+connect or to wait for. The end of the file quiets noisy libraries and finds the host's memory.
 """
 
 import glob
@@ -33,12 +34,12 @@ from plaintrain.system.console import causes, say
 # A host that fails alone waits this long for the others to exit. The heartbeat timeout stays at
 # JAX's 100 seconds, because a shorter one can kill a healthy process that is busy.
 _PATIENCE: Any = {"shutdown_timeout_seconds": 20}
-_WAITS = itertools.count()
-_GONE = r"(?i)Gloo|NCCL|UNAVAILABLE|barrier (timed out|failed)|coordination.?service|heartbeat"
+_BARRIER_IDS = itertools.count()
+_LOST_HOST = r"(?i)Gloo|NCCL|UNAVAILABLE|barrier (timed out|failed)|coordination.?service|heartbeat"
 
 
 def tpu_chips() -> int:
-    """How many this machine has."""
+    """Return the number of TPU chips in this machine."""
     return len(glob.glob("/dev/accel[0-9]*") + glob.glob("/dev/vfio/[0-9]*"))
 
 
@@ -48,16 +49,19 @@ def has_nvidia_gpu() -> bool:
 
 
 def _may_be_a_pod() -> bool:
-    """Only a machine with TPU chips is let ask the cloud's metadata server for its peers."""
+    """Return whether this machine may be one of several hosts of a TPU pod.
+
+    Only a machine that has TPU chips is allowed to ask the cloud's metadata server for its peers.
+    """
     peers = os.environ.get("TPU_PROCESS_ADDRESSES") or os.environ.get("TPU_WORKER_HOSTNAMES")
     if peers and "," not in peers and os.environ.get("MEGASCALE_NUM_SLICES", "1") == "1":
         return False  # On Kaggle the one peer is "local", which JAX would try to reach.
-    wanted = "tpu" in (os.environ.get("JAX_PLATFORMS") or "tpu")
-    return wanted and tpu_chips() > 0 and importlib.util.find_spec("libtpu") is not None
+    wants_tpu = "tpu" in (os.environ.get("JAX_PLATFORMS") or "tpu")
+    return wants_tpu and tpu_chips() > 0 and importlib.util.find_spec("libtpu") is not None
 
 
 def _leave_the_pod() -> None:
-    """Unless told that there is one process, the TPU library waits for the pod's other hosts."""
+    """Tell the TPU library that this host is alone, or it would wait for the rest of the pod."""
     for name in list(os.environ):
         if name.startswith(("MEGASCALE_", "TPU_PROCESS_ADDR")):
             del os.environ[name]
@@ -107,8 +111,8 @@ def _bind_address(address: str) -> str:
 
 
 def connect(cfg: HostsConfig) -> None:
-    """Join the hosts of `cfg`, of a SLURM step or of a TPU pod. It must precede all use of JAX."""
-    if xla_bridge.backends_are_initialized():  # It is too late, or done.
+    """Join the hosts of `cfg`, of a SLURM step or of a TPU pod. Call this before using JAX."""
+    if xla_bridge.backends_are_initialized():  # The hosts are connected, or it is too late.
         if cfg.count not in (None, jax.process_count()):
             raise UserError(
                 f"--hosts.count is {cfg.count}, and JAX sees {jax.process_count()}. "
@@ -136,15 +140,20 @@ def connect(cfg: HostsConfig) -> None:
 
 
 def arranged(devices: list[Any], shape: tuple[int, ...]) -> np.ndarray:
-    """For a mesh. The later an axis, the closer its devices: the first crosses slices or nodes."""
+    """Arrange `devices` into the array of a mesh, with the closest devices along the last axis.
+
+    The first axes are the ones that cross TPU slices or GPU nodes, where links are slowest.
+    """
     slices = len({getattr(device, "slice_index", 0) for device in devices})
     if devices[0].platform != "tpu":
         in_order = sorted(devices, key=lambda d: (getattr(d, "slice_index", 0), d.id))
         return np.reshape(in_order, shape)
     if slices == 1:
         return mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
-    across = [math.gcd(math.prod(shape[: axis + 1]), slices) for axis in range(len(shape))]
-    across = [n // before for n, before in zip(across, [1, *across], strict=False)]
+    # Factor each axis into a part across slices and a part within a slice. `spanned` has the
+    # number of slices that an axis and the axes before it span together.
+    spanned = [math.gcd(math.prod(shape[: axis + 1]), slices) for axis in range(len(shape))]
+    across = [n // before for n, before in zip(spanned, [1, *spanned], strict=False)]
     within = [size // n for size, n in zip(shape, across, strict=True)]
     return mesh_utils.create_hybrid_device_mesh(
         within, across, devices, allow_split_physical_axes=True
@@ -152,13 +161,13 @@ def arranged(devices: list[Any], shape: tuple[int, ...]) -> np.ndarray:
 
 
 def is_first() -> bool:
-    """Whether this is the host that logs and writes."""
+    """Return whether this is the host that logs and writes files."""
     return jax.process_index() == 0
 
 
 @contextmanager
 def only_first_prints() -> Iterator[None]:
-    """Inside, the other hosts are silent."""
+    """Discard the output of every host except the first."""
     if is_first():
         yield
         return
@@ -167,7 +176,7 @@ def only_first_prints() -> Iterator[None]:
 
 
 def exchange(value: Any) -> list[Any]:
-    """Every host's `value`, which must fit in JSON. This waits until all have called it."""
+    """Return every host's `value`, which must fit in JSON. This waits until all hosts call it."""
     if jax.process_count() == 1:
         return [value]
     text = json.dumps(value).encode()
@@ -178,9 +187,10 @@ def exchange(value: Any) -> list[Any]:
 
 @contextmanager
 def failing_together(*, slow: bool = False) -> Iterator[None]:
-    """A mistake on one host is raised on all, so that none waits for ever. No collective inside.
+    """Raise one host's user error or OSError on all hosts, so that no host waits forever.
 
-    If it is `slow`, hosts may finish days apart, which a collective would not wait for.
+    The block must not contain a collective. With `slow`, hosts may finish the block days apart, so
+    they first meet at a barrier, because a collective would time out.
     """
     message = None
     try:
@@ -192,75 +202,84 @@ def failing_together(*, slow: bool = False) -> Iterator[None]:
     if slow and jax.process_count() > 1:
         from orbax.checkpoint.multihost import get_barrier_sync_fn
 
-        get_barrier_sync_fn()(key=f"plaintrain-{next(_WAITS)}", timeout_ms=2**31 - 1)
+        get_barrier_sync_fn()(key=f"plaintrain-{next(_BARRIER_IDS)}", timeout_ms=2**31 - 1)
     for index, failure in enumerate(exchange(message)):
         if failure is not None:
             raise UserError(f"on host {index}, {failure}")
 
 
 def is_gone(error: BaseException) -> bool:
-    """Whether `error`, or one that led to it, is of a wait for another host."""
-    for cause in causes(error) if jax.process_count() > 1 else ():
-        of_jax = isinstance(cause, jax.errors.JaxRuntimeError) or "Gloo" in str(cause)
-        if isinstance(cause, TimeoutError) or (of_jax and re.search(_GONE, str(cause))):
+    """Return whether `error`, or any of its causes, comes from waiting for another host."""
+    if jax.process_count() == 1:
+        return False
+    for cause in causes(error):
+        is_from_jax = isinstance(cause, jax.errors.JaxRuntimeError) or "Gloo" in str(cause)
+        if isinstance(cause, TimeoutError) or (is_from_jax and re.search(_LOST_HOST, str(cause))):
             return True
     return False
 
 
 @contextmanager
 def leaving_if_one_dies() -> Iterator[None]:
-    """A collective with a dead host raises at once, but an ordinary exit would wait for it."""
+    """Exit immediately with one message if another host has died.
+
+    A collective with a dead host raises at once, but an ordinary exit would wait for that host.
+    """
     try:
         yield
     except Exception as error:
-        of_a_step = isinstance(error, ValueError) and re.search("NCCL|UNAVAILABLE", str(error))
-        if jax.process_count() == 1 or not (of_a_step or is_gone(error)):
+        is_from_step = isinstance(error, ValueError) and re.search("NCCL|UNAVAILABLE", str(error))
+        if jax.process_count() == 1 or not (is_from_step or is_gone(error)):
             raise
         cause = (str(error) or type(error).__name__).splitlines()[0][:300]
-        say(f"error: another host is gone ({cause}). Repeat the command on all.", aside=True)
+        say(f"error: another host is gone ({cause}). Repeat the command on every host.", aside=True)
         os._exit(1)
 
 
-# --- One message for a fault, where libraries would print pages about it from their threads ---
+# --- Print one message for a fault, instead of the pages that libraries print from threads ---
 
 
-_ABANDONED = "Event loop is closed"  # Orbax's other writes end so when one has failed.
+# When one of Orbax's writes fails, its other writes end with this error.
+_ABANDONED_WRITE = "Event loop is closed"
 
 
-def _uncaught(kind: type[BaseException], error: BaseException, trace: Any) -> None:
-    if str(error) != _ABANDONED:
+def _on_uncaught(kind: type[BaseException], error: BaseException, trace: Any) -> None:
+    if str(error) != _ABANDONED_WRITE:
         sys.__excepthook__(kind, error, trace)
 
 
-def _unraisable(failure: Any) -> None:
-    is_read = inspect.iscoroutine(failure.object)  # Its other reads are dropped unfinished.
-    if not is_read and str(failure.exc_value) != _ABANDONED:
+def _on_unraisable(failure: Any) -> None:
+    # When one of Orbax's reads fails, its other reads are dropped as unfinished coroutines.
+    is_dropped_read = inspect.iscoroutine(failure.object)
+    if not is_dropped_read and str(failure.exc_value) != _ABANDONED_WRITE:
         sys.__unraisablehook__(failure)
 
 
-def _in_a_thread(failure: Any) -> None:
-    if isinstance(failure.exc_value, OSError):  # utils.track_memory's ends so on a full disk.
+def _on_thread_error(failure: Any) -> None:
+    if isinstance(failure.exc_value, OSError):  # A full disk ends utils.track_memory's thread.
         say(f"Warning: a background task has stopped ({failure.exc_value}).")
     else:
         threading.__excepthook__(failure)
 
 
 def quiet_libraries() -> None:
-    """This holds for the whole process, so only a command line calls it."""
-    if not tpu_chips():  # Installed for --plan, the TPU library would complain at every start.
+    """Silence the libraries' noise. This affects the whole process, so only commands call it."""
+    if not tpu_chips():  # If installed for --plan, the TPU library would warn at every launch.
         os.environ.setdefault("TPU_ACCELERATOR_TYPE", "v5litepod-8")
         os.environ.setdefault("TPU_WORKER_HOSTNAMES", "localhost")
     if not has_nvidia_gpu():
-        # NVIDIA's plugin, installed for --plan, would report at every start that it has no card.
+        # If installed for --plan, NVIDIA's plugin would report at every launch that it has no GPU.
         logger = logging.getLogger("jax._src.xla_bridge")
         logger.addFilter(lambda record: "jax_plugins.xla_cuda" not in record.getMessage())
-    for name in "absl", "asyncio":  # Orbax logs what it also raises.
+    for name in "absl", "asyncio":  # Orbax logs the errors that it also raises.
         logging.getLogger(name).setLevel(logging.CRITICAL)
-    sys.excepthook, sys.unraisablehook, threading.excepthook = _uncaught, _unraisable, _in_a_thread
+    sys.excepthook = _on_uncaught
+    sys.unraisablehook = _on_unraisable
+    threading.excepthook = _on_thread_error
 
 
 def host_bytes() -> float:
-    """The memory that this process may have."""
+    """Return the bytes of host memory that this process may use."""
     limits = [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_DATA, resource.RLIMIT_AS)]
     installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return min([installed, *(limit for limit in limits if limit > 0)])

@@ -1,6 +1,7 @@
-"""What a step takes in arithmetic and memory, what a device has, and so how the step is laid out.
+"""Estimate a step's memory, choose the fastest settings that fit, and explain a step that does not.
 
-The sizes are arithmetic, so that choosing compiles nothing. They err on the large side.
+The settings are unrolling, rematerialization and the loss chunk. The estimates are plain
+arithmetic, so choosing compiles nothing. They err on the large side.
 """
 
 import math
@@ -24,37 +25,38 @@ from plaintrain.settings import Config, ModelConfig, UserError
 from plaintrain.system import hosts
 from plaintrain.system.flops import chip
 
-_MOST_UNROLLED = 32  # layers; the time to compile grows with them
-_FILLED = 0.85  # of the memory, at most; the rest is for what the arithmetic misses
-_FOR_LOGITS = 0.15  # of the memory, at most
-_LOGIT = 8  # bytes, with its gradient, where the compiler writes both in float32
-_LEAST_CHUNK = 1024
-_IF_UNKNOWN = 2**34  # bytes of a device
+_MAX_UNROLLED_LAYERS = 32  # Compile time grows with the number of unrolled layers.
+_FILLED = 0.85  # A step may fill this share of memory. The rest covers what the estimate misses.
+_LOGITS_SHARE = 0.15  # The logits of one loss chunk may fill this share of memory.
+_BYTES_PER_LOGIT = 8  # The compiler may store both a logit and its gradient in float32.
+_MIN_LOSS_CHUNK = 1024  # tokens
+_DEFAULT_CAPACITY = 2**34  # bytes, for a device whose memory is unknown
 
-# --- What there is ---
+# --- The memory of a device ---
 
 
-def card_share() -> float:
-    """How much of a GPU's memory JAX takes."""
+def _gpu_memory_fraction() -> float:
+    """Return the fraction of a GPU's memory that JAX allocates."""
     return float(os.environ.get("XLA_PYTHON_CLIENT_MEM_FRACTION") or 0.75)
 
 
 def capacity(mesh: Mesh) -> float | None:
-    """The bytes that a step may have on each device, if that is known."""
+    """Return the bytes that a step may use on each device, or None if that is unknown."""
     device = mesh.devices.flat[0]
     if device.platform == "cpu":
         return hosts.host_bytes() * jax.process_count() / mesh.size
-    if device.platform == jax.default_backend():  # and not a stand-in of --plan
+    if device.platform == jax.default_backend():  # It is real, and not a stand-in of --plan.
         return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
-    known, share = chip(device), card_share() if device.platform == "gpu" else 1
-    return known.gib * 2**30 * share if known and known.gib else None
+    specs = chip(device)
+    fraction = _gpu_memory_fraction() if device.platform == "gpu" else 1
+    return specs.gib * 2**30 * fraction if specs and specs.gib else None
 
 
-# --- What a step takes ---
+# --- The memory of a step ---
 
 
 def itemsize(cfg: Config, mesh: Mesh) -> int:
-    """The bytes of an activation."""
+    """Return the bytes of one activation value."""
     return 4 if "32" in utils.precision(cfg, mesh) else 2
 
 
@@ -73,54 +75,74 @@ def state_bytes(cfg: Config, mesh: Mesh) -> float:
     return weight_bytes(cfg.model, mesh) + optimizer / shards
 
 
-def _stacks(net: ModelConfig, batch: Batch, ring: int) -> dict[str, tuple[int, float]]:
-    """For each stack of layers, its width and how many places of a row it has on a device."""
+def _stack_shapes(net: ModelConfig, batch: Batch, ring: int) -> dict[str, tuple[int, float]]:
+    """Return the hidden size and the per-device sequence length of each stack of layers."""
     stacks = {"decoder": (net.width, batch.tokens.shape[1] / ring)}
-    if batch.source is not None:  # The decoder also has the source's keys and values.
+    if batch.source is not None:
         stacks["encoder"] = net.width, batch.source.tokens.shape[1]
+        # The decoder also holds the source's keys and values, so it counts with the longer length.
         stacks["decoder"] = max(stacks.values())
     for stage, side in enumerate(net.image_sides):
         stacks[f"image_stage_{stage}"] = net.image_widths[stage], side**2
     return stacks
 
 
-def _activations(cfg: Config, mesh: Mesh, batch: Batch) -> float:
-    """The bytes that all layers store for the backward pass, and those of the layer at work."""
-    net, table, size = cfg.model, param_table(cfg.model), itemsize(cfg, mesh)
-    rows = batch.tokens.shape[0] / utils.row_groups(mesh) / cfg.micro_batches
-    stacks, stored, at_work = _stacks(net, batch, utils.ring_size(mesh)), 0.0, 0.0
+def _activation_bytes(cfg: Config, mesh: Mesh, batch: Batch) -> float:
+    """Estimate the bytes that all layers save for the backward pass, plus one active layer's."""
+    net = cfg.model
+    table = param_table(net)
+    value_bytes = itemsize(cfg, mesh)
+    sequences = batch.tokens.shape[0] / utils.row_groups(mesh) / cfg.micro_batches
+    stacks = _stack_shapes(net, batch, utils.ring_size(mesh))
+    saved = 0.0
+    active = 0.0
     for name, (width, length) in stacks.items():
         leaves = jax.tree.leaves_with_path(table[name]["layers"])
         matrices = [s for path, s in leaves if s.role == "matrix" and path[-1].key == "weight"]
-        uses = 1.5 * net.experts_per_token  # Experts' tokens may be padded by half.
-        outputs = sum(s.shape[-1] * (uses if "E" in s.axes else 1) for s in matrices)
-        light = outputs / utils.tensor_size(mesh) + 3 * width  # numbers for each token
-        shares = {"none": 1.7, "light": 1.2 if net.unroll else 1}
-        kept = shares[net.remat] * light if net.remat in shares else width
+        layers = matrices[0].shape[0]
+        expert_copies = 1.5 * net.experts_per_token  # Padding may add half to an expert's tokens.
+        matmul_outputs = sum(
+            s.shape[-1] * (expert_copies if "E" in s.axes else 1) for s in matrices
+        )
+
+        # Count the values that a layer saves for each token, relative to light rematerialization.
+        light = matmul_outputs / utils.tensor_size(mesh) + 3 * width
+        factors = {"none": 1.7, "light": 1.2 if net.unroll else 1}
+        per_token = factors[net.remat] * light if net.remat in factors else width
         if length > net.mlp_chunk and net.remat != "full":
-            kept = 2 * width
-        stored += rows * length * kept * matrices[0].shape[0] * size
-        at_work = max(at_work, rows * length * 3 * light * size)
-    if utils.attention_kernel(cfg, mesh) == "xla":  # The scores, their softmax and its gradient.
-        length = stacks["decoder"][1]
-        at_work += 12 * rows * net.heads * length * min(length, net.attention_block)
-    return stored + at_work
+            per_token = 2 * width  # the layer's input and attention's output
+        saved += sequences * length * per_token * layers * value_bytes
+        active = max(active, sequences * length * 3 * light * value_bytes)
+    if utils.attention_kernel(cfg, mesh) == "xla":
+        # Unfused attention holds the scores, their softmax and its gradient, all in float32.
+        _, length = stacks["decoder"]
+        active += 12 * sequences * net.heads * length * min(length, net.attention_block)
+    return saved + active
 
 
 def needed(cfg: Config, mesh: Mesh, batch: Batch) -> float:
-    """The bytes of a step on a device, in a layout that is settled. `batch` may be only shapes."""
-    net, table, size = cfg.model, param_table(cfg.model), itemsize(cfg, mesh)
-    fsdp, tensor = utils.fsdp_size(mesh), utils.tensor_size(mesh)
+    """Estimate the bytes that a step needs on each device.
+
+    `cfg` must have the settings that `fitted` resolves. `batch` may hold only shapes.
+    """
+    net = cfg.model
+    table = param_table(net)
+    value_bytes = itemsize(cfg, mesh)
+    fsdp = utils.fsdp_size(mesh)
+    tensor = utils.tensor_size(mesh)
+    # Accumulation holds two gradients: the running sum, and that of the current micro-batch.
     gradients = 4 * trees.size(table, frozen=False) * min(cfg.accum, 2) / (fsdp * tensor)
     if cfg.gradient_release:
         gradients /= net.decoder_layers
-    # The compiler may cast all weights at once.
-    copies = 2 * trees.size(table, dtype="float32") / (fsdp * tensor) * (size == 2)
-    if fsdp > 1:  # The tables and two layers are gathered, and have whole gradients.
+    copies = 0.0
+    if value_bytes == 2:  # The compiler may cast all weights to 16 bits at once.
+        copies += 2 * trees.size(table, dtype="float32") / (fsdp * tensor)
+    if fsdp > 1:  # The embeddings and two layers are gathered, and have unsharded gradients.
         layer = trees.size(table["decoder"]["layers"]) / net.decoder_layers / tensor
-        copies += (4 + size) * (trees.size(table, role="embedding") + 2 * layer)
-    logits = _LOGIT * net.loss_chunk * net.vocab_size
-    return state_bytes(cfg, mesh) + gradients + copies + _activations(cfg, mesh, batch) + logits
+        copies += (4 + value_bytes) * (trees.size(table, role="embedding") + 2 * layer)
+    activations = _activation_bytes(cfg, mesh, batch)
+    logits = _BYTES_PER_LOGIT * net.loss_chunk * net.vocab_size
+    return state_bytes(cfg, mesh) + gradients + copies + activations + logits
 
 
 def compiled_peak(compiled: Any, mesh: Mesh) -> int:
@@ -128,72 +150,93 @@ def compiled_peak(compiled: Any, mesh: Mesh) -> int:
     sizes = compiled.memory_analysis()
     if mesh.devices.flat[0].platform == "tpu":
         return sizes.peak_memory_in_bytes
-    # Elsewhere, the temporaries are one block, gaps and all.
+    # On other platforms, the temporaries are allocated as one block, which includes its gaps.
     return sizes.argument_size_in_bytes + sizes.temp_size_in_bytes
 
 
-# --- The choice ---
+# --- Choosing the settings ---
 
 
 def _unrolling_pays(cfg: Config, mesh: Mesh) -> bool:
-    """Without fused attention the compiler might keep all scores, and under FSDP all weights."""
+    """Return whether unrolling the layers is worth its memory and compile time.
+
+    In unrolled layers, the compiler might keep every layer's attention scores if attention is not
+    fused, and every layer's gathered weights under FSDP.
+    """
     net = cfg.model
     layers = net.encoder_layers + net.decoder_layers
-    layers += 2 * sum(net.image_depths) if net.image_size else 0
+    if net.image_size:
+        layers += 2 * sum(net.image_depths)
     is_fused = utils.attention_kernel(cfg, mesh) != "xla"
-    return is_fused and utils.fsdp_size(mesh) == 1 and (net.unroll or layers <= _MOST_UNROLLED)
+    may_unroll = net.unroll or layers <= _MAX_UNROLLED_LAYERS
+    return is_fused and utils.fsdp_size(mesh) == 1 and may_unroll
 
 
-def _chunks(cfg: Config, mesh: Mesh, batch: Batch, room: float) -> list[int]:
-    """From all of a device's tokens down, by halves. A CPU's caches like the least best."""
-    chunk, chunks = math.ceil(math.prod(batch.tokens.shape) / mesh.size / cfg.micro_batches), []
-    while chunk > _LEAST_CHUNK and mesh.devices.flat[0].platform != "cpu":
-        if _LOGIT * chunk * cfg.model.vocab_size <= _FOR_LOGITS * room:
+def _loss_chunks(cfg: Config, mesh: Mesh, batch: Batch, available: float) -> list[int]:
+    """Return the loss chunks to try: all of a device's tokens, then half as many, and so on.
+
+    A CPU gets only the smallest chunk, which suits its caches best.
+    """
+    chunk = math.ceil(math.prod(batch.tokens.shape) / mesh.size / cfg.micro_batches)
+    chunks = []
+    while chunk > _MIN_LOSS_CHUNK and mesh.devices.flat[0].platform != "cpu":
+        if _BYTES_PER_LOGIT * chunk * cfg.model.vocab_size <= _LOGITS_SHARE * available:
             chunks.append(chunk)
         chunk = math.ceil(chunk / 2)
-    return [*chunks, min(chunk, _LEAST_CHUNK)]
+    return [*chunks, min(chunk, _MIN_LOSS_CHUNK)]
 
 
 def fitted(cfg: Config, mesh: Mesh, batch: Batch, reserved: float = 0) -> Config:
     """Return `cfg` with the fastest unrolling, rematerialization and loss chunk that fit.
 
-    Flags overrule the choice. `reserved` is the bytes that a frozen model takes on each device.
+    If nothing fits, return the settings that need the least memory. Flags overrule the choice.
+    `reserved` is the bytes that a frozen model takes on each device.
     """
-    net, room = cfg.model, capacity(mesh) or _IF_UNKNOWN
-    is_short = 256 < batch.tokens.shape[1] <= net.attention_block == ModelConfig.attention_block
-    if mesh.devices.flat[0].platform == "cpu" and is_short and not net.encoder_layers:
-        net = replace(net, attention_block=128)  # To skip tiles in the future saves a tenth there.
-    unrolls = (net.unroll or net.unroll_if_fused) and _unrolling_pays(cfg, mesh)
-    # A scan copies all that it stores, so to store everything pays only without one.
-    layouts: list[tuple[bool, Any]] = [(True, "none"), (True, "light")] * unrolls
+    net = cfg.model
+    available = capacity(mesh) or _DEFAULT_CAPACITY
+    is_cpu = mesh.devices.flat[0].platform == "cpu"
+    has_default_block = net.attention_block == ModelConfig.attention_block
+    is_short = 256 < batch.tokens.shape[1] <= net.attention_block
+    if is_cpu and has_default_block and is_short and not net.encoder_layers:
+        # With smaller tiles, causal attention skips the masked ones, which saves a CPU about 10%.
+        net = replace(net, attention_block=128)
+
+    # List the (unroll, remat) pairs from the fastest to the smallest.
+    layouts: list[tuple[bool, Any]] = []
+    if (net.unroll or net.unroll_if_fused) and _unrolling_pays(cfg, mesh):
+        # A scan copies every activation that it saves, so saving them all pays only when unrolled.
+        layouts += [(True, "none"), (True, "light")]
     layouts += [(net.unroll, "light"), (net.unroll, "full")]
     if net.remat != "auto":
         layouts = [pair for pair in layouts if pair[1] == net.remat] or [(net.unroll, net.remat)]
-    if cfg.gradient_release:  # Its own scan stores only each layer's input.
+    if cfg.gradient_release:  # Gradient release has its own scan, which saves only layer inputs.
         layouts = [(False, "full")]
+
+    chunks = [net.loss_chunk] if net.loss_chunk else _loss_chunks(cfg, mesh, batch, available)
     for unroll, remat in layouts:
-        layers = replace(net, unroll=unroll, remat=remat)
-        for chunk in [net.loss_chunk] if net.loss_chunk else _chunks(cfg, mesh, batch, room):
-            tried = replace(cfg, model=replace(layers, loss_chunk=chunk))
-            if needed(tried, mesh, batch) + reserved <= _FILLED * room:
-                return tried
-    return tried
+        for chunk in chunks:
+            candidate = replace(
+                cfg, model=replace(net, unroll=unroll, remat=remat, loss_chunk=chunk)
+            )
+            if needed(candidate, mesh, batch) + reserved <= _FILLED * available:
+                return candidate
+    return candidate
 
 
-# --- What to say when a step does not fit: the same for --plan and for a real run ---
+# --- Reporting a step that does not fit, for both --plan and a real run ---
 
 
 _UNITS = {"K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
 
 
 def bytes_needed(error: BaseException | None) -> float | None:
-    """What the TPU compiler says that the step would have taken, the state included."""
+    """Return the bytes that the TPU compiler's error says the step needs, including the state."""
     used = re.search(r"(?:Used |temporaries \()([\d.]+)([KMGT])(?: of \S+ hbm|\))", str(error))
     return float(used[1]) * _UNITS[used[2]] if used else None
 
 
 def bytes_a_device(shapes: Any) -> int:
-    """Of a tree of arrays or shapes that have shardings."""
+    """Return the bytes that one device holds of a tree of sharded arrays or shapes."""
     leaves = jax.tree.leaves(shapes)
     return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
 
@@ -205,15 +248,15 @@ _ADVICE = """The usual fixes are:
   --optim.name adafactor  keep almost no optimizer state, which changes the result
   a lower --batch-size or --seq-len
 On a GPU, XLA_PYTHON_CLIENT_MEM_FRACTION=0.92 gives JAX more than its default 75% of the memory.
-docs/scale.md lists other options."""
+docs/memory.md lists other options."""
 
 
 class OutOfMemory(UserError):
-    """The step does not fit. Its cause, if it has one, is what JAX raised."""
+    """The step does not fit in memory. If JAX raised an error, that error is the cause."""
 
 
 def too_large(mesh: Mesh, needed: float | str) -> OutOfMemory:
-    """Return the error for a step that takes `needed` bytes, or with JAX's message."""
+    """Return the error for a step that does not fit. `needed` is its bytes, or JAX's message."""
     size = needed if isinstance(needed, str) else f"it needs at least {needed / 2**30:,.1f} GiB"
     kind = mesh.devices.flat[0].device_kind
     return OutOfMemory(f"the step does not fit the memory of a {kind} ({size}). {_ADVICE}")
@@ -231,20 +274,30 @@ def on_memory(mesh: Mesh) -> Iterator[None]:
 
 
 def refuse_the_hopeless(cfg: Config, mesh: Mesh, rows: int, length: int) -> None:
-    """Raise if even a lower bound on the memory is too much, for a batch of `rows` by `length`."""
+    """Raise if even a lower bound on the memory is too much for `rows` sequences of `length`."""
+    # On the host, a batch has five 4-byte arrays.
     if 20 * rows * length / jax.process_count() > hosts.host_bytes():
         raise OutOfMemory("one batch is larger than the memory; lower --batch-size or --seq-len.")
-    net, held, room = cfg.model, state_bytes(cfg, mesh), capacity(mesh) or math.inf
-    stores_products = net.remat in ("none", "light") and not cfg.gradient_release
-    vectors = net.decoder_layers * (4 if stores_products and length <= net.mlp_chunk else 1)
-    tokens, size = rows * length / (mesh.size * cfg.micro_batches), itemsize(cfg, mesh)
-    activations = tokens * (1 if cfg.steps == 0 else vectors) * net.width * size
-    if held + activations > room:
-        raise too_large(mesh, held + activations)
+    net = cfg.model
+    vectors_per_token = net.decoder_layers  # Every layer saves at least its input.
+    saves_matmuls = net.remat in ("none", "light") and not cfg.gradient_release
+    if saves_matmuls and length <= net.mlp_chunk:
+        vectors_per_token *= 4
+    if cfg.steps == 0:  # Evaluation saves nothing for a backward pass.
+        vectors_per_token = 1
+    tokens = rows * length / (mesh.size * cfg.micro_batches)
+    activations = tokens * vectors_per_token * net.width * itemsize(cfg, mesh)
+    lower_bound = state_bytes(cfg, mesh) + activations
+    if lower_bound > (capacity(mesh) or math.inf):
+        raise too_large(mesh, lower_bound)
 
 
 def wait_for(arrays: Any) -> None:
-    """When a CPU's program runs out of memory, one result says so and the others never come."""
+    """Wait for `arrays` by polling, and raise as soon as any of them has an error.
+
+    When a program on a CPU runs out of memory, one result holds the error and the others never
+    become ready, so blocking on all of them would hang.
+    """
     waiting = jax.tree.leaves(arrays)
     while waiting:
         time.sleep(0.01)

@@ -1,4 +1,4 @@
-"""Files that are either on this machine or in a Cloud Storage bucket."""
+"""Read and write files that are on this machine or in a Cloud Storage bucket."""
 
 import os
 import shutil
@@ -18,26 +18,27 @@ from plaintrain.settings import UserError
 
 
 def in_bucket(path: Path | str) -> bool:
-    """Whether `path` is a gs:// one."""
+    """Return whether `path` starts with gs://."""
     return str(path).startswith("gs://")
 
 
 def locate(name: str) -> Path:
-    """`name` as a path. One in a bucket has pathlib's methods, but cannot be appended to."""
+    """Return `name` as a path. A path in a bucket has pathlib's methods, but cannot append."""
     if not in_bucket(name):
         if "://" in name:  # As a Path, it would be a folder called "s3:".
-            raise UserError(f"{name} is no path on this machine or gs:// one; give either.")
+            raise UserError(f"{name} is neither a local path nor a gs:// path; give one of those.")
         return Path(name).expanduser()
     bucket = "/".join(name.split("/")[:3])
-    os.environ["EPATH_USE_TF"] = "0"  # etils would prefer TensorFlow's files, which are no streams.
+    # etils would prefer TensorFlow's file objects, which are not ordinary streams.
+    os.environ["EPATH_USE_TF"] = "0"
     epath.gpath._is_tf_installed.cache_clear()
     try:
-        # gcsfs would keep each listing for ever, and not see what another host has deleted.
+        # gcsfs would cache each listing forever, and not see what another host has deleted.
         listings = etils.epath.backend.fsspec_backend.fs(bucket).dircache
         listings.use_listings_cache = False
         listings.clear()
         next(epath.Path(bucket).iterdir(), None)
-    except Exception as error:  # The client's errors and its HTTP library's share no other base.
+    except Exception as error:  # gcsfs and its HTTP library share no narrower base class.
         raise UserError(
             f"the bucket {bucket} does not open ({type(error).__name__}: {error}). "
             "Check its name and this machine's access to it."
@@ -46,18 +47,19 @@ def locate(name: str) -> Path:
 
 
 def resolved(path: Path) -> Path:
-    """From the root of its disk or its bucket."""
+    """Return the absolute form of `path`. A path in a bucket is absolute already."""
     return path if in_bucket(path) else path.resolve()
 
 
 def sync(file: IO) -> None:
-    """Get `file` onto the disk, so that it is whole even if the machine then loses its power."""
+    """Flush `file` to the disk, so that it is complete even if the machine then loses power."""
     file.flush()
     os.fsync(file.fileno())
 
 
 @contextmanager
 def naming(path: Path) -> Iterator[None]:
+    """Name `path` in any OSError from the block that writes it."""
     try:
         yield
     except OSError as error:
@@ -66,15 +68,16 @@ def naming(path: Path) -> Iterator[None]:
 
 @contextmanager
 def writing(path: Path) -> Iterator[IO[bytes]]:
-    """A file that replaces `path` only once it is whole."""
+    """Yield a temporary file, which replaces `path` only once it is complete."""
     if in_bucket(path):
         with tempfile.TemporaryDirectory() as scratch:
-            with writing(draft := Path(scratch, path.name)) as file:
+            draft = Path(scratch, path.name)
+            with writing(draft) as file:
                 yield file
             copy(draft, path)
         return
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{uuid.uuid4().hex}.unfinished")  # Two writers must not share one.
+    draft = path.with_name(f".{uuid.uuid4().hex}.unfinished")  # Each writer needs its own draft.
     try:
         with naming(path), draft.open("wb") as file:
             yield file
@@ -85,9 +88,9 @@ def writing(path: Path) -> Iterator[IO[bytes]]:
 
 
 def write(path: Path, content: bytes | str) -> None:
-    """Replace the file `path` in one go, so that a kill leaves the old one or the new one."""
+    """Replace the file `path` atomically, so that a kill leaves the old or the new content."""
     content = content.encode() if isinstance(content, str) else content
-    if in_bucket(path):  # There, a file appears only when it is whole.
+    if in_bucket(path):  # In a bucket, a file appears only once it is complete.
         with naming(path):
             path.write_bytes(content)
         return
@@ -96,7 +99,7 @@ def write(path: Path, content: bytes | str) -> None:
 
 
 def copy(source: Path, target: Path) -> None:
-    """A file into or out of a bucket. It appears only when it is whole."""
+    """Copy a file, into or out of a bucket too. The copy appears only once it is complete."""
     if in_bucket(target):
         with naming(target):
             etils.epath.backend.fsspec_backend.fs(str(target)).put_file(str(source), str(target))
@@ -106,7 +109,7 @@ def copy(source: Path, target: Path) -> None:
 
 
 def move(source: Path, target: Path) -> None:
-    """Move a file or a folder within its disk or bucket. In a bucket, all is copied first."""
+    """Move a file or folder within its disk or bucket. A bucket copies every file first."""
     if not in_bucket(source):
         target.parent.mkdir(exist_ok=True)
         source.rename(target)
@@ -130,27 +133,31 @@ def remove(path: Path) -> None:
 
 
 def objects(name: str) -> dict[str, tuple[int, str]]:
-    """The size and the generation of the bucket's file `name`, or of each file below that name."""
+    """Return the size and generation of the file `name` in a bucket, or of each file below it."""
     locate(name)
     found = etils.epath.backend.fsspec_backend.fs(name).find(name, detail=True).items()
     return {
-        f"gs://{path}": (about["size"], str(about["generation"]))
-        for path, about in found
-        if about["type"] == "file" and not path.endswith("/") and ".." not in path.split("/")
+        f"gs://{path}": (info["size"], str(info["generation"]))
+        for path, info in found
+        if info["type"] == "file" and not path.endswith("/") and ".." not in path.split("/")
     }
 
 
 @contextmanager
 def renewed(path: Path, seconds: float) -> Iterator[None]:
-    """Inside, the file `path` is given the time so often, to show that this process lives."""
+    """Write the current time to `path` every `seconds`, to show that this process is alive.
+
+    The file is deleted when the block ends.
+    """
 
     def renew() -> None:
         while not ended.wait(seconds):
-            with suppress(Exception):  # If the bucket stays away, the work itself will say so.
+            with suppress(Exception):  # If the bucket stays unreachable, the run itself fails.
                 write(path, repr(time.time()))
 
     write(path, repr(time.time()))
-    ended, thread = threading.Event(), threading.Thread(target=renew, daemon=True)
+    ended = threading.Event()
+    thread = threading.Thread(target=renew, daemon=True)
     thread.start()
     try:
         yield

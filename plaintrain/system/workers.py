@@ -1,4 +1,7 @@
-"""Processes that, unlike multiprocessing's, neither inherit the devices nor run the script."""
+"""Run work in other processes or threads.
+
+Unlike multiprocessing's workers, ours neither inherit the devices nor run the main script again.
+"""
 
 import gc
 import os
@@ -23,38 +26,43 @@ from plaintrain.system import console
 STOP_SIGNALS = signal.SIGHUP, signal.SIGINT, signal.SIGTERM
 
 _POLL_SECONDS = 0.5
-_function: Any = None  # in a worker of `in_order`
+_function: Any = None  # In a worker process, this is the function that its pool was given.
 
 
 class WorkerDied(UserError):
     """A process that builds batches was killed."""
 
 
-def _begin(parent: int, function: bytes) -> None:
-    def watch() -> None:  # A worker would outlive a parent that is killed.
+def _init_worker(parent: int, function: bytes) -> None:
+    """Set up a worker process, and unpickle the `function` that it will call."""
+
+    def exit_with_parent() -> None:  # Otherwise a worker would outlive a parent that is killed.
         while os.getppid() == parent:
             time.sleep(_POLL_SECONDS)
         os._exit(1)
 
     global _function
-    # A terminal or a scheduler signals these too, while the parent still has a step to finish.
+    # A terminal or a scheduler also signals the workers, while the parent has a step to finish.
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
-    threading.Thread(target=watch, daemon=True).start()
+    threading.Thread(target=exit_with_parent, daemon=True).start()
     _function = cloudpickle.loads(function)
     gc.freeze()  # Otherwise every full collection would go through all of JAX's objects.
 
 
 def pool(count: int, env: dict[str, str], function: Callable | None = None) -> Any:
-    """So many, with `env` added to their environment. They start with the first task."""
+    """Return a pool of `count` processes, which start with the first task.
+
+    `env` is added to their environment, and `call` applies `function` in any of them.
+    """
     env = env | {"JAX_PLATFORMS": "cpu", "OPENBLAS_NUM_THREADS": "1"}
-    first = os.getpid(), cloudpickle.dumps(function)
-    return loky.ProcessPoolExecutor(count, initializer=_begin, initargs=first, env=env)
+    arguments = os.getpid(), cloudpickle.dumps(function)
+    return loky.ProcessPoolExecutor(count, initializer=_init_worker, initargs=arguments, env=env)
 
 
 @contextmanager
 def threads(count: int | None = None) -> Iterator[ThreadPoolExecutor]:
-    """For work that may be long. Ctrl-C does not wait for it."""
+    """Yield a thread pool for work that may take long. Ctrl-C does not wait for the threads."""
     pool = ThreadPoolExecutor(count)
     try:
         yield pool
@@ -83,11 +91,14 @@ def _stop_signals_blocked() -> Iterator[None]:
 
 
 def in_order(function: Callable, items: Iterable, count: int) -> Iterator:
-    """`map`, by `count` workers that each get `function` once. They stay a little ahead."""
+    """Yield `function(item)` for each item, in order, computed by `count` worker processes.
+
+    Each worker receives `function` only once, and the workers stay a few items ahead.
+    """
     items = iter(items)
     with _stop_signals_blocked():
         resource_tracker.ensure_running()  # Left to loky, this call would unblock the signals.
-        # loky would take the pages of a mapped file for a leak, and start the worker anew.
+        # loky would mistake the pages of a memory-mapped file for a leak, and restart the worker.
         workers = pool(count, {"LOKY_MAX_MEMORY_LEAK_SIZE": "1e18"}, function)
     try:
         with _stop_signals_blocked():

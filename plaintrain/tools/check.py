@@ -44,28 +44,29 @@ from plaintrain.system.console import say
 from plaintrain.tools import plan
 from plaintrain.trees import Params
 
-_MOST_PARAMETERS = 5e8  # A model that would be larger with two layers gets only one.
-_LONGEST = 16_384  # tokens in a sequence, since one device has to compute the plain model
+_MAX_PARAMETERS = 5e8  # A model that would be larger with two layers gets only one.
+_MAX_SEQ_LEN = 16_384  # A single device has to compute the plain model.
 _TIMED_SECONDS = 3
 
 
 def _with_few_layers(cfg: ModelConfig, layers: int = 2) -> ModelConfig:
+    """Return `cfg` with at most `layers` layers in the encoder and in the decoder."""
     shallow = replace(
         cfg,
         encoder_layers=min(cfg.encoder_layers, layers),
         decoder_layers=min(cfg.decoder_layers, layers),
         image_depths=(1,) * len(cfg.image_depths),
     )
-    if layers > 1 and trees.size(model.param_table(shallow)) > _MOST_PARAMETERS:
+    if layers > 1 and trees.size(model.param_table(shallow)) > _MAX_PARAMETERS:
         return _with_few_layers(cfg, 1)
     return shallow
 
 
 def _shrunk(full: Config, mesh: Mesh) -> Config:
-    """Return a config with few layers, which keeps the memory layout of the `full` model."""
+    """Return a config with few layers, and the `full` model's rematerialization and unrolling."""
     batch = plan.batch_shapes(full, mesh, full.batch_size or 0)
     net = replace(memory.fitted(full, mesh, batch).model, unroll_if_fused=False)
-    return replace(full, model=_with_few_layers(net), seq_len=min(full.seq_len, _LONGEST))
+    return replace(full, model=_with_few_layers(net), seq_len=min(full.seq_len, _MAX_SEQ_LEN))
 
 
 @contextmanager
@@ -85,6 +86,11 @@ def _scratch_folder(out: Path) -> Iterator[Path]:
                     path.rmdir()
 
 
+def _say_labeled(label: str, text: str) -> None:
+    """Print a line of the report, aligned with the lines of the run summary."""
+    say(f"{label:<12}{text}")
+
+
 # --- Speed and memory ---
 
 
@@ -102,25 +108,31 @@ def _time_training(
         step = make_train_step(cfg, mesh, 100_000).lower(state, batch).compile()
 
         def run_steps(count: int) -> float:
+            """Run `count` steps, and return the seconds per step."""
             nonlocal state
-            start, previous = time.perf_counter(), None
+            start = time.perf_counter()
+            previous = None
             for _ in range(count):
                 state, metrics = step(state, batch)
                 jax.block_until_ready(previous)  # As in the real loop, the host is one step ahead.
                 previous = metrics
-            if not math.isfinite(loss := float(metrics["loss"])):
+            loss = float(metrics["loss"])
+            if not math.isfinite(loss):
                 raise UserError(f"the loss is {loss}.")
             jax.block_until_ready(state)
             return (time.perf_counter() - start) / count
 
         run_steps(1)  # The first step also warms the devices up.
-        seconds = run_steps(hosts.exchange(math.ceil(_TIMED_SECONDS / run_steps(1)))[0])
+        timed_steps = math.ceil(_TIMED_SECONDS / run_steps(1))
+        seconds = run_steps(hosts.exchange(timed_steps)[0])  # All hosts must run the same number.
     kernel = utils.attention_kernel(cfg, mesh)
-    say(f"speed     {batch.tokens.size / seconds:,.0f} tokens/s with {kernel} attention")
+    _say_labeled("speed", f"{batch.tokens.size / seconds:,.0f} tokens/s with {kernel} attention")
     return state, step
 
 
 def _print_memory(full: Config, cfg: Config, mesh: Mesh, step: Any) -> None:
+    """Print the small model's measured, compiled and estimated memory, and the full estimate."""
+
     def estimate(cfg: Config) -> str:
         batch = plan.batch_shapes(cfg, mesh, cfg.batch_size or 0)
         return _gib(memory.needed(memory.fitted(cfg, mesh, batch), mesh, batch))
@@ -129,10 +141,12 @@ def _print_memory(full: Config, cfg: Config, mesh: Mesh, step: Any) -> None:
     peak = max(each.get("peak_bytes_in_use", 0) for each in stats)
     measured = f"{_gib(peak)} measured" if peak else "not measured on this device"
     compiled = _gib(memory.compiled_peak(step, mesh))
-    say(f"memory    peak {measured}; {compiled} by the compiler; {estimate(cfg)} by our estimate")
+    _say_labeled(
+        "memory", f"peak {measured}; {compiled} by the compiler; {estimate(cfg)} by our estimate"
+    )
     capacity = memory.capacity(mesh)
     of_capacity = f", of {_gib(capacity)} per device" if capacity else ""
-    say(f"          with all its layers, the model needs {estimate(full)}{of_capacity}")
+    _say_labeled("", f"with all its layers, the model needs {estimate(full)}{of_capacity}")
 
 
 # --- The report ---
@@ -152,6 +166,7 @@ def _compare_checkpoint(state: Any, mesh: Mesh, folder: Path) -> Comparison:
 
 
 def _compare_kv_cache(cfg: ModelConfig, mesh: Mesh, params: Params) -> Comparison:
+    """Generate on the mesh, and compare the result with the plain model's logits."""
     on_the_mesh = partial(generate.generate_ids, comparisons.sharded(params, cfg, mesh), cfg)
     return comparisons.compare_kv_cache(cfg, params, on_the_mesh)
 
@@ -170,13 +185,12 @@ def _compare_export(cfg: ModelConfig, mesh: Mesh, params: Params, folder: Path) 
     batch = comparisons.short_batch(cfg)
     actual = comparisons.plain_logits(loaded, loaded_cfg, batch)
     expected = comparisons.plain_logits(params, cfg, batch)
-    return Comparison(
-        comparisons.logits_error(actual, expected), comparisons.TOLERANCES["fp32"], "the logits"
-    )
+    error = comparisons.logits_error(actual, expected)
+    return Comparison(error, comparisons.TOLERANCES["fp32"], "the logits")
 
 
 @contextmanager
-def _noting_failure(name: str, failures: list[str]) -> Iterator[None]:
+def _recording_failure(name: str, failures: list[str]) -> Iterator[None]:
     """Report an exception as a failure of `name`, so that the other comparisons still run."""
     try:
         yield
@@ -184,36 +198,37 @@ def _noting_failure(name: str, failures: list[str]) -> Iterator[None]:
         if hosts.is_gone(error):
             raise
         is_expected = isinstance(error, UserError | OSError)
-        say(f"FAILED    {name}: {error if is_expected else traceback.format_exc()}")
+        _say_labeled("FAILED", f"{name}: {error if is_expected else traceback.format_exc()}")
         failures.append(name)
 
 
 def _report(name: str, compare: Callable[[], Comparison], failures: list[str]) -> None:
-    with _noting_failure(name, failures):
+    """Run a comparison, print the worst host's result, and add `name` to `failures` if it fails."""
+    with _recording_failure(name, failures):
         on_each_host = [Comparison(*each) for each in hosts.exchange(compare())]
         worst = max(on_each_host, key=lambda each: (not each.passed, each.error))
         verdict = "passed" if worst.passed else "FAILED"
         error = f"error {worst.error:.2g} in {worst.where}, tolerance {worst.tolerance:g}"
-        say(f"{verdict:<10}{name}: {error}")
+        _say_labeled(verdict, f"{name}: {error}")
         if not worst.passed:
             failures.append(name)
 
 
 def _print_setup(cfg: Config, mesh: Mesh) -> None:
     versions = ", ".join(f"{name} {version}" for name, version in provenance.versions().items())
-    say(f"preset    {cfg.preset}, at commit {provenance.commit() or 'unknown'}")
-    say(f"versions  {versions}")
-    say(f"runtime   {' '.join(jax.local_devices()[0].client.platform_version.split())}")
+    _say_labeled("preset", f"{cfg.preset}, at commit {provenance.commit() or 'unknown'}")
+    _say_labeled("versions", versions)
+    _say_labeled("runtime", " ".join(jax.local_devices()[0].client.platform_version.split()))
     say(summary.without_data(cfg, mesh))
 
 
-def run(asked: Config, init_state: Callable, gradients: Callable, make_step: Callable) -> None:
+def run(cfg: Config, init_state: Callable, gradients: Callable, make_step: Callable) -> None:
     """Check these three functions of train.py on this machine, and raise if anything fails."""
-    mesh = utils.make_mesh(**vars(asked.mesh))
+    mesh = utils.make_mesh(**vars(cfg.mesh))
     with hosts.failing_together(slow=True):
-        devices.refuse_cpu_fallback(asked, mesh)
-        out = identity.folder(asked)
-        full = setup.without_data(asked, mesh)
+        devices.refuse_cpu_fallback(cfg, mesh)
+        out = identity.folder(cfg)
+        full = setup.without_data(cfg, mesh)
     folders.check_usable(out)
     cfg = _shrunk(full, mesh)
     _print_setup(cfg, mesh)
@@ -223,18 +238,17 @@ def run(asked: Config, init_state: Callable, gradients: Callable, make_step: Cal
     report = partial(_report, failures=failures)
     with _scratch_folder(out) as folder:
         # The step runs first, so that the peak memory is its own.
-        with _noting_failure("training step", failures):
+        with _recording_failure("training step", failures):
             state, step = _time_training(cfg, mesh, init_state, make_step)
             _print_memory(full, cfg, mesh, step)
             report("checkpoint", partial(_compare_checkpoint, state, mesh, folder / "checkpoints"))
             del state, step
         if utils.attention_kernel(cfg, mesh) != "xla":
             try:
-                _time_training(
-                    _shrunk(replace(full, attention="xla"), mesh), mesh, init_state, make_step
-                )
-            except memory.OutOfMemory:  # Training will not use it, so this is no failure.
-                say("speed     out of memory with xla attention")
+                unfused_cfg = _shrunk(replace(full, attention="xla"), mesh)
+                _time_training(unfused_cfg, mesh, init_state, make_step)
+            except memory.OutOfMemory:  # Training will use the fused kernel, so the check passes.
+                _say_labeled("speed", "out of memory with xla attention")
 
         net = cfg.model
         params = comparisons.random_params(net)

@@ -19,11 +19,14 @@ from plaintrain.runs.run import Run
 from plaintrain.settings import UserError
 from plaintrain.system.console import say
 
-Reads = list[tuple[Pool, np.ndarray, np.ndarray]]  # each with its positions and their flags
+# Each read of a corpus is recorded as its pool, the positions that were read, and their flags.
+Reads = list[tuple[Pool, np.ndarray, np.ndarray]]
 
 
 @dataclass(frozen=True, eq=False)
-class _Watched(data.Corpus):
+class _RecordingCorpus(data.Corpus):
+    """A corpus that appends each of its reads to `reads`."""
+
     pool: Pool
     reads: Reads
 
@@ -33,10 +36,13 @@ class _Watched(data.Corpus):
         return tokens, flags
 
 
-def _watched(subset: Subset, reads: Reads) -> Subset:
+def _recording(subset: Subset, reads: Reads) -> Subset:
+    """Return `subset` with a corpus that records its reads."""
     pool = subset.pool
     corpus = pool.content if pool.is_stream else pool.content.corpus
-    content = _Watched(corpus.tokens, corpus.marks, corpus.stretches, corpus.documents, pool, reads)
+    content = _RecordingCorpus(
+        corpus.tokens, corpus.marks, corpus.stretches, corpus.documents, pool, reads
+    )
     if not pool.is_stream:
         content = replace(pool.content, corpus=content)
     return replace(subset, pool=replace(pool, content=content))
@@ -44,6 +50,7 @@ def _watched(subset: Subset, reads: Reads) -> Subset:
 
 @cache
 def _places(shard: Path) -> list[str]:
+    """Return the file number and the line or record of each document in a shard."""
     return json.loads((shard / "places.json").read_bytes())
 
 
@@ -70,13 +77,13 @@ def _origins(reads: Reads) -> list[str]:
     if not pool.is_stream:  # An encoder-decoder reads each example twice.
         firsts = {pool.document_at(positions[0]): positions[0] for _, positions, _ in reads}
         return [_origin(pool, position) for position in firsts.values()]
-    opens = flags == data.DOCUMENT
-    is_text = ~opens & ~np.append(opens[1:], False)  # neither a BOS nor an EOS
-    _, first_tokens = np.unique(opens.cumsum()[is_text], return_index=True)
+    is_start = flags == data.DOCUMENT
+    is_text = ~is_start & ~np.append(is_start[1:], False)  # neither a BOS nor an EOS
+    _, first_tokens = np.unique(is_start.cumsum()[is_text], return_index=True)
     return [_origin(pool, position) for position in positions[is_text][first_tokens]]
 
 
-def _spelled(run: Run, ids: np.ndarray, is_target: np.ndarray) -> str:
+def _decode_line(run: Run, ids: np.ndarray, is_target: np.ndarray) -> str:
     """Decode `ids` into one line, with the targets between « and »."""
     decode = partial(run.text.tokenizer.backend.decode, skip_special_tokens=False)
     first_code = run.cfg.model.vocab_size
@@ -90,7 +97,7 @@ def _spelled(run: Run, ids: np.ndarray, is_target: np.ndarray) -> str:
 
 
 def _first_step(run: Run) -> int:
-    """Return the first step whose batch comes from today's data and split."""
+    """Return the first step whose batch comes from the current data and split."""
     before = max(run.first_step, run.data_start)
     if run.latest_checkpoint:
         header = checkpoint.header(run.out / "checkpoints" / str(run.latest_checkpoint))
@@ -111,7 +118,7 @@ def show(run: Run, step: int) -> None:
             f"--show-batch is {step:,}; give one of its steps, {first:,} to {run.steps:,}.{earlier}"
         )
     reads: Reads = []
-    training = [_watched(subset, reads) for subset in run.text.split.training]
+    training = [_recording(subset, reads) for subset in run.text.split.training]
     rows, _ = replace(run.text, split=run.text.split._replace(training=training)).rows(run.cfg)
 
     say(f"Step {step:,} of {run.out}. The targets are between « and ».")
@@ -122,21 +129,20 @@ def show(run: Run, step: int) -> None:
         batch = data.train_batch(
             rows, run.batch_size, run.cfg.seed, step - 1 - run.data_start, only=[number]
         )
-        row = jax.tree.map(lambda x: x[0], batch)
+        sequence = jax.tree.map(lambda x: x[0], batch)
         origins = _origins(reads)
-        for index, segment in enumerate(np.unique(row.segments[row.segments > 0])):
+        for index, segment in enumerate(np.unique(sequence.segments[sequence.segments > 0])):
             # --pack may cut the last document of a sequence in two.
             origin = f": {origins[min(index, len(origins) - 1)]}" if origins else ""
             say(f"\nsequence {number + 1}, document {index + 1}{origin}")
-            inside = row.segments == segment
-            ids = row.targets[inside]
-            is_target = row.weights[inside] > 0
-            if row.source:
-                source = row.source.tokens[row.source.segments == segment][
-                    run.cfg.model.image_tokens :
-                ]
-                say(f"  source  {_spelled(run, source, source < 0)}")
-                say(f"  target  {_spelled(run, ids, is_target)}")
+            inside = sequence.segments == segment
+            ids = sequence.targets[inside]
+            is_target = sequence.weights[inside] > 0
+            if sequence.source:
+                source = sequence.source.tokens[sequence.source.segments == segment]
+                source = source[run.cfg.model.image_tokens :]
+                say(f"  source  {_decode_line(run, source, source < 0)}")
+                say(f"  target  {_decode_line(run, ids, is_target)}")
             else:
-                ids = np.append(row.tokens[inside][0], ids)
-                say(f"  text    {_spelled(run, ids, np.append(False, is_target))}")
+                ids = np.append(sequence.tokens[inside][0], ids)
+                say(f"  text    {_decode_line(run, ids, np.append(False, is_target))}")

@@ -4,8 +4,8 @@ import math
 import re
 from itertools import combinations_with_replacement
 
-# For each generation: the axes of its grid of chips, and how much a chip counts in a name.
-# Most names count cores, of which a chip has two.
+# For each generation: the number of axes in its grid of chips, and how much a chip adds to the
+# number in a name. Most names count cores, and a chip has two cores.
 _GENERATIONS = {
     "v2": (2, 2),
     "v3": (2, 2),
