@@ -1,4 +1,4 @@
-"""How fast bart_base's noised, packed batches are built: by a thread, and by processes.
+"""Measure how fast one thread, and worker processes, build bart_base's noised, packed batches.
 
 python -m benchmarks.batches FILE...
 """
@@ -20,7 +20,7 @@ from prepare import prepare
 
 
 def speed(batches: Iterator[data.Batch], untimed: int, timed: int) -> float:
-    """Real target tokens a second, once all that was built ahead is used up."""
+    """Return real target tokens per second. The `untimed` batches use up any prefetched work."""
     for _ in range(untimed):
         next(batches)
     start = time.perf_counter()
@@ -29,29 +29,31 @@ def speed(batches: Iterator[data.Batch], untimed: int, timed: int) -> float:
 
 
 def main(files: list[str], /, rounds: int = 5, batches: int = 30) -> None:
-    """Print the speeds for the batches of a host with eight chips. The two take turns.
+    """Print the speeds for the batches of a host with eight chips. The two methods take turns.
 
     Args:
-        files: Text to make them of.
-        rounds: Turns of each.
-        batches: Those that a turn times.
+        files: The text to build the batches from.
+        rounds: How many times each method is timed.
+        batches: How many batches are timed in each round.
     """
-    cfg, cores = replace(PRESETS["bart_base"], data=tuple(files)), loky.cpu_count()
+    cfg = replace(PRESETS["bart_base"], data=tuple(files))
+    cores = loky.cpu_count()
     text = prepare(cfg)
-    assert isinstance(text.train, data.Corpus), "this takes plain text"
+    assert isinstance(text.train, data.Corpus), "this benchmark needs plain text"
     rows = data.denoising_rows(text.train, text.tokenizer, cfg.noise, cfg.seq_len)
     load = partial(data.train_batch, rows, 8 * cfg.rows_per_accelerator, cfg.seed)
     steps = range(10**6)
-    turns = [
+    speeds = [
         (
             speed(map(load, steps), 1, batches),
             speed(workers.in_order(load, steps, cores), 4 * cores, batches),
         )
         for _ in range(rounds)
     ]
-    alone, together = map(statistics.median, zip(*turns, strict=True))
-    ratios = [many / one for one, many in turns]
-    print(f"a thread: {alone:,.0f} tokens/s\n{cores} processes: {together:,.0f} tokens/s")
+    serial_speed, parallel_speed = map(statistics.median, zip(*speeds, strict=True))
+    ratios = [parallel / serial for serial, parallel in speeds]
+    print(f"one thread: {serial_speed:,.0f} tokens/s")
+    print(f"{cores} processes: {parallel_speed:,.0f} tokens/s")
     print(f"ratio: {statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})")
 
 

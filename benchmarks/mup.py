@@ -1,4 +1,4 @@
-"""The held-out loss of llama_tiny by its width and its rate, with muP and without.
+"""Measure llama_tiny's validation loss by hidden size and learning rate, with and without muP.
 
 python -m benchmarks.mup train.jsonl valid.jsonl
 """
@@ -21,14 +21,15 @@ def main(
     rates: tuple[float, ...] = (0.0005, 0.001, 0.002, 0.004, 0.008, 0.016, 0.032),
     steps: int = 300,
 ) -> None:
-    """Print a table, with the lowest loss of each row in bold."""
-    print(f"| | width | {' | '.join(map(str, rates))} |\n{'|---' * (2 + len(rates))}|")
-    for name, mup in ("plain", 0), ("muP", 64):
+    """Print a table with a column for each learning rate. The lowest loss of each row is bold."""
+    print(f"| | hidden size | {' | '.join(map(str, rates))} |")
+    print("|---" * (2 + len(rates)) + "|")
+    for name, mup_width in ("plain", 0), ("muP", 64):
         for width in widths:
             losses = []
             for rate in rates:
                 flags = f"--preset llama_tiny --model.width {width} --model.mlp-width {3 * width}"
-                flags += f" --model.mup-width {mup} --optim.lr {rate} --steps {steps}"
+                flags += f" --model.mup-width {mup_width} --optim.lr {rate} --steps {steps}"
                 flags += " --eval-every 0 --predictions 0 --no-jax-smi"
                 quiet = io.StringIO()
                 with (

@@ -2,9 +2,9 @@
 
     python examples/distil.py --preset gpt_tiny --data texts/ --teacher runs/large
 
---teacher is any model that --init takes, and brings its tokenizer. --share (0.5) of the loss is the
-teacher's, and the rest the data's own. --temperature (1) softens both models. The other flags are
-train.py's.
+--teacher is any model that --init takes, and the student uses its tokenizer. --share (default 0.5)
+is the weight of the distillation loss, and the cross-entropy on the data gets the rest.
+--temperature (default 1) softens both models' distributions. The other flags are train.py's.
 """
 
 import sys
@@ -29,14 +29,14 @@ def distil(
     share: float,
     temperature: float,
 ) -> dict[str, Array]:
-    """For each token, the divergence from the teacher beside the cross-entropy."""
+    """Return each token's loss: a mix of the KL divergence from the teacher and cross-entropy."""
 
     def divergence(ours_V: Array, theirs_V: Array) -> Array:
         ours_V, theirs_V = (jax.nn.log_softmax(x / temperature) for x in (ours_V, theirs_V))
         return jnp.exp(theirs_V) @ (theirs_V - ours_V)
 
     divergence_BT = student.each_token(divergence, teacher)
-    # The square keeps the gradient's size at any temperature.
+    # The squared temperature keeps the gradient about the same size at any temperature.
     objective_BT = share * temperature**2 * divergence_BT - (1 - share) * student.log_probs
     return {
         "objective": objective_BT,
@@ -46,12 +46,11 @@ def distil(
 
 
 def run(cfg: Config, teacher: str | None, share: float, temperature: float) -> train.State:
-    """Train on the rows that train.py would have."""
+    """Train the student on the same sequences that train.py would use."""
     if not (teacher and 0 <= share <= 1 and temperature > 0):
         raise UserError("give a --teacher, a --share from 0 to 1, and a --temperature above 0.")
-    return train.train(
-        cfg, loss=partial(distil, share=share, temperature=temperature), frozen=teacher
-    )
+    loss = partial(distil, share=share, temperature=temperature)
+    return train.train(cfg, loss=loss, frozen=teacher)
 
 
 if __name__ == "__main__":

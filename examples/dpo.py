@@ -1,10 +1,10 @@
-"""Direct preference optimisation (Rafailov et al. 2023), on text or on conversations.
+"""Direct preference optimization (Rafailov et al. 2023), on text or on chat data.
 
     python examples/dpo.py --preset finetune --init MODEL --data preferences.jsonl --beta 0.1
 
 Each record has a "chosen" and a "rejected" answer, as texts or as lists of messages. Its prompt is
-in "prompt" or in --source-field, or else it is what both answers begin with. The other flags are
-those of train.py. The reference model is the initial model.
+in "prompt" or in --source-field, or else it is the common prefix of the two answers. The other
+flags are train.py's. The reference model is the initial model.
 """
 
 import sys
@@ -25,7 +25,10 @@ from model import Batch
 
 
 def dpo(batch: Batch, policy: train.Predictions, reference: train.Predictions, beta: float) -> dict:
-    """A row has both answers. Its field "sign" is 1 on the chosen one, and -1 on the other."""
+    """Return the DPO loss of each sequence, which holds both answers.
+
+    The field "sign" is 1 on the chosen answer's tokens, and -1 on the rejected answer's.
+    """
     rewards_BT = beta * (policy.log_probs - reference.log_probs) * batch.weights
     margin_B = (rewards_BT * batch.fields["sign"]).sum(-1)
     return {
@@ -36,19 +39,21 @@ def dpo(batch: Batch, policy: train.Predictions, reference: train.Predictions, b
 
 
 def rows_of(cfg: Config, records: Any, tokenizer: Any) -> data.Rows:
-    """Put the chosen answer first in each sequence, and the rejected one second."""
+    """Put the chosen answer first in each sequence, and the rejected answer second."""
     length = int((records.lengths - 1).sum(1).max())
 
     def build(index: int, _: np.random.Generator) -> Batch:
         ids, is_target = zip(*records[index], strict=True)
-        row = data.pack([own[:-1] for own in ids], length, pad=0)
+        inputs = data.pack([answer[:-1] for answer in ids], length, pad=0)
+        targets = data.pack([answer[1:] for answer in ids], length, pad=0)
+        loss_mask = data.pack([mask[1:] for mask in is_target], length, pad=0)
         return Batch(
-            tokens=row.tokens,
-            targets=data.pack([own[1:] for own in ids], length, pad=0).tokens,
-            weights=np.float32(data.pack([own[1:] for own in is_target], length, pad=0).tokens),
-            positions=row.positions,
-            segments=row.segments,
-            fields={"sign": np.where(row.segments == 1, 1, -1)},
+            tokens=inputs.tokens,
+            targets=targets.tokens,
+            weights=np.float32(loss_mask.tokens),
+            positions=inputs.positions,
+            segments=inputs.segments,
+            fields={"sign": np.where(inputs.segments == 1, 1, -1)},
         )
 
     return data.Rows(count=len(records), build=build)

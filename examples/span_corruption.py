@@ -1,9 +1,8 @@
-"""T5's objective (Raffel et al. 2020), as a collator.
+"""T5's span corruption objective (Raffel et al. 2020), as a collator. The flags are train.py's.
 
     python examples/span_corruption.py --preset bart_tiny --data texts/
 
-Each hidden span leaves a sentinel of its own in the source, and the target has only the spans, each
-after its sentinel. The flags are train.py's.
+A sentinel replaces each masked span of the source. The target lists each sentinel and its span:
 
     source  The <extra_id_0> on the <extra_id_1>.
     target  <extra_id_0> cat sat <extra_id_1> mat
@@ -23,26 +22,28 @@ import train
 from config import Config, UserError
 from model import Batch
 
-RATE, MEAN_SPAN = 0.15, 3
+MASK_RATE = 0.15
+MEAN_SPAN = 3
 SENTINELS = [f"<extra_id_{number}>" for number in range(100)]
 
 
-def parts(total: int, count: int, rng: np.random.Generator) -> np.ndarray:
-    """So many lengths of 1 or more, which add up to `total`."""
+def random_lengths(total: int, count: int, rng: np.random.Generator) -> np.ndarray:
+    """Return `count` random lengths of 1 or more, which add up to `total`."""
     cuts = np.sort(rng.permutation(total - 1)[: count - 1]) + 1
     return np.diff([0, *cuts, total])
 
 
 def corrupted(ids: list[int], sentinels: list[int], rng: np.random.Generator) -> tuple[list, list]:
-    """A source and its target. Kept and hidden stretches take turns."""
+    """Return the source and the target of a document, in which kept and masked spans alternate."""
     if len(ids) < 2:
         return ids, []
-    hidden = max(round(RATE * len(ids)), 1)
-    spans = min(max(round(hidden / MEAN_SPAN), 1), len(sentinels))
-    before = parts(len(ids) - hidden + 1, spans + 1, rng)[:-1]
-    lengths = np.stack([before, parts(hidden, spans, rng)], axis=1)
+    masked = max(round(MASK_RATE * len(ids)), 1)
+    spans = min(max(round(masked / MEAN_SPAN), 1), len(sentinels))
+    kept_lengths = random_lengths(len(ids) - masked + 1, spans + 1, rng)[:-1]
+    lengths = np.stack([kept_lengths, random_lengths(masked, spans, rng)], axis=1)
     *stretches, rest = (part.tolist() for part in np.split(np.array(ids), lengths.cumsum()))
-    source, target = [], []
+    source = []
+    target = []
     for sentinel, kept, span in zip(sentinels, stretches[::2], stretches[1::2], strict=False):
         source += [*kept, sentinel]
         target += [sentinel, *span]
@@ -50,29 +51,27 @@ def corrupted(ids: list[int], sentinels: list[int], rng: np.random.Generator) ->
 
 
 def span_corruption(cfg: Config, corpus: Any, tokenizer: Any) -> data.Rows:
-    """Corrupt the targets of BART's sequences, in which the documents are packed already."""
+    """Corrupt the targets of BART's sequences, which already hold packed documents."""
     if tokenizer.for_decoder or not isinstance(corpus, data.Corpus):
         raise UserError("this example is for an encoder-decoder on plain text.")
     packed = data.denoising_rows(corpus, tokenizer, cfg.noise, cfg.seq_len)
     sentinels = list(map(tokenizer.backend.token_to_id, SENTINELS))
 
     def build(index: int, rng: np.random.Generator) -> Batch:
-        row = packed.build(index, rng)
-        documents = [row.targets[row.segments == n + 1][1:-1] for n in range(row.segments.max())]
-        both = [corrupted(ids.tolist(), sentinels, rng) for ids in documents]
-        sources = [[tokenizer.bos, *source, tokenizer.eos] for source, _ in both]
-        targets = [[tokenizer.bos, *target, tokenizer.eos] for _, target in both]
+        clean = packed.build(index, rng)
+        documents = [clean.targets[clean.segments == n + 1] for n in range(clean.segments.max())]
+        pairs = [corrupted(ids[1:-1].tolist(), sentinels, rng) for ids in documents]
+        sources = [[tokenizer.bos, *source, tokenizer.eos] for source, _ in pairs]
+        targets = [[tokenizer.bos, *target, tokenizer.eos] for _, target in pairs]
         return data.pack_pairs(sources, targets, cfg.seq_len, tokenizer)
 
     return data.Rows(count=packed.count, build=build)
 
 
 def run(cfg: Config) -> train.State:
-    """Train a new encoder-decoder, whose vocabulary has the sentinels too."""
-    return train.train(
-        replace(cfg, model=replace(cfg.model, vocab_size=0)),
-        collator=train.Collator(span_corruption, special_tokens=SENTINELS),
-    )
+    """Train a new encoder-decoder, whose vocabulary includes the sentinels."""
+    cfg = replace(cfg, model=replace(cfg.model, vocab_size=0))
+    return train.train(cfg, collator=train.Collator(span_corruption, special_tokens=SENTINELS))
 
 
 if __name__ == "__main__":

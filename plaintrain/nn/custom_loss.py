@@ -1,7 +1,7 @@
 """A custom loss, which `train.train` minimizes in place of the mean of `model.token_loss`.
 
-The loss sees whole sequences, with one number for each token. Logits exist only a chunk of tokens
-at a time, and are computed again for the backward pass.
+The loss function sees whole sequences, with one number for each token. Logits exist for only one
+chunk of tokens at a time, and the backward pass recomputes them.
 """
 
 from collections.abc import Callable
@@ -22,7 +22,7 @@ from plaintrain.nn import lora, parallel, ring_attention
 from plaintrain.settings import ModelConfig, UserError
 from plaintrain.trees import Params
 
-# B batch, T length, U a device's share of T, D hidden size, V vocabulary, C tokens in a chunk
+# B batch, T sequence length, U a device's shard of T, D hidden size, V vocabulary, C chunk size
 
 _RESERVED = "loss", "accuracy", "tokens", "rows"
 
@@ -35,7 +35,7 @@ class Predictions:
     _head_VD: Array
     _x_BUD: Array
     _targets_BU: Array
-    _gather: Callable[[Array], Array]  # from the devices' shares to whole sequences
+    _gather: Callable[[Array], Array]  # assembles whole sequences from the devices' shards
 
     def _map_tokens(self, function: Callable, *others: "Predictions") -> Array:
         """Call `function(target, *logits)` for every token, and return the results as (B, T)."""
@@ -54,31 +54,33 @@ class Predictions:
         inputs = [self._targets_BU, *(each._x_BUD for each in models)]
         chunk_size = self._cfg.loss_chunk or 1024
         values = lax.map(map_chunk, [split_into_chunks(x, chunk_size) for x in inputs])
-        return self._gather(values.ravel()[: self._targets_BU.size].reshape(self._targets_BU.shape))
+        values_BU = values.ravel()[: self._targets_BU.size].reshape(self._targets_BU.shape)
+        return self._gather(values_BU)
 
     def each_token(self, function: Callable[..., Array], *others: "Predictions") -> Array:
-        """Apply `function` to each token's logits, and to those of the `others`. Return (B, T)."""
+        """Call `function` on each token's logits from this model and `others`. Return (B, T)."""
         return self._map_tokens(lambda _, *logits: function(*logits), *others)
 
     @property
     def log_probs(self) -> Array:
-        """Return the log-probabilities of the targets, (B, T), whatever their weights."""
+        """Return the log-probabilities of the targets, (B, T), without the loss mask."""
         return -self._map_tokens(lambda target, logits_V: cross_entropy(logits_V, target))
 
 
 def name_of(function: Callable) -> str:
     """Return a function's name, with the numbers and strings that a partial binds."""
     bound = dict(enumerate(getattr(function, "args", ()))) | getattr(function, "keywords", {})
-    plain = [f"{k}={v!r}" for k, v in bound.items() if isinstance(v, int | float | str)]
+    arguments = [f"{k}={v!r}" for k, v in bound.items() if isinstance(v, int | float | str)]
     function = getattr(function, "func", function)
-    return f"{getattr(function, '__name__', type(function).__name__)}({', '.join(plain)})"
+    name = getattr(function, "__name__", type(function).__name__)
+    return f"{name}({', '.join(arguments)})"
 
 
 Loss = Callable[[Batch, Predictions, Any], dict[str, Array]]
 
 
 def _gather(indexes_BU: Array, length: int, compute: Compute, values_BU: Array) -> Array:
-    """Assemble whole sequences from every device's share. Indexes count from 1; padding has 0."""
+    """Assemble whole sequences from every device's shard. Indexes count from 1; 0 is padding."""
     axes = tuple(axis for axis in ("seq", "tensor") if getattr(compute, axis) > 1)
     if not axes:
         return values_BU
@@ -96,8 +98,8 @@ class CustomLoss:
     """A loss function and its frozen model, such as DPO's reference. The step takes it as input."""
 
     function: Loss = field(metadata=_STATIC)
-    frozen: str | bool = field(default=False, metadata=_STATIC)  # as `train.train` was given it
-    # These two stay None if there is no frozen model, or if it is the base of a LoRA run.
+    frozen: str | bool = field(default=False, metadata=_STATIC)  # the argument of `train.train`
+    # These two stay None if there is no frozen model, or if it is the base model of a LoRA run.
     frozen_cfg: ModelConfig | None = field(default=None, metadata=_STATIC)
     frozen_params: Any = None
 
@@ -134,12 +136,11 @@ class CustomLoss:
     def predictions(
         self, params: Params, cfg: ModelConfig, batch: Batch, compute: Compute, x_BUD: Array
     ) -> tuple[Predictions, Predictions | None]:
-        """Return the predictions of the trained model, from `x`, and those of the frozen one."""
+        """Return the trained model's predictions from hidden states `x`, and the frozen model's."""
         B, T = batch.targets.shape
         indexes_BT = jnp.broadcast_to(1 + jnp.arange(T), (B, T))
-        batch, indexes_BU = ring_attention.own_part(
-            (replace(batch, fields=None), indexes_BT), compute.seq
-        )
+        batch = replace(batch, fields=None)
+        batch, indexes_BU = ring_attention.own_part((batch, indexes_BT), compute.seq)
         targets_BU = batch.targets
         if compute.tensor > 1:
             targets_BU, indexes_BU = parallel.own_tokens((targets_BU, indexes_BU), compute.tensor)
@@ -154,23 +155,22 @@ class CustomLoss:
     def sums(
         self, batch: Batch, predictions: tuple, compute: Compute, counts: dict, extra: Any
     ) -> tuple[Array, dict[str, Array]]:
-        """Call the loss, and return what `model.objective` does. `extra` is the auxiliary loss."""
+        """Return the objective and the metrics as sums. `extra` is the summed auxiliary loss."""
         values = self.function(batch, *predictions)
         if "objective" not in values:
             raise UserError("the loss must return what it minimizes under the name 'objective'.")
         sums = {}
         for name, value in values.items():
             is_per_sequence = jnp.shape(value) == batch.weights.shape[:1]
-            if name in _RESERVED or not (
-                is_per_sequence or jnp.shape(value) == batch.weights.shape
-            ):
+            is_per_token = jnp.shape(value) == batch.weights.shape
+            if name in _RESERVED or not (is_per_sequence or is_per_token):
                 raise UserError(
                     f"the loss returns {name!r} with the shape {jnp.shape(value)}. Return a value "
                     f"for each token or each sequence, and do not use the names {_RESERVED}."
                 )
             weights = batch.weights.any(-1) if is_per_sequence else batch.weights
             total = jnp.where(weights > 0, weights * value, 0).sum(dtype=jnp.float32)
-            # Every device that shares a sequence has all its values, so each adds only a part.
+            # Every device that shares a sequence has all its values, so each adds only a fraction.
             key = f"{name} per rows" if is_per_sequence else name
             sums[key] = total / (compute.seq * compute.tensor)
 

@@ -1,4 +1,4 @@
-"""The TPU's splash kernel as one tile of ring_attention.py, for long sequences and rings."""
+"""Compute the tiles of ring_attention.py with the TPU's splash kernel, for long context."""
 
 from collections.abc import Callable
 from functools import partial
@@ -12,7 +12,7 @@ from plaintrain.nn.ring_attention import Kernel, Mask
 
 
 def _with_mask(function: Any, mask: Mask) -> Any:
-    """Call `function` with the tile's mask. A kernel has one mask, so causal is a branch."""
+    """Call `function` with the tile's mask. A kernel is built for one mask, so a cond chooses."""
     segment_ids = library.SegmentIds(mask.q_segments_T, mask.k_segments_S)
     if mask.diagonal is False:
         return function(masks.FullMask, segment_ids)
@@ -22,8 +22,11 @@ def _with_mask(function: Any, mask: Mask) -> Any:
 
 
 def _forward(build: Callable, q: Array, k: Array, v: Array, mask: Mask) -> Any:
+    """Return one tile's output and the log-sum-exp of its scores."""
+
     def run(make_mask: Any, segment_ids: Any) -> tuple[Array, Array]:
-        out, (lse,) = build(q, k, make_mask, save_residuals=True)(q, k, v, segment_ids)
+        splash = build(q, k, make_mask, save_residuals=True)
+        out, (lse,) = splash(q, k, v, segment_ids)
         return out, lse
 
     return _with_mask(run, mask)
@@ -32,13 +35,14 @@ def _forward(build: Callable, q: Array, k: Array, v: Array, mask: Mask) -> Any:
 def _backward(
     build: Callable, q: Array, k: Array, v: Array, mask: Mask, *of_all_tiles: Array
 ) -> Any:
+    """Return one tile's contribution to the gradients of q, k and v."""
     out, lse, d_out = of_all_tiles
 
     def run(make_mask: Any, segment_ids: Any) -> tuple[Array, Array, Array]:
-        # No public function takes the output and the log-sum-exp of other tiles too.
-        built = build(q, k, make_mask)
-        saved = q, k, v, segment_ids, None, out, lse, built.dq_mask_info, built.dkv_mask_info
-        return library._splash_attention_bwd(**built.kwargs, res=saved, do=d_out)[3:6]
+        # No public function accepts an output and a log-sum-exp that also cover other tiles.
+        splash = build(q, k, make_mask)
+        saved = q, k, v, segment_ids, None, out, lse, splash.dq_mask_info, splash.dkv_mask_info
+        return library._splash_attention_bwd(**splash.kwargs, res=saved, do=d_out)[3:6]
 
     return _with_mask(run, mask)
 

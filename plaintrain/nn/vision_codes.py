@@ -1,7 +1,8 @@
-"""Pictures in a transformer, in two ways: as codes beside the text, or through an image encoder.
+"""Vision codes beside text, as in the Large World Model: their embedding, output head and loss.
 
-In a batch, the vision code c has the id vocab_size + c. So a token's id picks its embedding, and a
-target's id the head that predicts it.
+In a batch, the vision code c has the id vocab_size + c. So an input's id selects its embedding
+table, and a target's id selects the output head that predicts it. The loss weights the two
+modalities, text and vision, equally.
 """
 
 from collections.abc import Callable
@@ -13,27 +14,29 @@ from jax import Array
 
 from plaintrain.settings import ModelConfig
 
-# B batch, T length, D model width
+# B batch, T sequence length, D hidden size, V one modality's vocabulary
 
 NAMES = ("text", "vision")
 
 
 def code_tables(cfg: ModelConfig, text: dict[str, Any]) -> dict[str, Any]:
-    """A table for the codes beside each of the `text`'s."""
+    """Declare the codes' counterpart of each table in `text`: the embedding and any untied head."""
     shape = cfg.vision_vocab_size, cfg.width
     return {f"vision_{name}": replace(spec, shape=shape) for name, spec in text.items()}
 
 
 def embed_codes(params: dict[str, Any], cfg: ModelConfig, tokens_BT: Array) -> Array:
-    """The vectors of the tokens, (B, T, D)."""
+    """Return the embeddings, (B, T, D), of a mix of text tokens and vision codes."""
     is_code_BT = tokens_BT >= cfg.vocab_size
     text_BTD = params["embed"][jnp.where(is_code_BT, 0, tokens_BT)]
     codes_BTD = params["vision_embed"][jnp.where(is_code_BT, tokens_BT - cfg.vocab_size, 0)]
     return jnp.where(is_code_BT[..., None], codes_BTD, text_BTD)
 
 
-def _apart(cfg: ModelConfig, targets_BT: Array, weights_BT: Array) -> dict[str, tuple[Array, ...]]:
-    """Each modality's targets in its own vocabulary, with no weight on the other's."""
+def _by_modality(
+    cfg: ModelConfig, targets_BT: Array, weights_BT: Array
+) -> dict[str, tuple[Array, ...]]:
+    """Return each modality's targets in its own vocabulary, and a loss mask that selects them."""
     is_code_BT = targets_BT >= cfg.vocab_size
     return {
         "text": (targets_BT * ~is_code_BT, weights_BT * ~is_code_BT),
@@ -42,8 +45,8 @@ def _apart(cfg: ModelConfig, targets_BT: Array, weights_BT: Array) -> dict[str, 
 
 
 def count_targets(cfg: ModelConfig, targets_BT: Array, weights_BT: Array) -> dict[str, Array]:
-    """How many targets there are as "text_tokens", and as "vision_tokens"."""
-    parts = _apart(cfg, targets_BT, weights_BT)
+    """Return the number of targets of each modality, as "text_tokens" and "vision_tokens"."""
+    parts = _by_modality(cfg, targets_BT, weights_BT)
     return {f"{name}_tokens": weights.sum() for name, (_, weights) in parts.items()}
 
 
@@ -54,29 +57,32 @@ def _mean_of_modalities(means: list[Array], counts: dict[str, Any]) -> Array:
 
 
 def loss_sums(
-    cfg: ModelConfig, summed: Callable, heads: tuple, x_BTD: Array, batch: Any, counts: dict
+    cfg: ModelConfig, chunked_loss: Callable, heads: tuple, x_BTD: Array, batch: Any, counts: dict
 ) -> dict[str, Array]:
-    """Apply the chunked loss `summed` to each modality, and weight the two modalities equally.
+    """Apply `chunked_loss` to each modality, and weight the two modalities equally.
 
-    `counts` are those of the whole step, of which `batch` may be one device's micro-batch.
+    `counts` covers the global batch, while `batch` may be only one device's micro-batch.
     """
-    parts = _apart(cfg, batch.targets, batch.weights)
-    each = {
-        name: summed(head_VD, x_BTD, *parts[name])
+    parts = _by_modality(cfg, batch.targets, batch.weights)
+    by_name = {
+        name: chunked_loss(head_VD, x_BTD, *parts[name])
         for name, head_VD in zip(NAMES, heads, strict=True)
     }
-    sums = {"accuracy": each["text"]["accuracy"] + each["vision"]["accuracy"]}
+    sums = {"accuracy": by_name["text"]["accuracy"] + by_name["vision"]["accuracy"]}
     for key in "loss", "objective":
-        means = [each[name][key] / jnp.maximum(counts[f"{name}_tokens"], 1) for name in NAMES]
+        means = [by_name[name][key] / jnp.maximum(counts[f"{name}_tokens"], 1) for name in NAMES]
         sums[key] = counts["tokens"] * _mean_of_modalities(means, counts)
     for name in NAMES:
-        del each[name]["objective"]
-        sums |= {f"{name}_{key} per {name}_tokens": total for key, total in each[name].items()}
+        del by_name[name]["objective"]
+        sums |= {f"{name}_{key} per {name}_tokens": total for key, total in by_name[name].items()}
     return sums
 
 
 def balance_modalities(means: dict[str, Any], counts: dict[str, Any]) -> dict[str, Array]:
-    """Weight the modalities equally again. Over several batches, only now are the counts known."""
+    """Weight the modalities equally again, by counts that may cover several batches.
+
+    In an evaluation, the total counts are known only after the last batch.
+    """
     loss = _mean_of_modalities([means[f"{name}_loss"] for name in NAMES], counts)
     objective = loss + (means["objective"] - means["loss"])
     modality_counts = {f"{name}_tokens": counts[f"{name}_tokens"] for name in NAMES}
@@ -84,7 +90,10 @@ def balance_modalities(means: dict[str, Any], counts: dict[str, Any]) -> dict[st
 
 
 def without_absent(metrics: dict[str, Any]) -> dict[str, Any]:
-    """`means` to log: a modality that had no target has no loss, rather than a loss of 0."""
+    """Return the metrics to log, without the modalities' counts.
+
+    A modality that had no targets gets no metrics, rather than a loss of 0.
+    """
     absent = tuple(f"{name}_" for name in NAMES if metrics.get(f"{name}_tokens") == 0)
     counts = [f"{name}_tokens" for name in NAMES]
     return {k: v for k, v in metrics.items() if not k.startswith(absent) and k not in counts}
