@@ -79,7 +79,7 @@ def plaintrain_side(cfg: Config) -> Side:
     from model import Batch, Source
     from plaintrain.hf import families
     from plaintrain.inputs.tokenizer import load_tokenizer
-    from plaintrain.system import flops
+    from plaintrain.system import flops, memory
 
     device = jax.devices()[0]
     if cfg.init:  # Load only the model's shapes, because all sides have random weights.
