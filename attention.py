@@ -39,7 +39,7 @@ def on_tpu() -> bool:
     return device.device_kind.startswith("TPU")
 
 
-def generation(device: Any) -> float:
+def compute_capability(device: Any) -> float:
     """Return a GPU's compute capability: 8 for Ampere, 9 for Hopper, 0 if it is not NVIDIA's."""
     is_nvidia = re.search("NVIDIA|Tesla|Quadro|GeForce|GRID", device.device_kind)
     return float(device.compute_capability) if is_nvidia else 0
@@ -52,9 +52,9 @@ def best_kernel(
     if device.platform == "tpu":  # Splash does not compile for v2 and v3, or in fp16.
         is_new = device.device_kind not in ("TPU v2", "TPU v3")
         return "splash" if is_new and precision == "bf16" else "xla"
-    if generation(device) < 8 or precision not in ("bf16", "fp16"):
+    if compute_capability(device) < 8 or precision not in ("bf16", "fp16"):
         return "xla"
-    largest_head = 256 if generation(device) >= 9 else 128
+    largest_head = 256 if compute_capability(device) >= 9 else 128
     head_fits = cfg.head_size % 8 == 0 and cfg.head_size <= largest_head
     return "cudnn" if head_fits and length <= _LONGEST_FOR_CUDNN and ring == 1 else "xla"
 

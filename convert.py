@@ -431,7 +431,9 @@ def weights_digest(cfg: Config, folder: Path, *, adapted: bool = True) -> str:
                 checksums[path] %= 2**32
         return digest_of_checksums(checksums)
 
-    return cache.noted(cfg, f"weights-{files_digest(cfg, folder, adapted)}", compute, share=False)
+    return cache.cached_json(
+        cfg, f"weights-{files_digest(cfg, folder, adapted)}", compute, share=False
+    )
 
 
 # --- Exporting ---
@@ -494,7 +496,7 @@ def export(
         cfg = replace(cfg, biases=True, qkv_biases=False)
         kind = families.model_type(cfg)
     family = families.FAMILIES.get(kind)
-    params = by_path(lora.with_rows(params))
+    params = by_path(lora.with_trained_tokens(params))
     parts = _parts(cfg, kind)
     constants = family.constants(cfg) if family else {}
     sizes = {name: 4 * sum(math.prod(part.shape) for part in parts[name]) for name in parts}
@@ -561,7 +563,7 @@ def export_adapters(
     If the run began with an `earlier` adapter on that model, the export combines both adapters.
     All hosts call this, and the first host writes.
     """
-    params = by_path(lora.with_rows(params))
+    params = by_path(lora.with_trained_tokens(params))
     kind = exported_type(cfg)
     pairs = {}
     others = {}
@@ -596,4 +598,4 @@ def export_adapters(
     adapter = adapters.Adapter(pairs, others, settings)
     with hosts.failing_together():
         if hosts.is_first():
-            adapters.write(folder, adapters.on_top(earlier, adapter) if earlier else adapter)
+            adapters.write(folder, adapters.combine(earlier, adapter) if earlier else adapter)

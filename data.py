@@ -23,7 +23,7 @@ from model import Batch, Source
 from plaintrain.inputs import orders
 from plaintrain.inputs.tokenizer import Tokenizer
 from plaintrain.settings import Config, NoiseConfig
-from utils import row_sharding
+from utils import batch_sharding
 
 # Each token has a boundary flag, kept in `marks`: the largest unit of text that starts at that
 # token, or 0 inside a word. Cutting and noising use only these flags, so training needs no
@@ -376,7 +376,7 @@ def _epoch_orders(count: int, seed: int) -> Callable[[int], np.ndarray]:
 def _train_row(rows: Rows, seed: int, number: int) -> Batch:
     """Return a run's sequence `number`. A batch can span epochs, and each source has its own."""
     if rows.mixed:
-        source, number = orders.whose_turn([weight for weight, _ in rows.mixed], number)
+        source, number = orders.mixture_source([weight for weight, _ in rows.mixed], number)
         _, rows = rows.mixed[source]
         seed = seed + source * 2**32
     epoch, position = divmod(number, rows.count)
@@ -415,7 +415,7 @@ def prefetch(
     batches: Iterable[Batch], mesh: Mesh, wait: Callable = Future.result
 ) -> Iterator[Batch]:
     """Put this host's `batches` on the devices, in a thread that stays two batches ahead."""
-    sharding = row_sharding(mesh)
+    sharding = batch_sharding(mesh)
     batches = iter(batches)
 
     def load() -> Batch | None:

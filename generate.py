@@ -34,8 +34,8 @@ from plaintrain.inputs.tokenizer import (
     Tokenizer,
     encode,
     load_tokenizer,
-    with_control_ids,
     with_markup,
+    with_special_token_ids,
 )
 from plaintrain.nn import lora, parallel
 from plaintrain.runs import edit_checks, models, outputs
@@ -85,12 +85,12 @@ def _loop(
     begin: Callable,
 ) -> Array:
     """Prefill the KV cache with the prompts, run the decoding loop, and return the new tokens."""
-    params = lora.with_rows(params)
+    params = lora.with_trained_tokens(params)
     params = params | {"head": head(params, "vision_" if codes else "")}
     step, kv_cache = begin(params, cfg, prompts.tokens_BL, start, source, dtype)
     if codes:
         step = search.drawing(step, cfg, start)
-    loop = search.beam_search if decoding.beams > 1 else search.one_by_one
+    loop = search.beam_search if decoding.beams > 1 else search.greedy_or_sample
     prompts = prompts._replace(keys_B=jax.random.wrap_key_data(prompts.keys_B, impl="threefry2x32"))
     return loop(decoding, step, kv_cache, prompts, start)[:, start:]
 
@@ -305,7 +305,7 @@ def _clip_ids(model: Model, path: Path | str) -> list[int]:
     return clips.prompt_ids(model.cfg, model.tokenizer, frames)
 
 
-_with_control_ids = lru_cache(maxsize=1)(with_control_ids)
+_with_special_token_ids = lru_cache(maxsize=1)(with_special_token_ids)
 
 
 def _prompt_ids(model: Model, prompt: Any, image: Path | str | None, chat: bool) -> list[int]:
@@ -328,12 +328,14 @@ def _prompt_ids(model: Model, prompt: Any, image: Path | str | None, chat: bool)
             )
         return templates.template(model.plain or tokenizer).prompt(*prompt)
     text = florence.spell_out(prompt) if cfg.image_size else prompt
-    ids = [id for part in fields.cut(text) for id in encode(_with_control_ids(tokenizer), part)]
+    ids = [
+        id for part in fields.cut(text) for id in encode(_with_special_token_ids(tokenizer), part)
+    ]
     if cfg.encoder_layers:
         return [tokenizer.bos, *ids, tokenizer.eos]
     if image:
         return [tokenizer.bos, *_clip_ids(model, image), *ids]
-    return tokenizer.opened(ids) or [tokenizer.bos]
+    return tokenizer.with_bos(ids) or [tokenizer.bos]
 
 
 def _batches(lengths: list[int], beams: int) -> Iterator[tuple[list[int], int, int]]:

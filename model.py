@@ -127,7 +127,7 @@ def param_table(cfg: ModelConfig) -> Params:
         "F": cfg.mlp_width,
         "V": cfg.vocab_size,
         "K": cfg.head_size,
-        "H": cfg.heads * cfg.head_size,  # In a weight, the heads lie side by side.
+        "H": cfg.heads * cfg.head_size,  # In a weight, H and G include the head dimension.
         "G": (cfg.kv_heads or cfg.heads) * cfg.head_size,
         "P": cfg.max_positions + _position_offset(cfg),
     }
@@ -141,7 +141,7 @@ def param_table(cfg: ModelConfig) -> Params:
         bias = {"bias": param(axes[1], "bias")} if cfg.biases or biased else {}
         return {"weight": param(axes, "matrix", gain), **bias}
 
-    gains = {"scale": param("D", "scale")}
+    gains = {"scale": param("D", "scale")}  # a norm's parameters
     if cfg.biases and cfg.norm == "layer":
         gains["bias"] = param("D", "bias")
 
@@ -215,7 +215,7 @@ def linear(w: Params, x: Array, outputs: tuple[int, ...] = (-1,), summed: int = 
         summed = 1
     y = jnp.tensordot(x, weight.astype(x.dtype), summed)
     if "lora_a" in w:
-        y += lora.product(w, x).reshape(y.shape)
+        y += lora.adapter_output(w, x).reshape(y.shape)
     if "bias" in w:
         y += w["bias"].astype(y.dtype).reshape(weight.shape[summed:])
     return checkpoint_name(y, "matmul").reshape(shape)
@@ -234,7 +234,7 @@ def normalize(w: Params, x: Array, eps: float, *, centered: bool) -> Array:
     mean = y.mean(-1, keepdims=True) if centered else 0
     if x.dtype == jnp.float32:
         variance = jnp.square(y - mean).mean(-1, keepdims=True)
-    else:  # This takes one pass, and loses only digits that 16 bits never had.
+    else:  # The one-pass formula is less exact, but accurate enough for 16-bit inputs.
         variance = jnp.maximum(jnp.square(y).mean(-1, keepdims=True) - mean**2, 0)
     y = (y - mean) * lax.rsqrt(variance + eps)
     return (y * w["scale"] + w.get("bias", 0)).astype(x.dtype)
@@ -269,7 +269,9 @@ _gradient_barrier.defjvps(lambda tangent, *_: lax.optimization_barrier(tangent))
 
 def mlp(w: Params, cfg: ModelConfig, x: Array, linear: Callable = linear) -> Array:
     """Project up, apply the activation, and project down. Experts pass their own `linear`."""
-    if on_tpu():  # Its compiler estimates that fusing the norm's gradient doubles a matmul's time.
+    # Keep XLA from fusing the preceding norm's gradient into a matmul, which by the TPU compiler's
+    # estimate would take twice as long.
+    if on_tpu():
         x = _gradient_barrier(x)
     up = linear(w["up"], x)
     gate = linear(w["gate"], x) if "gate" in w else None
@@ -301,7 +303,8 @@ def dropout(x_BTD: Array, rate: float, seeds_B: Array | None, compute: Compute) 
 
 # --- Attention ---
 #
-# `visible` and `score` are elementwise, so tiled and fused attention can follow an edit of them.
+# Edit `visible` to change the mask, and `score` to add a bias such as ALiBi. Keep both elementwise,
+# because tiled and fused attention use them too.
 # `distance` is the query's index minus the key's. In cross-attention it is always 0.
 
 
@@ -452,7 +455,7 @@ def residual_add(
 ) -> Array:
     """Add a sublayer's output `y` to the residual stream. A post-norm model normalizes the sum."""
     if compute.tensor > 1:
-        y_BTD = parallel.summed(y_BTD)
+        y_BTD = parallel.all_reduce(y_BTD)
     x_BTD += dropout(y_BTD, cfg.dropout, seeds_B, compute)
     return norm(w["norm"], cfg, x_BTD) if cfg.norm_place == "post" else x_BTD
 
@@ -498,8 +501,9 @@ def block(
 def _remat_policy(cfg: ModelConfig, length: int) -> Callable[..., bool]:
     """Return which of a layer's values the backward pass stores. It recomputes all the others.
 
-    "full" stores nothing. "light" stores the outputs of matmuls and of fused or tiled attention,
-    which are tagged "matmul" and "attended". "none" stores all but gathers, casts and reshapes.
+    "full" recomputes everything from the layer's input. "light" stores the outputs of matmuls and
+    of fused or tiled attention, which are tagged "matmul" and "attended". "none" recomputes only
+    gathers, casts and reshapes.
     """
     if cfg.remat == "full":
         return jax.checkpoint_policies.nothing_saveable
@@ -584,7 +588,7 @@ def stack(
 
     def layer(x_BTD: Array, w: Params, number: Any) -> tuple[Array, dict[str, AuxLoss]]:
         if compute.fsdp > 1 or compute.tensor > 1:  # FSDP all-gathers this layer's weights here.
-            w = parallel.for_use(param_table(cfg)[name]["layers"], w, compute, layer=True)
+            w = parallel.gather_weights(param_table(cfg)[name]["layers"], w, compute, layer=True)
         if cfg.lora_rank:
             w = lora.for_use(cfg, w)
         seeds = fold(seeds_B, number + 1)
@@ -688,10 +692,10 @@ def objective(
     counts = counts or count_targets(cfg, batch)
     seeds_B = None if dropout_keys is None else jax.vmap(jax.random.bits)(dropout_keys)
     if compute.fsdp > 1:  # All-gather the weights outside the layers, such as the embedding.
-        params = parallel.for_use(param_table(cfg), params, compute, layer=False)
+        params = parallel.gather_weights(param_table(cfg), params, compute, layer=False)
     base_params = params
     if cfg.lora_rank:  # Add the rows of the output head that LoRA trains.
-        params = lora.with_rows(params)
+        params = lora.with_trained_tokens(params)
 
     whole_batch = batch
     batch = replace(batch, fields=None)
@@ -744,7 +748,7 @@ def logits(
     # Tiled attention has no forward-mode derivative, so only long sequences get it here.
     cfg = replace(cfg, attention_block=max(cfg.attention_block, 4096))
     if cfg.lora_rank:
-        params = lora.with_rows(params)
+        params = lora.with_trained_tokens(params)
     x_BTD, _ = forward(params, cfg, batch, None, Compute(dtype))
     tables = [head(params), head(params, "vision_")] if cfg.vision_codes else [head(params)]
     return jnp.concatenate([project(cfg, head_VD, x_BTD) for head_VD in tables], -1)

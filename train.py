@@ -110,7 +110,8 @@ def mark_varying(mesh: Mesh, weight: Array, partition: P) -> Array:
 def mean_over_devices(mesh: Mesh, grad: Array, partition: P) -> Array:
     """Average a gradient over all devices.
 
-    The backward pass has already summed it over the weight's shards, so there we only divide.
+    Along the axes that replicate the weight, this is a pmean. Along the axes that shard it, the
+    backward pass has already summed the gradient, so we only divide.
     """
     shards = math.prod(mesh.shape[axis] for axis in partition if axis)
     return lax.pmean(grad, utils.copy_axes(mesh, partition)) / shards
@@ -140,9 +141,9 @@ def gradients(
 
     @jax.shard_map(
         mesh=mesh,
-        in_specs=(weight_partitions, utils.row_sharding(mesh).spec, P(), P()),
+        in_specs=(weight_partitions, utils.batch_sharding(mesh).spec, P(), P()),
         out_specs=(grad_partitions, P()),
-        check_vma=utils.can_check(cfg, mesh),
+        check_vma=utils.can_check_vma(cfg, mesh),
     )
     def on_each_device(weights: Any, inputs: Any, counts: Metrics, factor: Array) -> tuple:
         params, custom_loss = jax.tree.map(partial(mark_varying, mesh), weights, weight_partitions)
@@ -169,7 +170,7 @@ def gradients(
     # be wrong. Instead, each divides its sum by the same count: the targets of an average device.
     counts = model.count_targets(cfg.model, batch)
     targets_per_device = jnp.maximum(counts["tokens"], 1) / mesh.size
-    keys = jax.random.split(key, len(batch.weights))
+    keys = jax.random.split(key, len(batch.tokens))  # one for each sequence's dropout
     factor = loss_scale / targets_per_device
     grads, sums = on_each_device((params, custom_loss), (batch, keys), counts, factor)
     grads = jax.tree.map(lambda grad: grad / loss_scale, grads)
@@ -237,7 +238,7 @@ def train_step(
 
 
 def hyperparameters(cfg: Config, steps: int) -> dict[str, Any]:
-    """Return the seed and the schedule. As arguments of the step, they change without compiling."""
+    """Return the seed and the schedule. They are arguments, so a new value needs no recompile."""
     return {"seed": np.int32(cfg.seed), "schedule": optim.schedule(cfg.optim, steps)}
 
 
@@ -266,9 +267,9 @@ def make_eval_step(cfg: Config, mesh: Mesh) -> Any:
 
         @jax.shard_map(
             mesh=mesh,
-            in_specs=(weight_partitions, utils.row_sharding(mesh).spec, P()),
+            in_specs=(weight_partitions, utils.batch_sharding(mesh).spec, P()),
             out_specs=P(),
-            check_vma=utils.can_check(cfg, mesh),
+            check_vma=utils.can_check_vma(cfg, mesh),
         )
         def on_each_device(weights: Any, batch: Batch, counts: Metrics) -> Metrics:
             params, loss = jax.tree.map(partial(mark_varying, mesh), weights, weight_partitions)
@@ -331,7 +332,7 @@ def loop(run: Run, state: State, progress: Progress, custom_loss: CustomLoss | N
     for batch in progress.batches(step):
         state, metrics = train_step(state, batch, **arguments, custom_loss=custom_loss)
         step += 1
-        progress.log(step, metrics)  # This reads the previous step's, so the devices stay busy.
+        progress.log(step, metrics)  # It logs one step late, so that the devices stay busy.
         interrupts.poll()
 
         evaluated = False

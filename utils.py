@@ -78,20 +78,20 @@ def tensor_size(mesh: Mesh) -> int:
     return mesh.shape.get("tensor", 1)
 
 
-def row_groups(mesh: Mesh) -> int:
+def batch_shards(mesh: Mesh) -> int:
     """Return into how many parts the batch is split."""
     return mesh.size // ring_size(mesh) // tensor_size(mesh)
 
 
-def row_sharding(mesh: Mesh) -> NamedSharding:
+def batch_sharding(mesh: Mesh) -> NamedSharding:
     """Return a batch's sharding. In ring attention, each device gets whole sequences to slice."""
     batch_axes = tuple(axis for axis in mesh.axis_names if axis not in ("seq", "tensor"))
     return NamedSharding(mesh, P(batch_axes))
 
 
-def host_rows(mesh: Mesh, batch_size: int) -> list[int]:
+def host_indexes(mesh: Mesh, batch_size: int) -> list[int]:
     """Return the indexes of the sequences that go to this host's devices."""
-    parts = row_sharding(mesh).addressable_devices_indices_map((batch_size,)).values()
+    parts = batch_sharding(mesh).addressable_devices_indices_map((batch_size,)).values()
     return sorted({index for part in parts if part for index in range(batch_size)[part[0]]})
 
 
@@ -145,7 +145,7 @@ def precision(cfg: Config, mesh: Mesh) -> str:
     device = mesh.devices.flat[0]
     if device.platform == "cpu":
         return "fp32"
-    if 0 < attention.generation(device) < 8:  # A T4, P100 or V100 has no bf16.
+    if 0 < attention.compute_capability(device) < 8:  # A T4, P100 or V100 has no bf16.
         # fp16 needs loss scaling, which --gradient-release cannot do.
         return "fp32" if cfg.gradient_release else "fp16"
     return "bf16"
@@ -182,11 +182,11 @@ def matmul_precision(cfg: Config, mesh: Mesh) -> Any:
 
 def compiler_options(mesh: Mesh) -> dict[str, Any]:
     """Return the options for the training step's jit. XLA_FLAGS overrules them."""
-    options = _GPU_OPTIONS if attention.generation(mesh.devices.flat[0]) else {}
+    options = _GPU_OPTIONS if attention.compute_capability(mesh.devices.flat[0]) else {}
     return {k: v for k, v in options.items() if k not in os.environ.get("XLA_FLAGS", "")}
 
 
-def can_check(cfg: Config, mesh: Mesh) -> bool:
+def can_check_vma(cfg: Config, mesh: Mesh) -> bool:
     """Return whether shard_map can track which values vary. Fused kernels do not support that."""
     return attention_kernel(cfg, mesh) == "xla"
 

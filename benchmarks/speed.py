@@ -93,7 +93,7 @@ def plaintrain_side(cfg: Config) -> Side:
     source = Source(tokens=sources, **packing) if cfg.model.encoder_layers else None
     weights = np.ones(tokens.shape, np.float32)
     batch = Batch(tokens=tokens, targets=targets, weights=weights, source=source, **packing)
-    batch = jax.device_put(batch, utils.row_sharding(mesh))
+    batch = jax.device_put(batch, utils.batch_sharding(mesh))
     cfg = memory.fitted(cfg, mesh, batch)
     state = train.init_state(cfg, mesh)
     train_step = train.make_train_step(cfg, mesh, 10_000)
@@ -117,7 +117,7 @@ def plaintrain_side(cfg: Config) -> Side:
         config=families.write_configs(
             cfg.model, load_tokenizer("bytes"), families.model_type(cfg.model)
         )["config.json"],
-        flops=batch_size * flops.per_row(cfg.model, batch),
+        flops=batch_size * flops.per_sequence(cfg.model, batch),
         peak=chip.flops * mesh.size if chip else None,
     )
     return Side(

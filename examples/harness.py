@@ -28,7 +28,7 @@ import model
 import utils
 from config import Config, UserError
 from plaintrain.hf.generation_config import GENERATION
-from plaintrain.inputs.tokenizer import with_control_ids
+from plaintrain.inputs.tokenizer import with_special_token_ids
 from plaintrain.runs.scores import Scorer
 from plaintrain.system import console
 
@@ -42,7 +42,7 @@ class Model(TemplateLM):
         params, self.net, tokenizer = generate.weights(name)
         if self.net.image_size:
             raise UserError("the harness gives no images, and this model needs one.")
-        self.words = with_control_ids(tokenizer)
+        self.words = with_special_token_ids(tokenizer)
         self.backend = "seq2seq" if self.net.encoder_layers else "causal"
         mesh = utils.make_mesh()
         params = jax.device_put(
@@ -72,7 +72,7 @@ class Model(TemplateLM):
             return ids
         if self.net.encoder_layers:
             return [self.words.bos, *ids, self.words.eos]
-        return self.words.opened(ids)
+        return self.words.with_bos(ids)
 
     def _loglikelihood_tokens(self, requests: list, **_: Any) -> list[tuple[float, bool]]:
         pairs = []

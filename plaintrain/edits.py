@@ -13,7 +13,7 @@ from pathlib import Path
 
 import model
 
-RELEASED = "bd923d6a24cd134f"
+RELEASED = "e07b256a9ee3924c"
 
 _TOP_LEVEL = "attention.py", "loss.py", "model.py", "train.py", "utils.py"
 _OURS = {"config", "data", "optim", "settings"}  # Editing these needs no check.

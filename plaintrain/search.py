@@ -64,8 +64,8 @@ class Prompts(NamedTuple):
     """The input of the decoding loops."""
 
     tokens_BL: Array  # -1 as left padding, then the prompt, then -1 where the new tokens will go
-    least_B: Array  # the number of new tokens before an EOS is allowed
-    most_B: Array  # the maximum number of new tokens
+    min_new_B: Array  # the number of new tokens before an EOS is allowed
+    max_new_B: Array  # the maximum number of new tokens
     keys_B: Array
 
 
@@ -247,7 +247,9 @@ def _sample(cfg: Decoding, key: Array, logits_V: Array) -> Array:
     return ids_K[jax.random.categorical(key, jnp.where(in_nucleus_K, best_K, -jnp.inf))]
 
 
-def one_by_one(cfg: Decoding, step: Step, cache: KVCache, prompts: Prompts, start: int) -> Array:
+def greedy_or_sample(
+    cfg: Decoding, step: Step, cache: KVCache, prompts: Prompts, start: int
+) -> Array:
     """Return the prompts, continued from the index `start` by greedy decoding or sampling."""
 
     def add_token(state: tuple) -> tuple:
@@ -255,13 +257,13 @@ def one_by_one(cfg: Decoding, step: Step, cache: KVCache, prompts: Prompts, star
         index = start + generated
         logits_BV, cache = step(cache, tokens_BL[:, index - 1], index - 1)
         constrain = jax.vmap(partial(_constrain_scores, cfg, index=index, generated=generated))
-        logits_BV = constrain(logits_BV, tokens_BL, prompts.least_B, prompts.most_B)
+        logits_BV = constrain(logits_BV, tokens_BL, prompts.min_new_B, prompts.max_new_B)
         keys_B = jax.vmap(jax.random.fold_in, (0, None))(prompts.keys_B, generated)
         token_B = jnp.where(open_B, jax.vmap(partial(_sample, cfg))(keys_B, logits_BV), -1)
-        open_B &= ~jnp.isin(token_B, jnp.array(cfg.eos, int)) & (generated + 1 < prompts.most_B)
+        open_B &= ~jnp.isin(token_B, jnp.array(cfg.eos, int)) & (generated + 1 < prompts.max_new_B)
         return generated + 1, open_B, tokens_BL.at[:, index].set(token_B), cache
 
-    state = jnp.int32(0), prompts.most_B > 0, prompts.tokens_BL, cache
+    state = jnp.int32(0), prompts.max_new_B > 0, prompts.tokens_BL, cache
     _, _, tokens_BL, _ = lax.while_loop(lambda state: state[1].any(), add_token, state)
     return tokens_BL
 
@@ -337,7 +339,7 @@ def beam_search(cfg: Decoding, step: Step, cache: KVCache, prompts: Prompts, sta
         logits_RV, cache = step(cache, beams.tokens_WL[:, :, index - 1].ravel(), index - 1)
         advance = jax.vmap(partial(_advance, cfg, index=index, generated=generated))
         beams, parent_BW = advance(
-            beams, logits_RV.reshape(B, W, -1), prompts.least_B, prompts.most_B
+            beams, logits_RV.reshape(B, W, -1), prompts.min_new_B, prompts.max_new_B
         )
         parent_R = (parent_BW + W * jnp.arange(B)[:, None]).ravel()
         return generated + 1, beams, jax.tree.map(lambda x: x[parent_R], cache)
@@ -348,7 +350,7 @@ def beam_search(cfg: Decoding, step: Step, cache: KVCache, prompts: Prompts, sta
         scores_W=impossible_BW.at[:, 0].set(0),  # The beams start out equal, so only one counts.
         finished_W=impossible_BW,
         best_L=prompts.tokens_BL,
-        open=prompts.most_B > 0,
+        open=prompts.max_new_B > 0,
     )
     state = jnp.int32(0), beams, jax.tree.map(lambda x: x.repeat(W, 0), cache)
     _, beams, _ = lax.while_loop(lambda state: state[1].open.any(), add_token, state)

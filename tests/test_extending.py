@@ -245,7 +245,7 @@ def test_fused_kernels_step_aside_for_an_edited_score_and_a_ring_follows_it(edit
     expected = of(partial(by_hand, causal=True, window=100, bias=bias[None].astype("f")))
     assert_trees_close(of(around_a_ring(2, form_of(fork, cfg))), expected, 1e-5)
     for kernel in "splash", "cudnn":
-        with pytest.warns(UserWarning, match="in tiles, not fused"):
+        with pytest.warns(UserWarning, match="tiled, not fused"):
             assert_trees_close(of(form_of(fork, cfg, kernel)), expected, 1e-5)
 
 

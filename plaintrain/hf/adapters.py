@@ -129,7 +129,7 @@ def applied(adapter: Adapter, tensors: dict[str, Any], tied: list[str]) -> dict[
     return tensors
 
 
-def on_top(earlier: Adapter, adapter: Adapter) -> Adapter:
+def combine(earlier: Adapter, adapter: Adapter) -> Adapter:
     """Return one adapter that has the effect of both, by concatenating their matrices."""
     keys = dict.fromkeys([*earlier.pairs, *adapter.pairs])
     pairs = {}

@@ -67,7 +67,7 @@ def _max_attempts(error: BaseException) -> int:
     return _ATTEMPTS_IF_UNREACHABLE if is_unreachable else len(_WAITS) + 1
 
 
-def patiently(repo: str, ask: Callable[[], Any], *, retry: bool = True) -> Any:
+def with_retries(repo: str, ask: Callable[[], Any], *, retry: bool = True) -> Any:
     """Return `ask()`, and retry while the hub is busy or drops the connection."""
     for attempt in itertools.count(1):
         try:
@@ -85,7 +85,7 @@ def _download(repo: str, patterns: Sequence[str]) -> Path:
     """Download the matching files of NAME or NAME@REVISION, and return their folder."""
     name, _, revision = repo.partition("@")
     options: Any = {"revision": revision or None, "allow_patterns": list(patterns)}
-    return Path(patiently(repo, lambda: huggingface_hub.snapshot_download(name, **options)))
+    return Path(with_retries(repo, lambda: huggingface_hub.snapshot_download(name, **options)))
 
 
 def _from_bucket(name: str, patterns: Sequence[str]) -> Path:

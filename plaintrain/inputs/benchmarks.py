@@ -11,7 +11,7 @@ from plaintrain.inputs import readers, sources, text_files
 from plaintrain.inputs.chats import listed, parsed
 from plaintrain.inputs.fields import Record, has, text_of, value_of
 from plaintrain.inputs.files import COMPRESSED, File
-from plaintrain.inputs.tokenizer import Tokenizer, encode, with_control_ids
+from plaintrain.inputs.tokenizer import Tokenizer, encode, with_special_token_ids
 from plaintrain.settings import Config, UserError
 
 # Each of our own fields may also have the name that HellaSwag uses.
@@ -85,7 +85,7 @@ def _encode_pair(
         max_length -= 1  # The target starts with a BOS.
     else:
         text_ids = encode(tokenizer, context + text, "the continuation")[len(context_ids) :]
-        context_ids = tokenizer.opened(context_ids) or [tokenizer.bos]
+        context_ids = tokenizer.with_bos(context_ids) or [tokenizer.bos]
         excess = max(len(context_ids) + len(text_ids) - 1 - max_length, 0)
         context_ids = context_ids[excess:]
     if not 0 < len(text_ids) <= max_length or max(context_ids + text_ids) >= cfg.model.vocab_size:
@@ -226,7 +226,7 @@ def _headerless_mmlu(file: File) -> list[tuple[str, Record]]:
 
 def read_questions(cfg: Config, file: File, tokenizer: Tokenizer) -> list[Question]:
     """Read and tokenize all the questions in one file."""
-    tokenizer = with_control_ids(tokenizer)
+    tokenizer = with_special_token_ids(tokenizer)
     mmlu = re.fullmatch(r"(\w+)_(test|val|dev)", file.local.stem)  # The name gives the subject.
     piqa_labels = file.local.with_name(f"{file.local.stem}-labels.lst")
     labels = iter(text_files.read_text(File(piqa_labels)).split() if piqa_labels.exists() else ())

@@ -89,7 +89,7 @@ def lock(cfg: Config, name: str) -> Any:
     return filelock.FileLock(cache_folder(cfg) / "claims" / name)
 
 
-def noted(cfg: Config, name: str, compute: Callable[[], Any], *, share: bool = True) -> Any:
+def cached_json(cfg: Config, name: str, compute: Callable[[], Any], *, share: bool = True) -> Any:
     """Return the JSON that `compute` gives, or that it gave earlier under this `name`."""
 
     def build(folder: Path) -> None:
@@ -105,7 +105,7 @@ def noted(cfg: Config, name: str, compute: Callable[[], Any], *, share: bool = T
 def remembered(cfg: Config, file: File, what: str, read: Callable[[], Any]) -> Any:
     """Return `read()`. For a large or remote `file`, cache the result until the file changes."""
     if file.remote:
-        return noted(cfg, f"{what}-{digest(file.identity, file.remote.version)}", read)
+        return cached_json(cfg, f"{what}-{digest(file.identity, file.remote.version)}", read)
     stat = file.local.stat()
     if stat.st_size < 2**20:
         return read()
@@ -118,7 +118,7 @@ def remembered(cfg: Config, file: File, what: str, read: Callable[[], Any]) -> A
         return read()
 
     signature = digest(file.identity, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
-    return noted(cfg, f"{what}-{signature}", read_once_settled, share=False)
+    return cached_json(cfg, f"{what}-{signature}", read_once_settled, share=False)
 
 
 def file_hash(cfg: Config, file: File) -> str:

@@ -14,7 +14,7 @@ from xxhash import xxh3_64_intdigest, xxh3_128_hexdigest
 
 from plaintrain.hf import florence
 from plaintrain.inputs import fields, images, readers, sources, text_files
-from plaintrain.inputs.cache import cache_folder, cached, digest, noted
+from plaintrain.inputs.cache import cache_folder, cached, cached_json, digest
 from plaintrain.inputs.fields import Record, some, text_of, value_of
 from plaintrain.inputs.files import File
 from plaintrain.inputs.records import CAPTIONS
@@ -178,7 +178,7 @@ def source(cfg: Config, files: list[File]) -> Source:
         "checking files", lambda p: sha256(p.read_bytes()).hexdigest(), captions
     )
     decode = partial(_for_each_image, "checking images", _pixel_key, captions)
-    keys = noted(cfg, f"pixels-{digest(hashes)}", decode, share=False)
+    keys = cached_json(cfg, f"pixels-{digest(hashes)}", decode, share=False)
 
     def write(folder: Path) -> None:
         with storage.writing(folder / "captions.jsonl") as file:

@@ -245,7 +245,7 @@ def fingerprint(tokenizer: Tokenizer, with_template: bool = False) -> str:
     """Hash the vocabulary. The saved file would change with the library that writes it."""
     vocab = sorted(tokenizer.backend.get_vocab().items())
     template = cache.digest(tokenizer.chat_template) if with_template else ""
-    return cache.digest(vocab, *tokenizer.decoder_controls) + template
+    return cache.digest(vocab, *tokenizer.decoder_special_ids) + template
 
 
 # --- Tokenizing ---
@@ -285,7 +285,11 @@ def _pool(cfg: Config, source: Source, tokenizer: Tokenizer) -> Pool:
         return Pool(source, shards.corpus, shards.entries, shards.ends)
 
     settings = [source.settings, cfg.control_tokens, cfg.model.encoder_layers > 0]
-    settings += [tokenizer.backend.to_str(), tokenizer.decoder_controls, tokenizer.bos_in_prompts]
+    settings += [
+        tokenizer.backend.to_str(),
+        tokenizer.decoder_special_ids,
+        tokenizer.bos_in_prompts,
+    ]
     if source.kind in (CHATS, PREFERENCES):
         date = tokenizer.date if "strftime_now" in str(tokenizer.chat_template) else ""
         settings += [tokenizer.chat_template, date, records.headers(cfg)]

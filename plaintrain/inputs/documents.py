@@ -18,7 +18,7 @@ from plaintrain.inputs import records, templates, token_cache
 from plaintrain.inputs.encoder import Encoder
 from plaintrain.inputs.records import CHATS, CLIPS, PAIRS, PREFERENCES, TEXT, Example
 from plaintrain.inputs.token_cache import Documents
-from plaintrain.inputs.tokenizer import Tokenizer, with_control_ids, with_markup
+from plaintrain.inputs.tokenizer import Tokenizer, with_markup, with_special_token_ids
 from plaintrain.settings import Config
 
 TEMPLATED = "In {} texts with a special token at the start or the end, all such tokens are ids."
@@ -42,7 +42,7 @@ class DocumentMaker:
         self._bos = str(tokenizer.backend.id_to_token(tokenizer.bos))
         self._eos = str(tokenizer.backend.id_to_token(tokenizer.eos))
         if self._as_ids:
-            tokenizer = with_control_ids(tokenizer)
+            tokenizer = with_special_token_ids(tokenizer)
         elif kind not in (*records.STREAMS, CHATS):
             tokenizer = with_markup(tokenizer)
         self._encoder = Encoder(tokenizer)
@@ -54,7 +54,7 @@ class DocumentMaker:
 
     @cached_property
     def _encoder_of_specials(self) -> Encoder:
-        return Encoder(with_control_ids(self._tokenizer))
+        return Encoder(with_special_token_ids(self._tokenizer))
 
     def _is_templated(self, example: Example) -> bool:
         """Return whether a decoder's text starts or ends with a special token.
@@ -134,7 +134,7 @@ class DocumentMaker:
         ids = encoder.each(sources + list(map(str.__add__, sources, targets)))
         for source, both in zip(ids, ids[len(sources) :], strict=False):
             target = self._target_ids(source, both, remarks)
-            yield _prompt_and_target(tokenizer.opened(source), [*target, tokenizer.eos])
+            yield _prompt_and_target(tokenizer.with_bos(source), [*target, tokenizer.eos])
 
     def _chat(self, example: Example, remarks: Counter[str]) -> list[Tokens]:
         template = templates.template(self._tokenizer, self._as_ids)
@@ -170,7 +170,7 @@ class DocumentMaker:
             return [[self._clip(example)] for example in examples]
         sequences = []
         for ids in self._encoder_of_specials.each([self._without_eos(e.value) for e in examples]):
-            tokens = [*self._tokenizer.opened(ids), self._tokenizer.eos]
+            tokens = [*self._tokenizer.with_bos(ids), self._tokenizer.eos]
             is_empty = ids in ([], [self._tokenizer.bos])
             sequences.append([] if is_empty else [(tokens, [0] * len(tokens), 0)])
         return sequences

@@ -140,7 +140,7 @@ class _Disk(LocalFileSystem):
 def _request(url: str, request: Callable[[], Any], retry: bool = True) -> Any:
     """Make a request of a remote file system, and turn its failure into a user's error."""
     if url.startswith("hf://"):
-        return hub.patiently(url, request, retry=retry)
+        return hub.with_retries(url, request, retry=retry)
     try:
         return request()
     except Exception as error:  # Each file system has errors of its own.

@@ -22,7 +22,7 @@ def scrambled(count: int, seed: int, epoch: int, index: int) -> int:
             return index
 
 
-def whose_turn(weights: list[int], number: int) -> tuple[int, int]:
+def mixture_source(weights: list[int], number: int) -> tuple[int, int]:
     """Return the source of a mixture's sequence `number`, and how many sequences it gave before.
 
     Each source takes its share, evenly spaced, of the slots that the earlier sources leave. So any

@@ -91,11 +91,11 @@ class Tokenizer:
         return max(self.backend.get_vocab().values()) + 1
 
     @property
-    def decoder_controls(self) -> list[int]:
+    def decoder_special_ids(self) -> list[int]:
         """Return a decoder's BOS and EOS, which can differ between otherwise equal tokenizers."""
         return [self.bos, self.eos] if self.for_decoder else []
 
-    def opened(self, ids: list[int]) -> list[int]:
+    def with_bos(self, ids: list[int]) -> list[int]:
         """Prepend a BOS to a decoder's `ids`, if its prompts take a BOS and `ids` lack one."""
         needs_bos = self.bos_in_prompts and ids[:1] != [self.bos]
         return [self.bos, *ids] if needs_bos else list(ids)
@@ -353,7 +353,7 @@ def with_special_tokens(tokenizer: Tokenizer, spellings: Iterable[str]) -> Token
     return replace(tokenizer, backend=backend, files={} if has_grown else tokenizer.files)
 
 
-def with_control_ids(tokenizer: Tokenizer) -> Tokenizer:
+def with_special_token_ids(tokenizer: Tokenizer) -> Tokenizer:
     """Return a copy of `tokenizer` that encodes a special token in a text as that token's id."""
     # `encode_special_tokens` is not serialized, so the copy has it off.
     return replace(tokenizer, backend=tokenizers.Tokenizer.from_str(tokenizer.backend.to_str()))

@@ -174,7 +174,9 @@ def tokenize(parser: Parser, tokenizer: Tokenizer, hashes: dict[File, str], sett
     just_read: dict[tuple[File, ...], list[str]] = {}
 
     def shards_of(group: tuple[File, ...]) -> list[str]:
-        return just_read[group] if group in just_read else cache.noted(cfg, groups[group], list)
+        return (
+            just_read[group] if group in just_read else cache.cached_json(cfg, groups[group], list)
+        )
 
     def is_done(group: tuple[File, ...]) -> bool:
         if not cache.has(cfg, groups[group]):
@@ -201,7 +203,7 @@ def tokenize(parser: Parser, tokenizer: Tokenizer, hashes: dict[File, str], sett
                 future.result()
             cache.check_unchanged(cfg, {file: hashes[file] for file in group})
             just_read[group] = shards
-            cache.noted(cfg, groups[group], lambda: shards)
+            cache.cached_json(cfg, groups[group], lambda: shards)
         for file in group:
             file.discard()
             bar.update(file.size)

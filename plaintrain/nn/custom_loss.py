@@ -125,7 +125,7 @@ class CustomLoss:
         else:
             frozen_cfg = replace(self.frozen_cfg, attention_block=cfg.attention_block)
             table = model.param_table(frozen_cfg)
-            params = parallel.for_use(table, self.frozen_params, compute, layer=False)
+            params = parallel.gather_weights(table, self.frozen_params, compute, layer=False)
         if (frozen_cfg.head_size, frozen_cfg.window) != (cfg.head_size, cfg.window):
             compute = compute._replace(kernel="xla")  # The kernel was chosen for the other shapes.
         x_BTD, _ = model.forward(params, frozen_cfg, batch, None, compute)
@@ -146,7 +146,9 @@ class CustomLoss:
             targets_BU, indexes_BU = parallel.own_tokens((targets_BU, indexes_BU), compute.tensor)
         gather = partial(_gather, indexes_BU, T, compute)
 
-        trained = Predictions(cfg, model.head(lora.with_rows(params)), x_BUD, targets_BU, gather)
+        trained = Predictions(
+            cfg, model.head(lora.with_trained_tokens(params)), x_BUD, targets_BU, gather
+        )
         if not self.frozen:
             return trained, None
         frozen = self._run_frozen(params, cfg, batch, compute)

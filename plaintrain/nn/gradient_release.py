@@ -205,9 +205,9 @@ class Step(NamedTuple):
 
         @jax.shard_map(
             mesh=mesh,
-            in_specs=(partitions, loss_partitions, utils.row_sharding(mesh).spec, P(), P()),
+            in_specs=(partitions, loss_partitions, utils.batch_sharding(mesh).spec, P(), P()),
             out_specs=(partitions, P(), P()),
-            check_vma=utils.can_check(cfg, mesh),
+            check_vma=utils.can_check_vma(cfg, mesh),
         )
         def on_each_device(
             trained: Trained, custom_loss: Any, inputs: Any, counts: dict, learning_rate: Array

@@ -219,7 +219,9 @@ class ImageEncoder(NamedTuple):
         }
 
         def layer(x_BYXC: Array, w: Params, number: Array) -> tuple[Array, dict]:
-            w = parallel.for_use(encoder_table(cfg)[name]["layers"], w, self.compute, layer=True)
+            w = parallel.gather_weights(
+                encoder_table(cfg)[name]["layers"], w, self.compute, layer=True
+            )
             for half, (kind, attention) in enumerate(attentions.items()):
                 block = 2 * (sum(cfg.image_depths[:stage]) + number) + half
                 # The drop rate grows linearly from the encoder's first block to its last.

@@ -70,7 +70,7 @@ def param_table(cfg: ModelConfig, table: Tree) -> Tree:
     return table
 
 
-def with_rows(params: Tree) -> Tree:
+def with_trained_tokens(params: Tree) -> Tree:
     """Return `params` with the offsets learned for --lora.tokens added to the output head."""
     rows = params.get("lora_rows")
     if not rows:
@@ -138,10 +138,10 @@ def merged(cfg: ModelConfig, params: Tree) -> Tree:
             for kind, sublayer in for_use(cfg, params[stack]["layers"]).items()
         }
         params = params | {stack: params[stack] | {"layers": layers}}
-    return without_adapters(with_rows(params))
+    return without_adapters(with_trained_tokens(params))
 
 
-def product(w: Tree, x: Array) -> Array:
+def adapter_output(w: Tree, x: Array) -> Array:
     """Return an adapter's output, x @ A @ B, as a matrix with one row for each token."""
     A = jnp.astype(w["lora_a"], x.dtype)
     B = jnp.astype(w["lora_b"], x.dtype)

@@ -7,8 +7,8 @@ Tensor parallelism follows Megatron. The matrices q, k, v, gate and up are split
 and out and down by their inputs. Each device therefore runs a narrower sublayer, whose output is a
 partial sum. All devices hold the whole residual stream. Each device computes the loss of its own
 shard of the tokens, so it holds only a part of the residual stream's gradient. A sublayer needs the
-whole gradient, and gets it from the transpose of `summed`. That makes one all-reduce in the forward
-pass and one in the backward pass. If a weight is not split, such as a norm's, its gradient is
+whole gradient, and gets it from the transpose of `all_reduce`. That makes one all-reduce in each of
+the two passes. If a weight is not split, such as a norm's, its gradient is
 averaged like that of any replicated weight.
 """
 
@@ -37,7 +37,7 @@ _all_gather.defvjp(
 )
 
 
-def for_use(table: Params, w: Params, compute: Any, *, layer: bool) -> Params:
+def gather_weights(table: Params, w: Params, compute: Any, *, layer: bool) -> Params:
     """Return the weights ready for use: one layer's if `layer`, or else those outside the layers.
 
     This all-gathers FSDP's shards. Weights that tensor parallelism splits stay split.
@@ -74,7 +74,7 @@ def check(cfg: ModelConfig, devices: int) -> None:
         )
 
 
-def summed(part_BTD: Array) -> Array:
+def all_reduce(part_BTD: Array) -> Array:
     """All-reduce a sublayer's partial outputs.
 
     The sum is stored like a matmul's output, so the backward pass need not repeat the all-reduce.

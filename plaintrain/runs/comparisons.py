@@ -144,8 +144,8 @@ def _random_sequences(cfg: Config, indexes: Iterable[int]) -> Batch:
 
 def random_batch(cfg: Config, mesh: Mesh) -> Batch:
     """Return a batch of the real shape, on the devices."""
-    host_batch = _random_sequences(cfg, utils.host_rows(mesh, cfg.batch_size or 0))
-    return jax.make_array_from_process_local_data(utils.row_sharding(mesh), host_batch)
+    host_batch = _random_sequences(cfg, utils.host_indexes(mesh, cfg.batch_size or 0))
+    return jax.make_array_from_process_local_data(utils.batch_sharding(mesh), host_batch)
 
 
 def sharded(params: Params, cfg: ModelConfig, mesh: Mesh) -> Params:
@@ -275,7 +275,7 @@ def compare_packing(cfg: ModelConfig, params: Params) -> Comparison:
 
 def _cached_logits(params: Params, cfg: ModelConfig, batch: Batch, start: int) -> Array:
     """Return the logits from position `start - 1` on, a token at a time through the KV cache."""
-    params = lora.with_rows(search.unstacked(params))
+    params = lora.with_trained_tokens(search.unstacked(params))
     tokens_BL = jnp.pad(batch.tokens, [(0, 0), (2, 0)], constant_values=-1)  # as prompts are padded
     step, cache = search.begin(params, cfg, tokens_BL, 2 + start, batch.source, "float32")
 

@@ -49,7 +49,7 @@ def kv_cache_agrees(net: ModelConfig, cfg: Config | None = None) -> bool:
         return False
 
     if name not in _kv_verdicts:
-        _kv_verdicts[name] = cache.noted(cfg or Config(), name, compare, share=False)
+        _kv_verdicts[name] = cache.cached_json(cfg or Config(), name, compare, share=False)
         if not _kv_verdicts[name]:
             say(
                 "Warning: with your edit, the KV cache gives other logits than a forward pass. "
@@ -75,7 +75,7 @@ def _narrow_run(cfg: Config, mesh: Mesh) -> Config:
         model=small,
         optim=replace(cfg.optim, lr=0, accum=1),
         seq_len=length,
-        batch_size=2 * utils.row_groups(mesh) * min(cfg.accum, 2),
+        batch_size=2 * utils.batch_shards(mesh) * min(cfg.accum, 2),
         accum=min(cfg.accum, 2),
         gradient_release=cfg.gradient_release,
         precision=utils.precision(cfg, mesh),  # type: ignore[arg-type]
@@ -108,7 +108,7 @@ def _splits(cfg: Config, mesh: Mesh) -> str:
         f"--mesh.seq {utils.ring_size(mesh)}": utils.ring_size(mesh) > 1,
         f"--mesh.tensor {utils.tensor_size(mesh)}": utils.tensor_size(mesh) > 1,
         f"--mesh.fsdp {utils.fsdp_size(mesh)}": utils.fsdp_size(mesh) > 1,
-        "the batch split over devices": utils.row_groups(mesh) > 1,
+        "the batch split over devices": utils.batch_shards(mesh) > 1,
         "--accum": cfg.accum > 1,
         "--gradient-release": cfg.gradient_release,
         "--model.mlp-chunk": cfg.model.mlp_chunk < cfg.seq_len,
@@ -145,7 +145,7 @@ def needs_dense_attention(cfg: Config, mesh: Mesh, gradients: Callable) -> bool:
     verdict = ""
     if not all(hosts.exchange((cache.cache_folder(cfg) / name).exists())):
         verdict = _check_gradients(small, mesh, gradients)
-    verdict = hosts.exchange(cache.noted(cfg, name, lambda: verdict, share=False))[0]
+    verdict = hosts.exchange(cache.cached_json(cfg, name, lambda: verdict, share=False))[0]
     if verdict:
         say(
             f"Warning: fused or tiled attention cannot follow your edit ({verdict}). This run uses "

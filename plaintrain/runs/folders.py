@@ -282,7 +282,7 @@ def locked(folder: Path) -> Iterator[None]:
             time.sleep(2.5 * _RENEWAL_SECONDS)
             if content() not in (seen, None):
                 raise busy
-        lock: Any = storage.renewed(path, _RENEWAL_SECONDS)
+        lock: Any = storage.heartbeat(path, _RENEWAL_SECONDS)
     else:
         try:
             lock = filelock.FileLock(path).acquire(blocking=False)

@@ -137,7 +137,7 @@ class Run:
         """Yield the batches after `start` steps, on the devices. Each host builds its own part."""
         end = self.steps if end is None else end
         steps = range(start - self.data_start, end - self.data_start)
-        own = utils.host_rows(self.mesh, self.batch_size)
+        own = utils.host_indexes(self.mesh, self.batch_size)
         load = partial(data.train_batch, self.train_rows, self.batch_size, self.cfg.seed, only=own)
         count = min(self.workers, len(steps))
         try:
@@ -151,5 +151,5 @@ class Run:
 
     def eval_batches(self, rows: Rows) -> Iterator[Batch]:
         """Yield all these validation sequences in batches, on the devices."""
-        own = utils.host_rows(self.mesh, self.batch_size)
+        own = utils.host_indexes(self.mesh, self.batch_size)
         return data.prefetch(data.eval_batches(rows, self.batch_size, only=own), self.mesh)

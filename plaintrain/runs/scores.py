@@ -38,7 +38,7 @@ def _make_score_step(cfg: Config, mesh: Mesh) -> Callable[[Params, Batch], Array
     They are the log-probability of its targets, and how many targets are not the model's argmax.
     """
     table = model.param_table(cfg.model)
-    batch_spec = utils.row_sharding(mesh).spec
+    batch_spec = utils.batch_sharding(mesh).spec
     in_specs = utils.partitions(table, mesh), batch_spec
     compute = utils.compute(cfg, mesh)
 
@@ -50,7 +50,9 @@ def _make_score_step(cfg: Config, mesh: Mesh) -> Callable[[Params, Batch], Array
             return weight * jnp.array([jax.nn.log_softmax(logits_V)[target], is_wrong])
 
         batch = ring_attention.own_part(batch, compute.seq)
-        params = lora.with_rows(parallel.for_use(table, params, compute, layer=False))
+        params = lora.with_trained_tokens(
+            parallel.gather_weights(table, params, compute, layer=False)
+        )
         with utils.matmul_precision(cfg, mesh):
             x_BTD, _ = model.forward(params, cfg.model, batch, None, compute)
             flat = x_BTD.reshape(-1, cfg.model.width), batch.targets.ravel(), batch.weights.ravel()
@@ -68,7 +70,7 @@ def _padded_length(length: int) -> int:
     return 2 ** (length - 1).bit_length()
 
 
-def marked(questions: list[Question], results: np.ndarray) -> list[tuple[bool, bool | None]]:
+def grade(questions: list[Question], results: np.ndarray) -> list[tuple[bool, bool | None]]:
     """Return whether the model answers each question correctly, given `Scorer.likelihoods`.
 
     The second verdict divides each choice's log-probability by its number of characters. It is
@@ -136,7 +138,7 @@ class Scorer:
                 size = (cfg.batch_size or 0) // cfg.micro_batches * max(cfg.seq_len // length, 1)
                 build = partial(self._sequence, [requests[index] for index in indexes], length)
                 rows = data.Rows(count=len(indexes), build=build)
-                batches = data.eval_batches(rows, size, only=utils.host_rows(self.mesh, size))
+                batches = data.eval_batches(rows, size, only=utils.host_indexes(self.mesh, size))
                 for number, batch in enumerate(data.prefetch(batches, self.mesh)):
                     if stop():
                         return None
@@ -154,7 +156,7 @@ class Scorer:
             results = self.likelihoods(requests, stop)
             if results is None:
                 return None
-            plain, normalized = zip(*marked(questions, results), strict=True)
+            plain, normalized = zip(*grade(questions, results), strict=True)
             scores[f"{name}_accuracy"] = float(np.mean(plain))
             if with_choices := [verdict for verdict in normalized if verdict is not None]:
                 scores[f"{name}_accuracy_norm"] = float(np.mean(with_choices))

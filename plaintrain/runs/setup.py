@@ -70,10 +70,10 @@ def open_run(
         run = _resolve_model(run, program)
         run = _size_batch(run)
         if holding and cfg.show_batch is None:  # Only the data will tell how long sequences are.
-            memory.refuse_the_hopeless(run.cfg, mesh, run.batch_size, length=4)
+            memory.check_lower_bound(run.cfg, mesh, run.batch_size, length=4)
         run = _prepare_data(run, program)
         if holding and cfg.show_batch is None and not run.text.paired:
-            memory.refuse_the_hopeless(run.cfg, mesh, run.batch_size, run.cfg.seq_len)
+            memory.check_lower_bound(run.cfg, mesh, run.batch_size, run.cfg.seq_len)
         run = _adapt_model_to_data(run)
         run = _count_steps(run)
         run = sizes.with_trained_length(run)

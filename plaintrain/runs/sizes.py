@@ -30,7 +30,7 @@ def with_sizes(cfg: Config, batch_size: int | None = None, vocab_size: int = 0) 
 
 def batch_size(cfg: Config, mesh: Mesh, notes: list[str]) -> int:
     """Return the global batch size. It never depends on --accum, which must not change results."""
-    groups = utils.row_groups(mesh)
+    groups = utils.batch_shards(mesh)
     size = cfg.batch_size or cfg.rows_per_accelerator * groups
     if cfg.batch_size is None and mesh.devices.flat[0].platform == "cpu":
         on_accelerators = size

@@ -222,7 +222,7 @@ def opened(run: Run, init_state: Callable) -> Iterator[tuple[Checkpoints, Any, C
     has_reference = run.fingerprints.get("frozen") == teachers.BRANCH_POINT
     pinned = [run.first_step] if has_reference else []
     checkpoints = Checkpoints(run.out / "checkpoints", run.record.kept_every, pinned)
-    with memory.on_memory(run.mesh), checkpoints:
+    with memory.explaining_out_of_memory(run.mesh), checkpoints:
         state, counters = _start(run, checkpoints, init_state)
         counters.fingerprint = fingerprint.of_this_code(run.cfg.model)
         counters.objective_fingerprint = fingerprint.of_objective(run.cfg.model)

@@ -13,13 +13,13 @@ from plaintrain.runs.run import Run
 from plaintrain.settings import Config, ModelConfig
 from plaintrain.system.console import singular
 
-_LABEL_WIDTH = 12
+LABEL_WIDTH = 12
 _POOR_BYTES_PER_TOKEN = 3  # BART's tokenizer has over 4 on English.
 
 
 def _table(lines: dict[str, str]) -> str:
     return "\n".join(
-        f"{label:<{_LABEL_WIDTH}}{line if label == 'output' else singular(line)}"
+        f"{label:<{LABEL_WIDTH}}{line if label == 'output' else singular(line)}"
         for label, line in lines.items()
         if line
     )
@@ -96,7 +96,7 @@ def without_data(cfg: Config, mesh: Mesh) -> str:
 def of_run(run: Run, start: int) -> str:
     """Summarize a launch that begins after `start` steps, with each choice made for the user."""
     cfg = run.cfg
-    indent = "\n" + " " * (_LABEL_WIDTH + 2)
+    indent = "\n" + " " * (LABEL_WIDTH + 2)
     validation = indent.join(run.text.describe(run.text.evaluated, run.eval_rows))
     scored = "; ".join(f"{name}, {len(each):,} questions" for name, each in run.benchmarks.items())
     lines = _devices_and_model(cfg, run.mesh)

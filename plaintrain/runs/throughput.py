@@ -34,7 +34,9 @@ def _peak_tokens_per_s(run: Run) -> float | None:
     if chip is None:
         return None
     row = data.eval_row(run.train_rows, 0)
-    return jax.device_count() * chip.flops * len(row.tokens) / flops.per_row(run.cfg.model, row)
+    return (
+        jax.device_count() * chip.flops * len(row.tokens) / flops.per_sequence(run.cfg.model, row)
+    )
 
 
 class Meter:

@@ -71,7 +71,7 @@ def _image_multiplies(cfg: ModelConfig, table: Params) -> float:
     return multiplies + cfg.image_tokens * _matrix_params(table["image_projector"])
 
 
-def per_row(cfg: ModelConfig, row: Batch) -> float:
+def per_sequence(cfg: ModelConfig, row: Batch) -> float:
     """Return the FLOPs to train on one sequence of this shape, if a single document fills it.
 
     Only matmuls count. A multiply-add costs 2 FLOPs in the forward pass and 4 in the backward pass,

@@ -92,7 +92,7 @@ def _activation_bytes(cfg: Config, mesh: Mesh, batch: Batch) -> float:
     net = cfg.model
     table = param_table(net)
     value_bytes = itemsize(cfg, mesh)
-    sequences = batch.tokens.shape[0] / utils.row_groups(mesh) / cfg.micro_batches
+    sequences = batch.tokens.shape[0] / utils.batch_shards(mesh) / cfg.micro_batches
     stacks = _stack_shapes(net, batch, utils.ring_size(mesh))
     saved = 0.0
     active = 0.0
@@ -229,13 +229,13 @@ def fitted(cfg: Config, mesh: Mesh, batch: Batch, reserved: float = 0) -> Config
 _UNITS = {"K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
 
 
-def bytes_needed(error: BaseException | None) -> float | None:
+def bytes_in_error(error: BaseException | None) -> float | None:
     """Return the bytes that the TPU compiler's error says the step needs, including the state."""
     used = re.search(r"(?:Used |temporaries \()([\d.]+)([KMGT])(?: of \S+ hbm|\))", str(error))
     return float(used[1]) * _UNITS[used[2]] if used else None
 
 
-def bytes_a_device(shapes: Any) -> int:
+def bytes_per_device(shapes: Any) -> int:
     """Return the bytes that one device holds of a tree of sharded arrays or shapes."""
     leaves = jax.tree.leaves(shapes)
     return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
@@ -263,17 +263,17 @@ def too_large(mesh: Mesh, needed: float | str) -> OutOfMemory:
 
 
 @contextmanager
-def on_memory(mesh: Mesh) -> Iterator[None]:
+def explaining_out_of_memory(mesh: Mesh) -> Iterator[None]:
     """Turn JAX's out-of-memory errors into one message that names the usual fixes."""
     try:
         yield
     except (jax.errors.JaxRuntimeError, ValueError) as error:
         if not re.search("RESOURCE_EXHAUSTED|Out of memory allocating", str(error)):
             raise
-        raise too_large(mesh, bytes_needed(error) or str(error).splitlines()[0][:200]) from error
+        raise too_large(mesh, bytes_in_error(error) or str(error).splitlines()[0][:200]) from error
 
 
-def refuse_the_hopeless(cfg: Config, mesh: Mesh, rows: int, length: int) -> None:
+def check_lower_bound(cfg: Config, mesh: Mesh, rows: int, length: int) -> None:
     """Raise if even a lower bound on the memory is too much for `rows` sequences of `length`."""
     # On the host, a batch has five 4-byte arrays.
     if 20 * rows * length / jax.process_count() > hosts.host_bytes():

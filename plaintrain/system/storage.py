@@ -144,7 +144,7 @@ def objects(name: str) -> dict[str, tuple[int, str]]:
 
 
 @contextmanager
-def renewed(path: Path, seconds: float) -> Iterator[None]:
+def heartbeat(path: Path, seconds: float) -> Iterator[None]:
     """Write the current time to `path` every `seconds`, to show that this process is alive.
 
     The file is deleted when the block ends.

@@ -88,7 +88,7 @@ def _scratch_folder(out: Path) -> Iterator[Path]:
 
 def _say_labeled(label: str, text: str) -> None:
     """Print a line of the report, aligned with the lines of the run summary."""
-    say(f"{label:<12}{text}")
+    say(f"{label:<{summary.LABEL_WIDTH}}{text}")
 
 
 # --- Speed and memory ---
@@ -103,7 +103,7 @@ def _time_training(
 ) -> tuple[Any, Any]:
     """Train for a few seconds and print the speed. Return the state and the compiled step."""
     batch = comparisons.random_batch(cfg, mesh)
-    with memory.on_memory(mesh):
+    with memory.explaining_out_of_memory(mesh):
         state = init_state(cfg, mesh)
         step = make_train_step(cfg, mesh, 100_000).lower(state, batch).compile()
 

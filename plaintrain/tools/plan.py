@@ -239,7 +239,7 @@ def batch_shapes(cfg: Config, mesh: Mesh, rows: int) -> Batch:
         source = data.pack([], min(net.image_tokens + cfg.seq_len, net.max_positions), pad=0)
         pixels = np.zeros((net.image_size, net.image_size, 3), np.uint8) if net.image_size else None
         sequence = replace(sequence, source=replace(source, pixels=pixels))
-    sharding = utils.row_sharding(mesh)
+    sharding = utils.batch_sharding(mesh)
     return jax.tree.map(
         lambda x: jax.ShapeDtypeStruct((rows, *x.shape), x.dtype, sharding=sharding), sequence
     )
@@ -247,7 +247,7 @@ def batch_shapes(cfg: Config, mesh: Mesh, rows: int) -> Batch:
 
 def _print_memory(peak: float, state_shapes: Any, mesh: Mesh) -> None:
     capacity = memory.capacity(mesh)
-    state = memory.bytes_a_device(state_shapes)
+    state = memory.bytes_per_device(state_shapes)
     say(f"peak memory: {peak / _GIB:.2f} GiB")
     if capacity:
         say(f"  capacity: {capacity / _GIB:.4g} GiB per device, so {peak / capacity:.0%} of it")
@@ -268,7 +268,7 @@ def duration(cfg: Config, tokens_per_step: int, seconds_at_peak: float) -> str:
 def _print_flops_and_collectives(cfg: Config, mesh: Mesh, batch: Batch, text: str) -> None:
     batch_size, length = batch.tokens.shape
     tokens = batch_size * length
-    step_flops = batch_size * flops.per_row(cfg.model, batch)
+    step_flops = batch_size * flops.per_sequence(cfg.model, batch)
     say(f"model FLOPs: {step_flops:.3g} per step")
     if chip := flops.chip(mesh.devices.flat[0]):
         seconds = step_flops / (chip.flops * mesh.size)
@@ -283,10 +283,10 @@ def _print_flops_and_collectives(cfg: Config, mesh: Mesh, batch: Batch, text: st
 def _compile_and_print_memory(mesh: Mesh, state: Any, lowered: Any) -> Any:
     """Compile the step and print its memory. Raise if it does not fit."""
     try:
-        with memory.on_memory(mesh):
+        with memory.explaining_out_of_memory(mesh):
             compiled = lowered.compile()
     except memory.OutOfMemory as error:
-        if needed := memory.bytes_needed(error.__cause__):
+        if needed := memory.bytes_in_error(error.__cause__):
             _print_memory(needed, state, mesh)
         raise
     peak = memory.compiled_peak(compiled, mesh)

@@ -31,7 +31,7 @@ from helpers import (
 )
 from plaintrain.inputs import boundaries, cache, token_cache, tokenizing
 from plaintrain.inputs.encoder import Encoder
-from plaintrain.inputs.tokenizer import _wrap, load_tokenizer, train_bpe, with_control_ids
+from plaintrain.inputs.tokenizer import _wrap, load_tokenizer, train_bpe, with_special_token_ids
 from prepare import prepare
 
 CFG = Config(data=("data.jsonl",), tokenizer="bytes", eval_fraction=0.1)
@@ -86,7 +86,7 @@ def plain_marks(text, encoding):
 @pytest.mark.parametrize("name", ["bpe", "qwen", "markup", "facebook/bart-base"])
 def test_the_quick_encoder_gives_the_ids_and_marks_of_the_plain_one(name):
     own = words(name)
-    for seed, tokenizer in enumerate([own, with_control_ids(own)], 1):
+    for seed, tokenizer in enumerate([own, with_special_token_ids(own)], 1):
         encoder, texts = Encoder(tokenizer), odd_texts(seed)
         plain = tokenizer.backend.encode_batch(texts)
         assert encoder._with_fastokens(texts)[0].tolist() == [id for e in plain for id in e.ids]

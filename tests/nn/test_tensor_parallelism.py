@@ -87,14 +87,14 @@ def test_the_closest_devices_split_a_layer_and_share_their_rows():
     mesh = utils.make_mesh(fsdp=0, seq=2, tensor=2)
     assert dict(mesh.shape) == {"data": 1, "fsdp": 2, "seq": 2, "tensor": 2}
     assert [device.id for device in mesh.devices[0, 1, 0]] == [4, 5]
-    assert utils.row_sharding(mesh).shard_shape((8, 5)) == (4, 5)
+    assert utils.batch_sharding(mesh).shard_shape((8, 5)) == (4, 5)
 
 
 def test_llama_70b_has_the_published_size_and_each_device_its_share():
     cfg = PRESETS["llama_70b"]
     assert count_params(cfg.model) == 68_976_648_192
     state = state_shapes(cfg, utils.make_mesh(**vars(cfg.mesh)))
-    assert memory.bytes_a_device(state) == pytest.approx(12 * 68_976_648_192 / 8, rel=0.025)
+    assert memory.bytes_per_device(state) == pytest.approx(12 * 68_976_648_192 / 8, rel=0.025)
 
 
 @pytest.mark.parametrize(
@@ -105,7 +105,7 @@ def test_llama_70b_has_the_published_size_and_each_device_its_share():
         ("--mesh.tensor 4 --model.mlp-width 30", "heads 2 or --model.mlp-width 30; give 1 or 2."),
         ("--mesh.tensor 2 --model.kv-heads 1", "divide --model.kv-heads 1; give 1."),
         ("--mesh.tensor 2 --batch-size 6", "over 4 groups of devices (--mesh.tensor)"),
-        ("--mesh.tensor 2 --gradient-release --optim.name muon", "muon on split layers"),
+        ("--mesh.tensor 2 --gradient-release --optim.name muon", "muon under tensor parallelism"),
         ("--mesh.tensor 0", "--mesh.tensor is 0"),
     ],
 )

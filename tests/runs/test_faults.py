@@ -99,7 +99,7 @@ def test_after_five_kills_a_run_ends_with_the_bits_of_one_that_had_none(monkeypa
     monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "1")
     monkeypatch.setattr(kills, "subprocess", SimpleNamespace(Popen=forks.start))
     hits = kills.main(runs=1)
-    assert hits.total() == 5 and hits["tokenising"] == 1
+    assert hits.total() == 5 and hits["tokenizing"] == 1
 
 
 def test_each_stop_signal_saves_the_current_step_and_the_run_resumes_as_an_unbroken_one():

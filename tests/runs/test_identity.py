@@ -316,5 +316,5 @@ def test_a_config_file_holds_a_programs_own_flags():
     for more in [], ["--beta", "0.5"]:
         train.main(["--config", "a.toml", *more], lambda cfg, **values: calls.append(values), **own)
     assert calls == [{"beta": beta, "max_kl": 2, "teacher": "a"} for beta in (0.3, 0.5)]
-    with pytest.raises(SystemExit, match="--beta, which is no flag"):
+    with pytest.raises(SystemExit, match="--beta, which is not a flag"):
         train.main(["--config", "a.toml"])

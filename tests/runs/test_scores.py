@@ -105,7 +105,7 @@ def test_each_form_of_a_question_is_the_same_one():
     assert others == [first] * 4 and (first.answer, first.characters) == (1, [2, 3])
     (target,) = read({"context": "Say", "target": " yes"})
     assert target.continuations == first.continuations[1:]
-    marks = scores.marked([target, target], np.array([[-9, 0], [-1, 1]]))
+    marks = scores.grade([target, target], np.array([[-9, 0], [-1, 1]]))
     assert marks == [(True, None), (False, None)]
 
 

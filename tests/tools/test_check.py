@@ -141,12 +141,12 @@ def test_one_gradient_that_is_scaled_wrongly_fails_and_is_named(fault):
 
 
 def test_a_generation_loop_that_forgets_its_cache_fails(fault):
-    real = search.one_by_one
+    real = search.greedy_or_sample
 
-    def one_by_one(decoding, step, *rest):
+    def greedy_or_sample(decoding, step, *rest):
         return real(decoding, lambda cache, *inputs: (step(cache, *inputs)[0], cache), *rest)
 
-    fault(search, "one_by_one", one_by_one)
+    fault(search, "greedy_or_sample", greedy_or_sample)
     net = replace(PRESETS["llama_tiny"].model, vocab_size=300)
     params = comparisons.random_params(net)
     assert not check._compare_kv_cache(net, utils.make_mesh(), params).passed

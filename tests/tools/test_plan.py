@@ -286,13 +286,15 @@ def test_model_flops_are_what_pytorch_counts_less_the_masked_half(family):
         theirs(ids, labels=ids).loss.backward()
     masked = cfg.decoder_layers * 6 * 32 * 32 * cfg.width
     expected = counter.get_total_flops() - masked
-    assert flops.per_row(cfg, uneven_batch(cfg)) == pytest.approx(expected, rel=1e-4)
+    assert flops.per_sequence(cfg, uneven_batch(cfg)) == pytest.approx(expected, rel=1e-4)
 
 
 def test_only_the_experts_that_a_token_goes_to_count():
     moe = FAMILIES["moe"]
     dense, batch = replace(moe, experts=0, mlp_width=2 * moe.mlp_width), uneven_batch(moe)
-    assert flops.per_row(moe, batch) == pytest.approx(flops.per_row(dense, batch), rel=0.01)
+    assert flops.per_sequence(moe, batch) == pytest.approx(
+        flops.per_sequence(dense, batch), rel=0.01
+    )
     assert count_params(moe) > 2 * count_params(dense)
 
 
@@ -345,7 +347,7 @@ def test_a_devices_peak_goes_by_its_whole_name(kind, teraflops):
 
 
 @pytest.mark.parametrize(
-    "bound", ["", "memory.refuse_the_hopeless = lambda *_, **__: None"], ids=["foreseen", "not"]
+    "bound", ["", "memory.check_lower_bound = lambda *_, **__: None"], ids=["foreseen", "not"]
 )
 def test_a_model_too_large_for_the_memory_ends_with_advice(bound):
     limit = LIMIT.format("DATA", 3 * 2**30)
