@@ -387,7 +387,7 @@ def _defaults(flags: _Flags) -> Config:
     optimizer = _value(flags.get("optim.name"))
     if optimizer and optimizer != cfg.optim.name:
         cfg = replace(cfg, optim=_with_optimizer(cfg.optim, optimizer))
-    return replace(cfg, model=model)
+    return replace(cfg, model=model, init_is_stored=not flags.keys() & {"preset", "init"})
 
 
 def _with_repeated(cfg: Config, flags: _Flags) -> Config:
@@ -432,13 +432,18 @@ def parse_flags(
         text = _HELP.format(presets=textwrap.fill(f"Presets: {', '.join(PRESETS)}", 80))
         console.say(f"{about}\n{text[text.index('Presets') :]}" if about else text)
         raise SystemExit(0)
+    defaults = _defaults(flags)
+    own_words = []
     if own:
+        stored = {_name_of(word): [word] for word in defaults.own_flags}
+        given = (flags.pop(name, stored.get(name)) for name in map(_name_of, own))
+        own_words = ["=".join(words) for words in given if words]
         kinds = [(name, str | None if own[name] is None else type(own[name])) for name in own]
         own_flags = make_dataclass("Flags", kinds)
-        words = [word for name in own for word in flags.pop(_name_of(name), [])]
-        own = vars(_parse(own_flags, words, own_flags(**own)))
+        own = vars(_parse(own_flags, own_words, own_flags(**own)))
     words = ["--help" if word == "--help-all" else word for each in flags.values() for word in each]
-    cfg = _parse(Config, words, _defaults(flags), with_help="help-all" in flags)
+    cfg = _parse(Config, words, defaults, with_help="help-all" in flags)
+    cfg = replace(cfg, own_flags=tuple(own_words))
     return _with_repeated(cfg, flags), own
 
 

@@ -40,7 +40,7 @@ from plaintrain.inputs.tokenizer import (
 from plaintrain.nn import lora, parallel
 from plaintrain.runs import edit_checks, models, outputs
 from plaintrain.search import Decoding
-from plaintrain.settings import Config, MeshConfig, ModelConfig, UserError, check_range, flag_named
+from plaintrain.settings import MeshConfig, ModelConfig, UserError, check_range, flag_named
 from plaintrain.system import console, hosts, storage
 from plaintrain.system.console import say, singular
 from plaintrain.trees import Params
@@ -504,9 +504,9 @@ class _Flags:
     # A file of records, with fields as in training, or a .txt with one prompt on each line.
     prompts: str | None = None
     # The field of --prompts that holds the prompt, as in training.
-    source_field: str = Config.source_field
+    source_field: str | None = None
     # The field of --prompts that holds a text to continue, or chat messages, as in training.
-    text_field: str = Config.text_field
+    text_field: str | None = None
     # Put the prompt into the model's chat template, as a user's message.
     chat: bool = False
     # An image to caption. A model with vision codes also takes a GIF or a folder of frames.
@@ -632,8 +632,9 @@ def main(args: Sequence[str] | None = None) -> None:
         _check_flags(flags)
         prompts = []
         if flags.prompts is not None:
-            data_cfg = Config(text_field=flags.text_field, source_field=flags.source_field)
-            prompts = prompt_files.read(data_cfg, flags.prompts, flags.chat)
+            prompts = prompt_files.read(
+                flags.prompts, flags.chat, flags.source_field, flags.text_field
+            )
         if flags.out:
             outputs.check(storage.locate(flags.out))
         model = load(flags.model, tokenizer=flags.tokenizer, tensor=flags.tensor)

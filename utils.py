@@ -22,7 +22,7 @@ import attention
 import model
 from plaintrain import trees
 from plaintrain.settings import Config, ModelConfig, UserError
-from plaintrain.system import hosts
+from plaintrain.system import console, hosts
 
 # The dtype of the activations, and the precision of a float32 matmul. By default, accelerators
 # would round its inputs.
@@ -240,7 +240,7 @@ def start_wandb(cfg: Config, id: str, name: str, folder: Path, **resolved: int) 
         id=id,
         resume="allow" if cfg.wandb == "online" else None,
         dir=folder,
-        config=asdict(cfg) | resolved,
+        config=console.without_secrets(asdict(cfg)) | resolved,
         settings=wandb.Settings(finish_timeout=60),  # By default, wandb would wait forever.
     )
     # We avoid log(step=...), which would drop the steps that a resumed run logs a second time.

@@ -13,9 +13,9 @@ from pathlib import Path
 
 import model
 
-RELEASED = "e07b256a9ee3924c"
+RELEASED = "0616ad19aaaa28a1"
 
-_TOP_LEVEL = "attention.py", "loss.py", "model.py", "train.py", "utils.py"
+TOP_LEVEL = "attention.py", "loss.py", "model.py", "train.py", "utils.py"
 _OURS = {"config", "data", "optim", "settings"}  # Editing these needs no check.
 _THIS_PROCESS = uuid.uuid4().hex
 _REPLACEMENTS: set[object] = set()  # They are kept alive, so that no id is used twice.
@@ -33,7 +33,7 @@ def hash_of_files() -> str:
     """Return a hash of the files that compute the model and the training step."""
     package = Path(__file__).parent
     root = Path(model.__file__).parent
-    files = [root / name for name in _TOP_LEVEL]
+    files = [root / name for name in TOP_LEVEL]
     files += [package / "search.py", package / "trees.py", *sorted(package.glob("nn/*.py"))]
     code = _code_of(files)
     # An edit may live in a new file beside model.py.

@@ -574,6 +574,11 @@ class PerHost:
     # into OUT/compiled if the run is in a bucket or has several hosts.
     compilation_cache: bool = True
 
+    # Whether --init was not typed, but taken from the stored settings of the run in --out.
+    init_is_stored: tyro.conf.Suppress[bool] = False
+    # A program's own flags, such as --beta=0.1, which a resume or a branch takes as its defaults.
+    own_flags: tyro.conf.Suppress[tuple[str, ...]] = ()
+
     hosts: HostsConfig = HostsConfig()
 
 

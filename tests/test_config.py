@@ -40,7 +40,11 @@ def test_every_setting_is_a_flag_with_help(capsys):
     for field in fields(Config):
         inner = fields(field.type) if is_dataclass(field.type) else []
         for name in [f"{field.name}.{part.name}" for part in inner] or [field.name]:
-            assert identity.flag(name) in text or name == "repeated"
+            assert identity.flag(name) in text or name in (
+                "repeated",
+                "init_is_stored",
+                "own_flags",
+            )
 
 
 @pytest.mark.slow

@@ -112,7 +112,7 @@ def test_a_run_of_8_devices_goes_on_on_2_with_another_mesh_its_batch_size_and_it
     flags = [flag for flag in SMALL if flag not in ("--batch-size", "8")] + ["--rows-on-cpu", "2"]
     train.main([*flags, "--steps", "3", "--mesh.fsdp", "4", "--out", "moved"])
     done = run_script(*flags, "--steps", 6, "--mesh.fsdp", 2, "--out", "moved", devices=2)
-    assert "2 x cpu" in done.stdout and "6 of 8 rows" in done.stdout, done.stderr
+    assert "2 x cpu" in done.stdout and "6 of 8 sequences" in done.stdout, done.stderr
     run_small("--steps", 6, "--out", "straight")
     for name in "loss", "tokens":
         values = ([row[name] for row in metrics_of(out, name)] for out in ("moved", "straight"))
@@ -126,7 +126,9 @@ def test_a_finished_run_is_left_as_it_is(capsys):
     for steps in (4, 0):
         assert_trees_close(run_small("--steps", steps, "--out", "run"), state, 0)
         assert metrics_of("run") == rows
-    assert capsys.readouterr().out.count(f"held-out loss {rows[-1]['eval_loss']:.4f}") == 3
+    assert (
+        capsys.readouterr().out.count(f"step 4: validation loss {rows[-1]['eval_loss']:.4f}") == 3
+    )
 
 
 def test_another_run_in_the_same_folder_is_refused_and_changes_nothing():

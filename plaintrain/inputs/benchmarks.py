@@ -24,6 +24,7 @@ _FORMS = {
     "MMLU": ("question choices", "answer subject"),
     "LAMBADA": ("text", "domain"),
 }
+_QUESTION_PARTS = "context|query|question|question_stem|passage|article|premise|prompt"
 _ID_FIELDS = {"id", "idx", "index", "", "unnamed: 0", "__index_level_0__"}
 _MMLU_INTRO = "The following are multiple choice questions (with answers) about {}.\n\n"
 
@@ -104,7 +105,8 @@ def _form(record: Record) -> str | None:
     Any other field may be a part of the question, so scoring without it would be wrong.
     """
     names = {key.strip().lower() for key, value in record.items() if value is not None}
-    if names & {"context", "query"} and not names & {"question", "passage"}:
+    parts = [name for name in names if re.fullmatch(_QUESTION_PARTS, name)]
+    if parts in (["context"], ["query"]):
         return None
     for form, fields in _FORMS.items():
         required, optional = (set(each.split()) for each in fields)

@@ -32,11 +32,8 @@ class Prompt(NamedTuple):
     image: Path | None
 
 
-def _prompt_field(cfg: Config, record: Record) -> str | None:
+def _prompt_field(record: Record) -> str | None:
     """Return the field that training would read, or else any that can hold a prompt."""
-    for name in "source_field", "text_field":
-        if getattr(cfg, name) != getattr(Config, name):
-            return getattr(cfg, name)
     if first_of(record, *_IMAGES):  # Its "text" is the caption.
         return first_of(record, *chats.LISTS, *_PROMPTS)
     if first_of(record, "text", "prompt") == "text" and not has(record, "prompt"):
@@ -45,8 +42,10 @@ def _prompt_field(cfg: Config, record: Record) -> str | None:
     return first_of(record, *(names[0] for names in layouts if has(record, *names)), *_PROMPTS)
 
 
-def _prompt(cfg: Config, as_chat: bool, file: File, record: Record) -> tuple:
-    name = _prompt_field(cfg, record)
+def _prompt(
+    file: File, as_chat: bool, source_field: str | None, text_field: str | None, record: Record
+) -> tuple:
+    name = source_field or text_field or _prompt_field(record)
     image_field = first_of(record, *_IMAGES)
     image = file.local.parent / text_of(record, image_field) if image_field else None
     if not name and image:
@@ -59,14 +58,15 @@ def _prompt(cfg: Config, as_chat: bool, file: File, record: Record) -> tuple:
 
     if name in chats.LISTS or isinstance(value_of(record, name), list):
         turns = chats.listed(value_of(record, name))
-    elif name == "instruction" and cfg.source_field != name:
+    elif name == "instruction" and not source_field:
         turns = chats.alpaca_turns(record)
     else:
         text = text_of(record, name, "--source-field")
         if name == "instruction":
             text = chats.with_input(record, text)
         fields.check_size(len(text), fields.LONGEST_EXAMPLE)
-        if not (as_chat or (name == "prompt" and text_of(record, "system"))):
+        has_system = name == "prompt" and not source_field and text_of(record, "system")
+        if not (as_chat or has_system):
             return record, name, text, image
         turns = [{"role": "user", "content": text}]
     chat = chats.of_turns(record, [], turns, Counter())
@@ -77,20 +77,21 @@ def _prompt(cfg: Config, as_chat: bool, file: File, record: Record) -> tuple:
     return record, name, chat, image
 
 
-def read(cfg: Config, name: str, as_chat: bool) -> list[Prompt]:
+def read(
+    name: str, as_chat: bool, source_field: str | None = None, text_field: str | None = None
+) -> list[Prompt]:
     """Read all the prompts, so that a mistake is found before anything is generated."""
-    names = cfg.source_field, cfg.text_field, *_PROMPTS, *_IMAGES, *chats.LISTS
+    names = source_field or text_field or "text", *_PROMPTS, *_IMAGES, *chats.LISTS
     headers = [[field] for field in names]
     prompts = []
     for file in list_entry(Config(), name):
         if readers.is_plain_text(file, headers):
             lines = enumerate(text_files.lines(file), 1)
             records = ((f"line {n}", {"prompt": x.rstrip("\n")}) for n, x in lines if x.strip())
-            found = readers.convert(file, records, partial(_prompt, Config(), as_chat, file))
+            found = readers.convert(file, records, partial(_prompt, file, as_chat, None, None))
         else:
-            found = readers.read(
-                file, readers.Reading(headers), partial(_prompt, cfg, as_chat, file)
-            )
+            convert = partial(_prompt, file, as_chat, source_field, text_field)
+            found = readers.read(file, readers.Reading(headers), convert)
         prompts += [Prompt(f"{file}, {place}", *parts) for place, parts in found]
     if not prompts:
         raise UserError(f"there is no prompt in {name}; give another file as --prompts.")

@@ -7,7 +7,7 @@ import csv
 import io
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -20,6 +20,9 @@ from plaintrain.runs.plots import Curve
 from plaintrain.settings import UserError
 from plaintrain.system import console, journal, storage
 
+# Seeds may differ in these. A name does not matter, since a hash stands for its content.
+_IGNORED = "--seed --data --eval-data --tokenizer --init --branch --benchmarks --predictions"
+_IGNORED += " --log-every --save-every --keep-every"
 _HIGHER_IS_BETTER = re.compile("accuracy|margin|tokens_per_s|mfu")
 
 
@@ -30,9 +33,10 @@ class Result(NamedTuple):
     facts: dict[str, Any]  # its settings by flag, and hashes of its code and inputs
     metric: str
     rows: list[dict[str, Any]]  # the lines of metrics.jsonl
+    launch_steps: list[int]  # the step that each launch began at
+    scores: list[tuple[int, float]]  # each step's metric, without those of a parent
     best: float | None
     best_step: int | None
-    last: float | None
 
 
 def _rank(metric: str, value: Any) -> tuple:
@@ -64,20 +68,21 @@ def _read(name: str, metric: str | None) -> Result:
         "code": " ".join(dict.fromkeys(launch["code"][:6] for launch in trained)) or f"? {name}",
         "data hash": cache.digest([hashes.get(k) for k in ("data", "eval_data", "tokenizer")])[:6],
         "init hash": hashes.get("init", "")[:6],
+        "branch point": hashes.get("branch", "")[:6] or cfg.branch,
         "frozen model": hashes.get("frozen", "")[:6],
         "collator": hashes.get("collator"),
         "unfinished at": None if is_finished else steps_done,
     }
 
     metric = metric or ("eval_objective" if "loss" in hashes else "eval_loss")
-    # As in training, the initial weights do not compete unless there are no others.
     first = launches.own_steps_after(folder)
-    scores = [
-        (float(y), int(x)) for x, y in zip(*plots.points(rows, metric), strict=True) if x > first
-    ]
-    scores = [score for score in scores if score[1]] or scores
-    best, best_step = min(scores, key=lambda score: _rank(metric, score[0]), default=(None, None))
-    return Result(name, facts, metric, rows, best, best_step, scores[-1][0] if scores else None)
+    points = zip(*plots.points(rows, metric), strict=True)
+    scores = [(int(step), float(value)) for step, value in points if step > first]
+    # As in training, the initial weights do not compete unless there are no others.
+    competing = [score for score in scores if score[0] > 0] or scores
+    best_step, best = min(competing, key=lambda s: _rank(metric, s[1]), default=(None, None))
+    launch_steps = [launch["from_step"] for launch in trained]
+    return Result(name, facts, metric, rows, launch_steps, scores, best, best_step)
 
 
 # --- Tables ---
@@ -119,6 +124,11 @@ def _csv(rows: list[dict[str, Any]]) -> str:
     return file.getvalue()
 
 
+def _shared(names: Iterable[str]) -> list[str]:
+    """Return the facts that all seeds of one experiment have in common."""
+    return [name for name in names if name not in _IGNORED.split()]
+
+
 def _tables(groups: list[list[Result]], results: list[Result], columns: list[str]) -> tuple:
     """Return a row for each run, and a row for each group of seeds. The best come first."""
     metrics = {result.metric for result in results}
@@ -132,14 +142,18 @@ def _tables(groups: list[list[Result]], results: list[Result], columns: list[str
         {"run": result.name}
         | describe(result, columns)
         | {"steps done": max((row["step"] for row in result.rows), default=0)}
-        | {best: result.best, "at step": result.best_step, "last": result.last}
+        | {
+            best: result.best,
+            "at step": result.best_step,
+            "last": result.scores[-1][1] if result.scores else None,
+        }
         for result in sorted(results, key=lambda result: _rank(result.metric, result.best))
     ]
     means = []
     for group in groups:
         values = [result.best for result in group if result.best is not None]
         if values:
-            row = describe(group[0], [name for name in columns if name != "--seed"])
+            row = describe(group[0], _shared(columns))
             row["runs"] = len(values)
             row[f"mean {best}"] = np.mean(values)
             row["standard deviation"] = np.std(values, ddof=1) if len(values) > 1 else None
@@ -156,19 +170,24 @@ def _x_values(result: Result, steps: np.ndarray, axis: str) -> np.ndarray:
     if axis == "steps" or not len(logged):
         return steps
     if axis == "seconds":  # step_time is the mean since the line before.
+        compiles = np.isin(
+            np.arange(len(logged)), logged.searchsorted(result.launch_steps, "right")
+        )
+        if not compiles.all():
+            values[compiles] = np.median(values[~compiles])
         values = np.cumsum(values * np.diff(logged, prepend=0))
     return np.interp(steps, [0, *logged], [0, *values])
 
 
 def _curve(group: list[Result], axis: str, columns: list[str]) -> Curve:
     """Return the mean of a group's curves, over the steps that all its runs have."""
-    curves = [plots.points(result.rows, result.metric) for result in group]
+    curves = [np.reshape(result.scores, (-1, 2)).T for result in group]
     steps = min((steps for steps, _ in curves), key=len)
     x = np.mean([_x_values(result, steps, axis) for result in group], axis=0)
     ys = np.array([np.interp(steps, *curve) if len(steps) else steps for curve in curves])
     if len(group) == 1:
         return Curve(group[0].name, x, ys[0])
-    facts = [f"{name} {_text(group[0].facts[name])}" for name in columns if name != "--seed"]
+    facts = [f"{name} {_text(group[0].facts[name])}" for name in _shared(columns)]
     label = ", ".join([*facts, f"{len(group)} seeds"])
     return Curve(label.replace("--", ""), x, ys.mean(0), ys.std(0, ddof=1))
 
@@ -177,7 +196,8 @@ def _groups_of_seeds(results: list[Result]) -> list[list[Result]]:
     """Group the runs that differ only in their seed. A copy of a run counts once."""
     groups: dict[str, dict[int, Result]] = defaultdict(dict)
     for result in results:
-        groups[repr(result.facts | {"--seed": None})].setdefault(result.facts["--seed"], result)
+        key = repr([result.facts[name] for name in _shared(result.facts)])
+        groups[key].setdefault(result.facts["--seed"], result)
     return [list(group.values()) for group in groups.values()]
 
 
@@ -193,7 +213,7 @@ def compare(
     Args:
         runs: Their folders, local or gs://. They need not have finished.
         metric: Any metric in metrics.jsonl. By default, the one that chose each run's best step.
-        x: The plot's x-axis. Seconds leave out evaluating and saving.
+        x: The plot's x-axis. Seconds leave out compiling, evaluating and saving.
         picture: Plot the curves into this .png, .pdf, .svg or other file that matplotlib writes.
         csv: Also write the table of runs into this CSV file.
     """

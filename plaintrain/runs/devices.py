@@ -18,7 +18,6 @@ from plaintrain.system import hosts, storage
 def check_hosts_agree(run: Run) -> None:
     """Raise if hosts have different settings or data. JAX would train on without a warning."""
     ours = identity.settings(run.cfg, without=identity.PER_HOST) | run.fingerprints
-    ours["branch"] = run.first_step
     ours["data"] += run.split.name
     first, *others = hosts.exchange(ours)
     for index, theirs in enumerate(others, 1):

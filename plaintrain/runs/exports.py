@@ -1,6 +1,7 @@
 """Export a finished run's best weights into OUT/model, and its LoRA adapter into OUT/adapter."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,9 +13,10 @@ from plaintrain import trees
 from plaintrain.hf import adapters
 from plaintrain.inputs import cache
 from plaintrain.inputs.tokenizer import save_tokenizer
-from plaintrain.runs import folders, model_card, models, states
+from plaintrain.runs import folders, migrations, model_card, models, states
 from plaintrain.runs.run import Run
 from plaintrain.runs.states import Counters
+from plaintrain.settings import UserError
 from plaintrain.system import hosts, storage
 from plaintrain.system.console import say, singular
 
@@ -93,6 +95,30 @@ def _write_card(run: Run, card: str) -> str | None:
     return cache.digest(card.encode().hex())
 
 
+def _remember_export(run: Run, new_step: int) -> None:
+    """Record which checkpoint an export was, before it is replaced.
+
+    Other runs may know it by a digest that the checkpoint does not have: that of LoRA's merged
+    weights, or one from an earlier release.
+    """
+    record = folders.read_record(run.out)
+    step = record and record.result.get("step")
+    if (
+        not (record and step)
+        or step == new_step
+        or not (run.cfg.model.lora_rank or migrations.is_old(record))
+    ):
+        return
+    with suppress(UserError):
+        folder = convert.find_model(str(run.out / "model"))
+        digests = (
+            convert.weights_digest(run.cfg, folder),
+            migrations.old_model_digest(run.cfg, folder, True),
+        )
+        exports = record.earlier_exports | dict.fromkeys(digests, step)
+        folders.update_record(run.out, earlier_exports=exports)
+
+
 def export(
     run: Run, saved: Checkpoints, last: Any, counters: Counters, final_weights: Callable, start: int
 ) -> None:
@@ -123,6 +149,9 @@ def export(
     if lost:
         say(f"The best checkpoint, of step {lost:,}, is gone, so the last weights are exported.")
 
+    with hosts.failing_together(slow=True):
+        if hosts.is_first():
+            _remember_export(run, step)
     params = final_weights(last if step == last_step else _SavedState(run, saved, step, last))
     tokenizer = run.text.tokenizer
     if step == 0:  # These weights have seen none of this run's sequences.

@@ -57,6 +57,8 @@ class Record:
     has_default_batch_size: bool = False
     benchmarks: list[str] = field(default_factory=list)
     kept_every: list[int] = field(default_factory=list)
+    typed_init: str = ""
+    earlier_exports: dict[str, int] = field(default_factory=dict)
     result: dict[str, Any] = field(default_factory=dict)
 
 
@@ -100,7 +102,7 @@ def read_record(out: Path) -> Record | None:
 
 def write_record(out: Path, record: Record) -> None:
     """Replace run.json."""
-    storage.write(out / "run.json", without_secrets(json.dumps(asdict(record), indent=2)))
+    storage.write(out / "run.json", json.dumps(without_secrets(asdict(record)), indent=2))
 
 
 def update_record(out: Path, **changes: Any) -> None:

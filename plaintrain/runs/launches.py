@@ -42,19 +42,19 @@ def add(out: Path, cfg: Config, command: Sequence[str] | None, **facts: int) -> 
     code = provenance.code()
     launch = {
         "time": datetime.now(UTC).isoformat(timespec="seconds"),
-        "command": shlex.join(command or sys.argv),
+        "command": shlex.join(without_secrets(list(command or sys.argv))),
         "folder": os.getcwd(),
         "commit": provenance.commit(),
         "code": code.hash,
         "untracked": code.untracked,
         "versions": provenance.versions(),
         **facts,
-        "config": asdict(cfg),
+        "config": without_secrets(asdict(cfg)),
     }
     lines = _lines(out)
     if facts["from_step"] and lines and f'"code": "{code.hash}"'.encode() not in lines[-1]:
         say(f"Warning: the last launch had other code; {out / _FILE} says which.")
-    lines.append(without_secrets(json.dumps(launch)).encode())
+    lines.append(json.dumps(launch).encode())
     stored = []
     try:
         if code.diff:

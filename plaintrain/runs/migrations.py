@@ -51,6 +51,11 @@ def _old_split(folder: Path) -> dict[str, Any]:
         raise UserError(f"{path} is damaged ({error!r:.100}); restore a copy.") from error
 
 
+def is_old(record: Record) -> bool:
+    """Return whether a run began in an earlier format."""
+    return min(record.format, record.first_format) < 3
+
+
 def is_pending(folder: Path) -> bool:
     """Return whether the run's split is still in an old format."""
     return _record(folder).format < 3 and _old_split(folder).get("format") != 3
@@ -156,32 +161,32 @@ def has_parents_reference(out: Path, record: Record | None) -> bool:
     """Return whether a branch began when frozen=True meant the initial weights of its parent."""
     if not record or record.fingerprints.get("frozen") == "branch point":
         return False
-    if min(record.format, record.first_format) < 3 and not record.config.init:
+    if is_old(record) and not record.config.init:
         raise UserError(
             f"{out} was trained against a frozen model with random weights, which was a bug. "
             "Give another --out to train against the weights that it branched from."
         )
-    return min(record.format, record.first_format) < 3
+    return is_old(record)
 
 
 def least_steps(record: Record | None, done: int) -> int:
     """Earlier releases counted epochs otherwise, so their runs may be past today's last step."""
-    return done if record and min(record.format, record.first_format) < 3 else 0
+    return done if record and is_old(record) else 0
 
 
 def finish(out: Path, record: Record) -> None:
     """Replace an old run.json by this launch's `record`, once the new split has been saved."""
     old = _record(out)
     if old.format < 3:
-        record = replace(record, result=old.result, data_start=old.data_start)
+        record = replace(record, result=old.result, data_start=old.data_start, typed_init="")
         folders.write_record(out, replace(record, first_format=old.format))
 
 
 # --- Checking that a model is the same ---
 
 
-def old_checkpoint_digest(folder: Path, step: int, record: Record) -> str:
-    """Return the digest that an old run has recorded for a checkpoint."""
+def state_digest(folder: Path, step: int, record: Record) -> str:
+    """Hash a checkpoint's whole state. An old run has recorded this for its --init."""
     header = checkpoint.header(folder / "checkpoints" / str(step))
     return cache.digest(header.get("checksums") or record.id, step)
 

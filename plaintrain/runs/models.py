@@ -76,8 +76,8 @@ class Saved(NamedTuple):
     def config(self, recipe: ModelConfig | None = None, *, verify: bool = True) -> ModelConfig:
         own = self.record.config.model
         if verify:
-            stored = checkpoint.header(self._checkpoint)["progress"].get("fingerprint")
-            fingerprint.verify(own, stored, f"{self.folder}@{self.step}")
+            counters = checkpoint.header(self._checkpoint)["progress"]
+            verify_code(self.folder, own, counters, f"{self.folder}@{self.step}")
         architecture = {name: getattr(own, name) for name in families.ARCHITECTURE}
         return replace(recipe or ModelConfig(), **architecture)
 
@@ -159,6 +159,14 @@ class Saved(NamedTuple):
 Named = Exported | Saved
 
 
+def verify_code(run: Path, net: ModelConfig, counters: dict[str, Any], name: str) -> None:
+    """Raise unless this code computes the checkpoint `name`, which has these `counters`."""
+    if "fingerprint" in counters:
+        fingerprint.verify(net, counters["fingerprint"], name)
+    elif (run / "model/config.json").exists():  # Then the run's export tells.
+        convert.load_config(run / "model")
+
+
 def kept_base(run: Path) -> Exported | None:
     """Return a LoRA run's copy of its base. It has one if it began from a checkpoint."""
     if not (run / adapters.BASE_COPY / "config.json").exists():
@@ -171,7 +179,8 @@ def having(cfg: Config, found: Named, digest: str) -> Named | None:
     if found.digest(cfg) == digest:
         return found
     if isinstance(found, Saved):
-        return found if migrations.old_checkpoint_digest(*found[:3]) == digest else None
+        was_exported = found.record.earlier_exports.get(digest) == found.step
+        return found if was_exported or migrations.state_digest(*found[:3]) == digest else None
     for adapted in True, False:
         if migrations.old_model_digest(cfg, found.folder, adapted) == digest:
             return found._replace(adapted=adapted)

@@ -10,7 +10,7 @@ from config import PRESETS
 from plaintrain.hf import families
 from plaintrain.inputs import bpe
 from plaintrain.inputs.tokenizer import has_tokenizer, missing_tokenizer, trained_length
-from plaintrain.runs import folders, identity, launches, models
+from plaintrain.runs import folders, identity, launches, migrations, models
 from plaintrain.runs.folders import Record
 from plaintrain.settings import Config, ModelConfig, UserError
 from plaintrain.system import storage
@@ -31,6 +31,7 @@ class Origin:
     digest: str | None  # and their digest
     record: Record | None = None  # of the run in `folder`, unless that is a model's folder
     step: int = 0  # the checkpoint that a new branch starts from
+    state_digest: str = ""  # a hash of that checkpoint
     weights: models.Named | None = None  # None if they come from a checkpoint with its optimizer
 
 
@@ -50,7 +51,13 @@ def _changed(cfg: Config, role: str, out: Path | None, digest: str) -> ChangedWe
 
 
 def _trained_length(tokenizer: Path, model: ModelConfig) -> int:
-    return min(trained_length(tokenizer) or model.max_positions, model.max_positions)
+    """Return the longest training sequence, by the folder of a model's tokenizer."""
+    limits = [model.max_positions, trained_length(tokenizer)]
+    if tokenizer.name in ("model", "tokenizer") and (tokenizer.parent / "run.json").exists():
+        record = folders.read_record(tokenizer.parent)
+        if record and not (record.config.init or record.config.branch):
+            limits.append(record.config.seq_len)
+    return min(filter(None, limits))
 
 
 def of_init(
@@ -131,7 +138,8 @@ def of_parent(cfg: Config) -> Origin:
     has_base = cfg.model.lora_rank and theirs["init"]  # LoRA's base may have moved.
     if not has_base and origin.init not in _names_of_init(folder, record):
         raise UserError("--branch brings the weights; leave --init out.")
-    return replace(origin, step=step or saved[-1])
+    step = step or saved[-1]
+    return replace(origin, step=step, state_digest=migrations.state_digest(folder, step, record))
 
 
 def _names_of_init(folder: Path, record: Record) -> list[str | None]:
@@ -155,21 +163,25 @@ def _with_lora_base(cfg: Config, origin: Origin) -> Origin:
 
 def _of_resumed(cfg: Config, out: Path, record: Record, notes: list[str]) -> Origin:
     """Open the --init of a run that has a checkpoint. It may be gone, unless the run uses LoRA."""
-    if cfg.init == str(record.config.init).rpartition("@")[0]:  # It was an unfinished run.
+    # If --init was an unfinished run, its name has the step that was the latest.
+    if cfg.init == (record.typed_init or str(record.config.init).rpartition("@")[0]):
         cfg = replace(cfg, init=record.config.init)
     is_known_name = cfg.init == record.config.init or cfg.init in _names_of_init(out, record)
     if is_known_name and models.kept_base(out):
         return _with_lora_base(cfg, _of_run(cfg, "--init", out, record))
     try:  # The run checks the code against its own checkpoint instead.
         return of_init(cfg, out, record.fingerprints.get("init"), verify=False)
-    except ChangedWeights:
-        raise
+    except ChangedWeights as error:
+        if cfg.model.lora_rank:
+            raise
+        if not cfg.init_is_stored:
+            raise ChangedWeights(f"{error} To resume without it, give only --out {out}.") from error
     except UserError as error:
         if cfg.model.lora_rank:
             raise UserError(f"{error} Give the model that {out} adapts as --init.") from error
         if not is_known_name:
             raise
-    notes.append(f"--init {cfg.init} does not open, but the checkpoint has all the weights.")
+    notes.append(f"--init {cfg.init} is gone or changed, but the checkpoint has all the weights.")
     return _of_run(cfg, "--init", out, record)
 
 

@@ -1,6 +1,7 @@
 """Identify the code that makes a run: the library, the user's own files, and a custom loss."""
 
 import ast
+import dis
 import hashlib
 import importlib.metadata
 import inspect
@@ -14,12 +15,14 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import is_dataclass
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from plaintrain import edits
 from plaintrain.runs import identity
 from plaintrain.settings import Config
 
@@ -29,6 +32,7 @@ _PACKAGES += " optax orbax-checkpoint numpy tokenizers"
 _TOP_LEVEL = (
     "attention checkpoint config convert data generate loss model optim prepare train utils"
 )
+_SETTINGS = int, float, str, list, tuple, np.ndarray, FunctionType
 
 
 def _sha256(content: bytes) -> str:
@@ -121,24 +125,38 @@ def _source(code: CodeType) -> str:
     return re.sub(r"<code object .*?>>?,? ?(line \d+>)?", "", repr(parts))
 
 
+def _is_users(file: str) -> bool:
+    """Return whether a file is the user's code. The library's core is, once it is edited."""
+    path = Path(file).resolve()
+    if path.parent == _ROOT and path.name in edits.TOP_LEVEL:
+        return edits.is_edited()
+    return not (_is_installed(file) or _ROOT / "plaintrain" in path.parents)
+
+
+def _is_users_class(kind: type) -> bool:
+    if kind.__module__ in sys.stdlib_module_names:
+        return False
+    return _is_users(getattr(sys.modules.get(kind.__module__), "__file__", ""))
+
+
 def _used_by(function: FunctionType) -> list[Any]:
     """Return a function's source, its defaults, and the outer variables that it names."""
-    code = function.__code__
-    names = sorted({name for each in _with_nested(code) for name in each.co_names})
+    codes = _with_nested(function.__code__)
+    names = sorted({name for code in codes for name in code.co_names})
     variables = [cell.cell_contents for cell in function.__closure__ or ()]
     variables += [function.__globals__[name] for name in names if name in function.__globals__]
-    for module in [each for each in variables if isinstance(each, ModuleType)]:
-        if not _is_installed(getattr(module, "__file__", "<frozen")):
-            variables += [vars(module)[name] for name in names if name in vars(module)]
-    return [_source(code), function.__defaults__, function.__kwdefaults__, *variables]
-
-
-def _is_users(definition: Any) -> bool:
-    """Return whether a function or a class is neither installed nor a part of this library."""
-    name = str(definition.__module__)
-    if name.partition(".")[0] in ("plaintrain", *_TOP_LEVEL.split(), *sys.stdlib_module_names):
-        return False
-    return not _is_installed(str(getattr(sys.modules.get(name), "__file__", "")))
+    for instruction in chain(*map(dis.get_instructions, codes)):
+        if instruction.opname == "IMPORT_NAME":
+            with suppress(ImportError, ValueError):
+                variables.append(importlib.import_module(instruction.argval))
+    modules = []
+    for each in variables:  # The list grows by what the function may use of each module.
+        if isinstance(each, ModuleType) and each not in modules:
+            modules.append(each)
+            places = [getattr(each, "__file__", None), *getattr(each, "__path__", ())]
+            if any(_is_users(place) for place in places if place):
+                variables += [vars(each)[name] for name in names if name in vars(each)]
+    return [_source(function.__code__), function.__defaults__, function.__kwdefaults__, *variables]
 
 
 def _parts_of(value: Any) -> list[Any] | None:
@@ -147,10 +165,12 @@ def _parts_of(value: Any) -> list[Any] | None:
         return [value.func, value.args, value.keywords]
     if inspect.ismethod(value):
         return [value.__func__, value.__self__]
-    if isinstance(value, FunctionType) and _is_users(value):
+    if isinstance(value, FunctionType) and _is_users(value.__code__.co_filename):
         return _used_by(value)
     if isinstance(value, type):
-        members = [each for base in value.__mro__ if _is_users(base) for each in vars(base).items()]
+        members = [
+            each for base in value.__mro__ if _is_users_class(base) for each in vars(base).items()
+        ]
         own = [(name, member) for name, member in members if name == "__call__" or name[:2] != "__"]
         return [value.__name__, *own]
     if isinstance(value, Config):  # A longer run, or one in another folder, has the same loss.
@@ -170,7 +190,10 @@ def _parts_of(value: Any) -> list[Any] | None:
         return [array.shape, str(array.dtype), _sha256(array.tobytes())]
     if hasattr(value, "__wrapped__"):  # such as jax.jit's
         return [value.__wrapped__]
-    if is_dataclass(value) or isinstance(value, SimpleNamespace) or _is_users(type(value)):
+    if isinstance(value, FunctionType):  # A library's closure, such as a schedule, has settings.
+        cells = [cell.cell_contents for cell in value.__closure__ or ()]
+        return [value.__qualname__, *(x for x in cells if isinstance(x, _SETTINGS))]
+    if is_dataclass(value) or isinstance(value, SimpleNamespace) or _is_users_class(type(value)):
         return [type(value), getattr(value, "__dict__", None) or repr(value).partition(" at 0x")[0]]
     return None
 

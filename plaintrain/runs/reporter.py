@@ -68,8 +68,11 @@ class Reporter:
 
     def _draw(self) -> None:
         run = self._run
+        rows = self._rows
+        if run.custom_loss and run.first_step:  # A branch's parent may have had another objective.
+            rows = [row for row in rows if row["step"] > run.first_step]
         try:
-            storage.write(run.out / "loss.png", plots.of_run(self._rows, run.selection_metric))
+            storage.write(run.out / "loss.png", plots.of_run(rows, run.selection_metric))
         except (ImportError, OSError, TypeError, ValueError) as error:
             say(f"Warning: the loss curves are not drawn ({error}).")
         self._drawn_at = time.monotonic()

@@ -44,6 +44,7 @@ class Run:
     record: Record | None  # as an earlier launch wrote it
     latest_checkpoint: int  # the step, or 0
     has_default_batch_size: bool
+    typed_init: str  # `cfg.init` also gets a step if it names an unfinished run
     fingerprints: dict[str, str]  # hashes of the data, the initial weights and a custom loss
     notes: list[str] = field(default_factory=list)  # choices that the user should hear about
 

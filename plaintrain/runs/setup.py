@@ -141,6 +141,7 @@ def _find_folder(cfg: Config, mesh: Mesh, program: Program) -> Run:
         record=record,
         latest_checkpoint=max(saved_steps, default=0),
         has_default_batch_size=cfg.batch_size is None,
+        typed_init=cfg.init or "",
         fingerprints=fingerprints,
     )
 
@@ -158,6 +159,8 @@ def _resolve_model(run: Run, program: Program) -> Run:
         run.notes.append(f"{cfg.init} has no model yet, so --init is {origin.init}.")
     if origin and origin.digest:
         run = replace(run, fingerprints=run.fingerprints | {"init": origin.digest})
+    if origin and origin.state_digest:
+        run = replace(run, fingerprints=run.fingerprints | {"branch": origin.state_digest})
     run = teachers.find(replace(run, origin=origin))
 
     earlier = run.record or (origin.record if origin else None)
@@ -186,6 +189,11 @@ def _match_record(run: Run) -> Run:
         cfg = replace(cfg, model=replace(cfg.model, lora_tokens=recorded.model.lora_tokens))
     if cfg.init and "init" in run.record.fingerprints:  # The weights count, and not their name.
         recorded = replace(recorded, init=cfg.init)
+    is_renamed = (
+        cfg.branch and cfg.branch != recorded.branch and "branch" in run.record.fingerprints
+    )
+    if is_renamed and origins.of_parent(cfg).state_digest == run.record.fingerprints["branch"]:
+        recorded = replace(recorded, branch=cfg.branch)
     folders.refuse_differences(run.out, identity.differences(cfg, recorded))
     if cfg.show_batch is None:  # A batch does not depend on the loss.
         folders.protect_result(run.out)
@@ -304,6 +312,7 @@ def _claim_folder(run: Run, holding: ExitStack | None) -> Run:
         has_default_batch_size=run.has_default_batch_size,
         benchmarks=list(run.split.benchmarks),
         kept_every=sorted(kept_every),
+        typed_init=run.typed_init,
     )
     id = None
     with hosts.failing_together():

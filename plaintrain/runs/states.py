@@ -145,10 +145,10 @@ def _copy_from_parent(run: Run, into: Checkpoints, like: Any) -> None:
                 storage.write(run.out / name, (folder / name).read_bytes())
 
     state, counters = checkpoint.restore(folder / "checkpoints" / str(step), like, run.mesh)
-    fingerprint.verify(parent.config.model, counters.get("fingerprint"), f"{folder}@{step}")
+    models.verify_code(folder, parent.config.model, counters, f"{folder}@{step}")
     cfg = replace(run.cfg, branch=parent.config.branch, init=parent.config.init)
     is_unchanged = (
-        run.fingerprints == parent.fingerprints
+        run.fingerprints | {"branch": ""} == parent.fingerprints | {"branch": ""}
         and run.fingerprints.get("frozen") != teachers.BRANCH_POINT
         and run.split.is_named(counters.get("split"))
         and fingerprint.has_objective(cfg.model, counters.get("objective_fingerprint"))
@@ -202,7 +202,7 @@ def _start(run: Run, checkpoints: Checkpoints, init_state: Callable) -> tuple[An
             "for. Ask for more to extend it, or give another --out for a new run."
         )
     state, counters = checkpoints.restore_latest(like, run.mesh)
-    fingerprint.verify(cfg.model, counters.get("fingerprint"), str(run.out))
+    models.verify_code(run.out, cfg.model, counters, str(run.out))
     if not fingerprint.has_objective(cfg.model, counters.get("objective_fingerprint")):
         raise UserError(
             f"{run.out} was trained with a model.py that has a different loss. Give another --out "

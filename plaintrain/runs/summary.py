@@ -109,8 +109,8 @@ def of_run(run: Run, start: int) -> str:
 
     sequences = max(run.steps - run.data_start, 0) * run.batch_size
     epochs = sequences / run.train_rows.count
-    if density := run.text.bytes_per_token():
-        lines["tokenizer"] = f"{density:.1f} bytes per token"
+    density = run.text.bytes_per_token()
+    if density:
         can_change = not (run.origin or run.teacher or bpe.size(cfg) or cfg.tokenizer == "bytes")
         if density < _POOR_BYTES_PER_TOKEN and can_change and not start:
             notes.append(
@@ -120,6 +120,7 @@ def of_run(run: Run, start: int) -> str:
     lines |= {
         "data": indent.join(run.text.describe(run.text.split.training, run.train_rows, sequences)),
         "validation": validation,
+        "tokenizer": f"{density:.1f} bytes per token" if density else "",
         "benchmarks": scored,
         "steps": f"{run.steps:,} of {_describe_batch(cfg, run.text.paired)} "
         f"({epochs:.1f} epochs), {cfg.optim.name} at {cfg.optim.lr:g}",

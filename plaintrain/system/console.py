@@ -7,6 +7,7 @@ import re
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout
+from itertools import pairwise
 from typing import Any
 
 from tqdm import tqdm
@@ -19,10 +20,8 @@ _CONTROL_CHARACTERS = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-
 _MARKUP = re.compile(
     r"\\(?![^\W_])|[`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])|:(?=//|\w+:)|(?<=\bwww)\."
 )
-_SECRETS = re.compile(
-    r"""(?<=://)[^/\s"@]*:[^/\s"]*@|(?<=https://)[^/\s"@]+@|(?P<url>\w)\?[\w-]+=[^\s"']*"""
-    r"""|(?P<flag>--[\w-]*(?:key|token|secret|password)[= ])[^\s"]+"""
-)
+_SECRET_FLAG = r"--[\w-]*(?:key|token|secret|password)"
+_URL_SECRETS = re.compile(r"(?<=://)[^/@]*:[^/]*@|(?<=https://)[^/@]+@|\?[\w-]+=.*")
 _NOUNS = "answer|clip|conversation|document|evaluation|example|file|frame|layer|pair|head"
 _NOUNS += "|image|preference|prompt|question|record|row|sequence|source|text|token|turn"
 
@@ -39,9 +38,19 @@ def as_markdown(text: str) -> str:
     return printable(_MARKUP.sub(r"\\\g<0>", " ".join(text.split())))
 
 
-def without_secrets(text: str) -> str:
+def without_secrets(value: Any) -> Any:
     """Remove the passwords and queries of URLs, and the values of flags such as --api-key."""
-    return _SECRETS.sub(lambda found: found["url"] or found["flag"] or "", text)
+    if isinstance(value, dict):
+        return {key: without_secrets(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [
+            "" if re.fullmatch(_SECRET_FLAG, str(before)) else without_secrets(item)
+            for before, item in pairwise(["", *value])
+        ]
+    if not isinstance(value, str):
+        return value
+    value = re.sub(rf"(?s)^({_SECRET_FLAG}=).*", r"\1", value)
+    return _URL_SECRETS.sub("", value) if "://" in value else value
 
 
 def singular(text: str) -> str:

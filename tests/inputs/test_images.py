@@ -230,10 +230,12 @@ def test_florence_tiny_learns_to_name_drawn_shapes_and_goes_on_from_its_export(c
     (table,) = Path("run/wandb").glob("offline-run-*/files/media/table/*.json")
     assert json.loads(table.read_text())["columns"] == ["image", "input", "truth", "prediction"]
 
-    record = json.loads(Path("run/predictions.jsonl").read_text().splitlines()[0])
+    records = list(map(json.loads, Path("run/predictions.jsonl").read_text().splitlines()))
+    assert sum(record["prediction"] == record["truth"] for record in records) > len(records) / 2
+    record = records[0]
     shutil.copy(record["image"], "picture.png")
     generate.main(["run", "--image", "picture.png", "--beams", "3"])
-    assert capsys.readouterr().out == record["prediction"] + "\n" == record["truth"] + "\n"
+    assert capsys.readouterr().out == record["prediction"] + "\n"
 
     flags = "--preset florence2_base --init run --model.image-size 48 --model.freeze-image-encoder"
     cfg = open_run(parse_args(flags.split()), utils.make_mesh()).cfg.model

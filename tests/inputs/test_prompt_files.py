@@ -8,7 +8,6 @@ import jax
 import numpy as np
 import pytest
 
-import config
 import convert
 import generate
 from helpers import (
@@ -77,12 +76,14 @@ def user(content):
         ({"instruction": "a", "input": "b"}, {"source_field": "instruction"}, "a\n\nb"),
         ({"system": "s", "prompt": "a"}, {}, [{"role": "system", "content": "s"}, user("a")]),
         ({"text": "b", "messages": [user("a")]}, {"text_field": "messages"}, [user("a")]),
+        ({"source": "a", "text": "b"}, {"source_field": "source"}, "a"),
+        ({"system": "s", "prompt": "a"}, {"source_field": "prompt"}, "a"),
         ({"image": "a.png", "text": "a cat"}, {}, "<CAPTION>"),
     ],
 )
 def test_a_prompt_is_in_the_field_that_training_reads(record, flags, expected):
     Path("a.jsonl").write_text(json.dumps(record))
-    (found,) = prompt_files.read(config.Config(**flags), "a.jsonl", as_chat=False)
+    (found,) = prompt_files.read("a.jsonl", as_chat=False, **flags)
     assert getattr(found.prompt, "messages", found.prompt) == expected
 
 

@@ -249,5 +249,7 @@ def test_data_a_model_and_the_cache_may_lie_in_a_bucket(corpus_file):
             bucket.files["d/train.jsonl"]
         )  # Never read again.
         done = run("train.py", "costly")
-    assert "held-out loss" in done.stdout and "gs://bucket/d/test.jsonl" in done.stdout, done.stderr
+    assert "validation loss" in done.stdout and "gs://bucket/d/test.jsonl" in done.stdout, (
+        done.stderr
+    )
     assert not list(Path().glob("c*/**/*.jsonl"))

@@ -182,7 +182,7 @@ def test_a_run_goes_on_with_another_ring_and_with_gradient_release(corpus_file):
 @pytest.mark.parametrize(
     ("run", "flags", "message"),
     [
-        (run_small, "--mesh.seq 2", "--mesh.seq splits the rows of a decoder.*encoder-decoder"),
+        (run_small, "--mesh.seq 2", "--mesh.seq needs a decoder.*encoder-decoder"),
         (run_gpt, "--mesh.seq 3", "--mesh.seq 3 does not divide .* 8; give 1 or 2 or 4 or 8"),
         (run_gpt, "--mesh.seq 4 --mesh.fsdp 4", "--mesh.fsdp 4 does not divide 2, .* give 1 or 2"),
         (run_gpt, "--mesh.seq 2 --batch-size 6", "over 4 rings .* --batch-size 8"),

@@ -119,7 +119,7 @@ def test_what_does_not_divide_or_combine_is_refused(flags, message, corpus_file)
 def test_two_hosts_split_each_layer_and_one_process_resumes_them(corpus_file):
     flags = [*FLAGS, "--model.heads", "4", "--predictions", "1"]
     first, _ = succeeded(on_two_hosts(*flags, "--steps", 3, "--mesh.tensor", 4, "--out", "two"))
-    assert "on 2 hosts, layers split over 4: each holds" in first.stdout
+    assert "on 2 hosts, tensor parallelism over 4: each holds" in first.stdout
     run_gpt(*flags, "--steps", 6, "--out", "two")
     assert_same_run("two", run_gpt(*flags, "--steps", 6, "--out", "one"), "one")
 

@@ -9,6 +9,7 @@ import peft
 import pytest
 
 import checkpoint
+import convert
 import generate
 import train
 from config import UserError
@@ -34,7 +35,10 @@ def test_kept_checkpoints_are_models_and_can_be_averaged(corpus_file, capsys):
     assert last.outcome.metrics["eval_loss"] == metrics_of("run", "eval_loss")[-1]["eval_loss"]
 
     (recipe,) = re.findall(r"```py\n(.*?)```", (ROOT / "docs/library.md").read_text(), re.DOTALL)
-    exec(recipe.replace("runs/a", "run").replace("8000, 9000, 10000", "2, 7"), dict(globals()))
+    exec(
+        recipe.replace("runs/a", "run").replace("8000, 9000, 10000", "2, 7"),
+        globals() | {"convert": convert},
+    )
     mean = jax.tree.map(lambda a, b: (a + b) / 2, second.params, last.params)
     assert_trees_close(generate.weights("averaged")[0], mean, 1e-7)
 

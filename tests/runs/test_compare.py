@@ -16,7 +16,7 @@ CFG = replace(PRESETS["gpt_tiny"], batch_size=8, steps=20)
 
 
 def make_run(name, losses, *, seed=0, lr=0.1, code="a", objectives=None, **fingerprints):
-    cfg = replace(CFG, seed=seed, optim=replace(CFG.optim, lr=lr))
+    cfg = replace(CFG, seed=seed, keep_every=seed, data=(name,), optim=replace(CFG.optim, lr=lr))
     fingerprints = {"data": "d"} | fingerprints
     record = folders.Record(id=name, config=cfg, fingerprints=fingerprints, result={"step": 20})
     folders.write_record(Path(name), record)
@@ -68,6 +68,7 @@ def test_runs_are_ranked_by_the_metric_that_chose_their_best_step(capsys):
         {"data": "e"},
         {"frozen": "t"},
         {"init": "i"},
+        {"branch": "b"},
         {"loss_code": "c"},
         {"losses": [9, 7]},
     ],
@@ -81,7 +82,7 @@ def test_only_runs_that_differ_in_nothing_but_the_seed_are_averaged(other, capsy
 
 
 @pytest.mark.parametrize(
-    ("axis", "x"), [("steps", [0, 10, 20]), ("tokens", [0, 70, 140]), ("seconds", [0, 10, 30])]
+    ("axis", "x"), [("steps", [0, 10, 20]), ("tokens", [0, 70, 140]), ("seconds", [0, 20, 40])]
 )
 def test_seeds_are_drawn_as_a_mean_with_a_band(axis, x, monkeypatch):
     drawn = []

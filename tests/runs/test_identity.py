@@ -12,6 +12,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import optax
 import pytest
 
 import checkpoint
@@ -84,7 +85,9 @@ def test_an_adapter_is_never_applied_to_other_weights_and_its_base_has_any_name(
     assert_trees_close(generate.weights("lora@2")[0], merged, 1e-6)
     with pytest.raises(UserError, match="name base@2 instead"):
         run_gpt("--init", "base", "--steps", 3, *lora)
+    merged_digest = models.find("lora").digest(Config())
     run_gpt("--init", "base@2", "--steps", 3, *lora)
+    assert models.checkpoint_having(Config(), "lora", merged_digest).step == 2
     shutil.rmtree("base")
     Path("lora").rename("moved")
     assert_trees_close(generate.weights("moved/adapter")[0], generate.weights("moved")[0], 1e-6)
@@ -183,6 +186,7 @@ def test_the_hash_of_a_loss_covers_every_value_that_it_uses(monkeypatch):
         values = 1.0, -1.0, np.ones(2000), np.arange(2000) != 1000, {"a": [1]}, {"a": [2]}
         made = [make(value) for value in values for make in (closure, Weighted)]
         made += [partial(dpo.dpo, beta=value) for value in values]
+        made += [closure(optax.linear_schedule(1, end, 64)) for end in (0, 0.5)]
         return [*made, jax.jit(closure(2.0)), jax.jit(closure(3.0)), lambda x: x, lambda x: -x]
 
     hashes = list(map(hash_of_function, losses()))
@@ -200,6 +204,38 @@ def test_the_hash_of_a_loss_follows_its_code_and_not_its_comments(monkeypatch):
         Path(f"loss_{number}.py").write_text(source)
         hashes.append(hash_of_function(__import__(f"loss_{number}").loss))
     assert hashes[0] == hashes[1] and len(set(hashes)) == 3
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "import mine.terms\ndef loss(x):\n    return mine.terms.f(x)",
+        "def loss(x):\n    from mine.terms import f\n    return f(x)",
+    ],
+)
+def test_the_hash_of_a_loss_follows_its_imports(source, monkeypatch):
+    monkeypatch.syspath_prepend(".")
+    Path("mine").mkdir()
+    hashes = set()
+    for body in "x", "-x":
+        Path("mine/terms.py").write_text(f"def f(x):\n    return {body}")
+        namespace = {"__name__": "loss"}  # Our own module has this name too.
+        exec(source, namespace)
+        hashes.add(hash_of_function(namespace["loss"]))
+        del sys.modules["mine"], sys.modules["mine.terms"]
+    assert len(hashes) == 2
+
+
+def test_a_released_run_of_edited_code_loads_by_no_name_under_other_code():
+    unpack("3798c21")
+    name = f"text-run@{checkpoint.saved_steps(Path('text-run/checkpoints'))[-1]}"
+    path = Path("text-run/model/config.json")
+    architecture = vars(generate.weights(name)[1])
+    path.write_text(
+        json.dumps(architecture | {"model_type": "plaintrain", "format": 1, "edited": True})
+    )
+    with pytest.raises(UserError, match="computes different logits"):
+        generate.weights(name)
 
 
 @pytest.mark.slow
@@ -256,16 +292,26 @@ def test_untracked_files_are_recorded_by_name_and_hash_only():
 
 
 def test_a_recorded_command_has_no_password():
-    command = (
-        "a.py --api-key S --hf_token=S --tokens 9 --tokenizer b --data https://u:S@h/a?sig=S&b=S"
-    )
-    kept = "hf://datasets/a/b@main part-?.txt"
-    assert console.without_secrets(f"{command} {kept}") == (
-        f"a.py --api-key  --hf_token= --tokens 9 --tokenizer b --data https://h/a {kept}"
-    )
+    command = 'a.py --api-key S"S --hf_token=S --data https://u:S@h/a?sig=S&b=S'
+    kept = ["--tokens", "9", "--tokenizer", "hf://datasets/a/b@main", "part-?.txt"]
+    cleaned = ["a.py", "--api-key", "", "--hf_token=", "--data", "https://h/a", *kept]
+    assert console.without_secrets({"a": [*command.split(), *kept]}) == {"a": cleaned}
 
 
 # --- Nothing is lost ---
+
+
+@pytest.mark.slow
+def test_a_fine_tune_is_known_by_its_bases_weights_and_outlives_them():
+    run_gpt("--steps", 2, "--save-every", 1, *FAST, "--out", "base")
+    run_gpt("--init", "base@1", "--steps", 1, "--out", "early")
+    with pytest.raises(UserError, match="name base@1 instead"):
+        run_gpt("--init", "base", "--steps", 1, "--out", "early")
+    run_gpt("--init", "base", "--steps", 1, "--out", "late")
+    run_gpt("--steps", 5, "--save-every", 1, *FAST, "--out", "base")
+    with pytest.raises(UserError, match="give only --out late"):
+        run_gpt("--init", "base", "--steps", 2, "--out", "late")
+    assert train.train(parse_args(["--out", "late", "--steps", "2"])).step == 2
 
 
 @pytest.mark.slow
@@ -277,8 +323,13 @@ def test_kept_checkpoints_stay_and_a_branch_shows_only_its_own_batches(capsys):
     assert checkpoint.saved_steps(Path("run/checkpoints")) == [2, 4, 5]
 
     train.main("--branch run@2 --seed 1 --steps 3 --out branch".split())  # noqa: SIM905
+    train.main(["--branch", "./run@2", "--out", "branch"])
+    with pytest.raises(SystemExit, match="holds a different run: --branch"):
+        train.main(["--branch", "run@4", "--out", "branch"])
     for flags in ["--out", "branch"], ["--branch", "run@2", "--seed", "2"]:
-        with pytest.raises(SystemExit, match=r"steps, 3 to \d. Earlier steps were those of run@2"):
+        with pytest.raises(
+            SystemExit, match=r"steps, 3 to \d. Earlier steps were those of .*run@2"
+        ):
             train.main([*flags, "--show-batch", "2"])
     capsys.readouterr()
     train.main(["--out", "branch", "--show-batch", "3"])
@@ -309,6 +360,10 @@ def test_two_writers_of_one_file_do_not_mix():
     assert snapshot("out") == {path: b"first"}
 
 
+def record_a_launch(cfg, **_):
+    open_run(cfg)
+
+
 def test_a_config_file_holds_a_programs_own_flags():
     Path("a.toml").write_text('preset = "gpt_tiny"\nbeta = 0.3\nmax-kl = 2\nteacher = "a"')
     calls = []
@@ -316,5 +371,8 @@ def test_a_config_file_holds_a_programs_own_flags():
     for more in [], ["--beta", "0.5"]:
         train.main(["--config", "a.toml", *more], lambda cfg, **values: calls.append(values), **own)
     assert calls == [{"beta": beta, "max_kl": 2, "teacher": "a"} for beta in (0.3, 0.5)]
+    train.main([*SMALL_GPT, "--beta", "0.7", "--out", "run"], record_a_launch, **own)
+    train.main(["--branch", "run"], lambda cfg, **values: calls.append(values), **own)
+    assert calls[-1] == own | {"beta": 0.7}
     with pytest.raises(SystemExit, match="--beta, which is not a flag"):
         train.main(["--config", "a.toml"])

@@ -129,7 +129,7 @@ def test_a_stored_dpo_run_is_found_by_its_command_and_continues(third_release, c
     )
     assert (folder / "checkpoints/2").exists()  # Its best so far.
     other = parse_args([*flags, "--data", "./preferences.jsonl"])
-    assert migrations.find_folder(other, None, train.Collator(dpo.rows_of)) != folder
+    assert migrations.find_folder(other, None, train.Collator(dpo.rows_of), None) != folder
 
 
 @pytest.mark.parametrize("killed_at", ["trained.keys", "split.json", "run.json"])

@@ -1,5 +1,6 @@
 """A run after its first start: resuming without flags, --init, branches, and comparing."""
 
+import ast
 import html
 import json
 import math
@@ -129,7 +130,7 @@ def test_init_is_known_by_its_content_and_is_not_needed_to_resume(capsys):
     run_gpt("--init", "moved", "--steps", 2, "--out", "run")
     shutil.rmtree("run/model")
     assert_trees_close(run_gpt("--init", "first", "--steps", 3, "--out", "run"), straight, 0)
-    assert "--init first does not open, but the checkpoint" in capsys.readouterr().out
+    assert "--init first is gone or changed, but the checkpoint" in capsys.readouterr().out
     exports = [
         {p.name: c for p, c in snapshot(f"{out}/model").items()} for out in ("run", "straight")
     ]
@@ -268,5 +269,10 @@ def test_a_log_has_plain_lines_and_no_name_reaches_it_raw(capsys):
 
 
 def test_all_that_the_source_prints_goes_through_the_console():
-    raw = r"(?<![\w.])(print|tqdm\.write|tqdm)\("
-    assert {path.stem for path in SOURCES if re.search(raw, path.read_text())} == {"console"}
+    def prints(path):
+        calls = (
+            node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Call)
+        )
+        return any(ast.unparse(call.func) in ("print", "tqdm", "tqdm.write") for call in calls)
+
+    assert {path.stem for path in SOURCES if prints(path)} == {"console"}

@@ -157,6 +157,7 @@ def test_a_corrected_file_replaces_its_score(corpus_file):
         {"question_stem": "Why?", "choices": {"text": ["a"], "label": ["A"]}, "answerKey": "A"},
         {"question": "Why?", "passage": "So.", "choices": ["a", "b"], "answer": 0},
         {"context": "So.", "question": "Why?", "choices": ["a", "b"], "answer": 0},
+        {"context": "So.", "query": "Why?", "choices": ["a", "b"], "answer": 0},
         {"text": "A fine film", "label": 1},
     ],
 )

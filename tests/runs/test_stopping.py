@@ -22,9 +22,9 @@ def planted(monkeypatch):
     losses = [0.5, 3.0, 1.0, 2.0, 1.0, 1.5, 0.9, 2.0, 2.0, 2.0, 2.0, 2.0]
     real = progress.checked
 
-    def checked(run, step, *others, held_out=False):
-        metrics = real(run, step, *others, held_out=held_out)
-        return metrics | {"loss": losses[step]} if held_out else metrics
+    def checked(run, step, *others, is_validation=False):
+        metrics = real(run, step, *others, is_validation=is_validation)
+        return metrics | {"loss": losses[step]} if is_validation else metrics
 
     monkeypatch.setattr(progress, "checked", checked)
 

@@ -1,6 +1,7 @@
 """Two real processes on loopback, and run folders in a stand-in for a bucket."""
 
 import json
+import re
 import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -64,7 +65,9 @@ def assert_same_run(folder, state, reference):
 @pytest.mark.slow
 def test_two_hosts_train_evaluate_save_and_resume_as_one_process_does(capsys):
     state = run_gpt(*FLAGS, "--steps", 6, "--out", "one")
-    held_out = next(line for line in capsys.readouterr().out.splitlines() if "held out" in line)
+    held_out = next(
+        line for line in capsys.readouterr().out.splitlines() if line.startswith("validation")
+    )
     assert int(held_out.split()[-2]) % 8 == 4  # In the last batch, one host has only padding.
 
     first, second = succeeded(on_two_hosts("--steps", 3, "--mesh.fsdp", 2, "--out", "two"))
@@ -84,7 +87,7 @@ def test_a_ring_across_two_hosts_trains_as_one_process_does():
     flags = "--steps", 3, "--mesh.seq", 4, "--out", "two"
     first, _ = succeeded(on_two_hosts(*flags, JAX_COMPILATION_CACHE_DIR=""))
     assert list(Path("two/compiled").glob("jit_train_step-*"))
-    assert "on 2 hosts, each row on a ring of 4" in first.stdout
+    assert "on 2 hosts, sequence parallelism over 4" in first.stdout
     assert_same_run("two", run_gpt(*FLAGS, "--steps", 3, "--out", "one"), "one")
 
 
@@ -120,7 +123,7 @@ def test_a_nan_on_one_host_stops_both_and_the_checkpoint_before_it_goes_on():
     ("second", "message"),
     [
         ("--seed 1 --data other.jsonl", "hosts 0 and 1 differ in --data, --seed"),
-        ("--data nowhere", "on host 1, no .txt"),
+        ("--data nowhere", "on host 1, no data file"),
     ],
 )
 def test_a_mistake_on_one_host_stops_both_with_its_message(second, message):
@@ -285,6 +288,7 @@ def test_the_other_commands_write_into_a_bucket_too(bucket):
     Path("a.txt").write_text("blue")
     Path("others.py").write_text(OTHER_COMMANDS)
     succeeded([run_script(command=(sys.executable, "others.py"), devices=1, **bucket.env)])
-    assert bucket.files["clips/clips.jsonl"] == Path("clips/clips.jsonl").read_bytes()
+    without_keys = re.sub(rb', "pixel_hash": "\w+"', b"", bucket.files["clips/clips.jsonl"])
+    assert without_keys == Path("clips/clips.jsonl").read_bytes()
     assert bucket.files["a.png"].startswith(b"\x89PNG") and not list(Path().glob("gs*"))
     assert json.loads(bucket.files["a.jsonl"]).keys() == {"prompt", "completion"}

@@ -75,8 +75,11 @@ def on_h100s(flags, **env):
             "all-gather: .*reduce-scatter: ",
         ),
         ("moe_tiny --plan h100:2 --precision fp16", "fp16, cudnn.*all-reduce: "),
-        ("lwm_tiny --plan h100:2 --mesh.seq 2", "ring of 2, xla.*collective-permute: "),
-        (" --model.image-".join(["florence_tiny --plan h100:1", *ONE_STAGE]), "pictures of 32"),
+        (
+            "lwm_tiny --plan h100:2 --mesh.seq 2",
+            "sequence parallelism over 2, xla.*collective-permute: ",
+        ),
+        (" --model.image-".join(["florence_tiny --plan h100:1", *ONE_STAGE]), "images of 32"),
     ],
     ids=lambda value: value.split()[0],
 )
@@ -217,8 +220,11 @@ def test_a_tpus_cycles_count_once_for_each_trip():
         ("gpt_tiny --plan v3:2x2 --batch-size 8", "8 x TPU v3, bf16, xla attention"),
         ("llama_tiny --plan v6e:2x2 --mesh.fsdp 4", "TPU v6 lite.*splash.*all-gather: "),
         ("moe_tiny --plan v4-8", "4 x TPU v4.*splash.*all-reduce: "),
-        ("lwm_tiny --plan v5e:2x2 --mesh.seq 4", "ring of 4, splash.*collective-permute: "),
-        (" --model.image-".join(["florence_tiny --plan v5e:2x2", *ONE_STAGE]), "pictures of 32"),
+        (
+            "lwm_tiny --plan v5e:2x2 --mesh.seq 4",
+            "sequence parallelism over 4, splash.*collective-permute: ",
+        ),
+        (" --model.image-".join(["florence_tiny --plan v5e:2x2", *ONE_STAGE]), "images of 32"),
     ],
     ids=lambda value: value.split()[0],
 )
