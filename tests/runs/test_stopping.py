@@ -48,7 +48,7 @@ def test_patience_and_the_best_survive_resumes_and_the_best_is_exported(planted,
     assert saved("run") == [2, 4, 5]
     assert [row["step"] for row in metrics_of("run", "eval_loss")] == [0, 1, 2, 3, 4, 5]
     said = capsys.readouterr().out
-    assert "Stopped early at step 5" in said and "Exporting step 2" in said
+    assert "Stopped early at step 5" in said and "(step 2, validation loss" in said
     assert "is worse than the starting weights" in said.splitlines()[-1]
     result = json.loads(Path("run/run.json").read_text())["result"]
     assert (result["step"], result["eval_loss"], result["worse_than_start"]) == (2, 1.0, True)
