@@ -199,7 +199,7 @@ def init_params(cfg: ModelConfig, key: Array) -> Params:
 
 # --- Linear layers, norms, the MLP and dropout ---
 #
-# These leaf functions hold the tuning for each compiler. None of it changes what they return.
+# The branches for TPUs and GPUs in these functions affect only speed and memory.
 
 
 def linear(w: Params, x: Array, outputs: tuple[int, ...] = (-1,), summed: int = 1) -> Array:
@@ -694,7 +694,7 @@ def objective(
     if compute.fsdp > 1:  # All-gather the weights outside the layers, such as the embedding.
         params = parallel.gather_weights(param_table(cfg), params, compute, layer=False)
     base_params = params
-    if cfg.lora_rank:  # Add the rows of the output head that LoRA trains.
+    if cfg.lora_rank:  # A LoRA run may also train a few tokens' rows of the output head.
         params = lora.with_trained_tokens(params)
 
     whole_batch = batch

@@ -190,7 +190,7 @@ def update(
         return optax.apply_updates(weights, updates), opt_state
 
     def skip(weights: Params, opt_state: Any) -> tuple[Params, Any]:
-        # opt_state["rate"] holds a step counter, which still advances.
+        # opt_state["rate"] counts the steps for the schedule, so it stays equal to state.step.
         return weights, opt_state | {"rate": jax.tree.map(lambda n: n + 1, opt_state["rate"])}
 
     with jax.named_scope("optimizer"):

@@ -157,12 +157,16 @@ def main(
         limit: Score only so many questions of each task.
         include_path: A folder with tasks of your own.
     """
+    manager = TaskManager(include_path=include_path)
+    tasks = ",".join(tasks).split(",")
+    if unknown := [task for task in tasks if not manager.match_tasks([task])]:
+        raise UserError(f"the harness has no task {unknown[0]}; `lm_eval ls tasks` lists them.")
     results = lm_eval.simple_evaluate(
         Model(name),
-        tasks=[task for names in tasks for task in names.split(",")],
+        tasks=manager.match_tasks(tasks),
         num_fewshot=num_fewshot,
         limit=limit,
-        task_manager=TaskManager(include_path=include_path),
+        task_manager=manager,
     )
     print(make_table(results))
 

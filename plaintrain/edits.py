@@ -13,7 +13,7 @@ from pathlib import Path
 
 import model
 
-RELEASED = "0616ad19aaaa28a1"
+RELEASED = "a7e9061a7e85b899"
 
 TOP_LEVEL = "attention.py", "loss.py", "model.py", "train.py", "utils.py"
 _OURS = {"config", "data", "optim", "settings"}  # Editing these needs no check.

@@ -353,3 +353,20 @@ def test_a_later_format_is_refused(name):
     Path(name).write_text(json.dumps(json.loads(Path(name).read_text()) | {"format": 99}))
     with pytest.raises(UserError, match="format 99; upgrade"):
         go_on(3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["text", "lora", "dpo"])
+def test_a_run_of_version_0_2_0_is_found_by_its_command_and_continues(name, monkeypatch):
+    stored = json.loads((STORED / "0.2.0.json").read_text())[name]
+    monkeypatch.chdir(unpack("0.2.0", "stored"))
+    monkeypatch.setenv("PLAINTRAIN_CACHE", "cache")
+    shards = set(Path("cache").glob("tokens-*"))
+    if name == "lora":
+        adapted = generate.weights(f"{stored['folder']}/adapter")[0]
+        assert_trees_close(adapted, exported(stored["folder"]), 1e-6)
+    program = dpo.run if name == "dpo" else train.train
+    out = program(parse_args([*stored["flags"].split(), "--steps", "4"])).outcome.out
+    losses = [row["eval_objective"] for row in metrics_of(out, "eval_objective")]
+    assert str(out) == stored["folder"] and losses == pytest.approx(stored["losses"], rel=1e-5)
+    assert shards and shards == set(Path("cache").glob("tokens-*"))
