@@ -36,7 +36,7 @@ def _prompt_field(record: Record) -> str | None:
     """Return the field that training would read, or else any that can hold a prompt."""
     if first_of(record, *_IMAGES):  # Its "text" is the caption.
         return first_of(record, *chats.LISTS, *_PROMPTS)
-    if first_of(record, "text", "prompt") == "text" and not has(record, "prompt"):
+    if first_of(record, "prompt", "text") == "text":
         return "text"
     layouts = [("source", "target"), *((name,) for name in chats.LISTS), chats.ALPACA]
     return first_of(record, *(names[0] for names in layouts if has(record, *names)), *_PROMPTS)
@@ -92,7 +92,10 @@ def read(
         else:
             convert = partial(_prompt, file, as_chat, source_field, text_field)
             found = readers.read(file, readers.Reading(headers), convert)
-        prompts += [Prompt(f"{file}, {place}", *parts) for place, parts in found]
+        is_table = file.format in (".csv", ".tsv", ".txt")
+        for place, (record, *parts) in found:
+            if not is_table or "".join(record.values()).strip():  # An empty row is saved as ",,".
+                prompts.append(Prompt(f"{file}, {place}", record, *parts))
     if not prompts:
         raise UserError(f"there is no prompt in {name}; give another file as --prompts.")
     if used := sorted({repr(prompt.field) for prompt in prompts if prompt.field}):

@@ -96,3 +96,8 @@ def test_an_answer_that_the_positions_cut_is_reported_and_a_huge_prompt_is_refus
     Path("a.txt").write_text("a" * (10**7 + 1))
     with pytest.raises(SystemExit, match="line 1: the record is past the limit"):
         generate.main(flags.split())
+
+
+def test_a_spreadsheets_empty_rows_are_no_prompts():
+    Path("a.csv").write_text("My prompts\nSource;Target\na;b\n;\nc;\n;\n")
+    assert [each.prompt for each in prompt_files.read("a.csv", as_chat=False)] == ["a", "c"]

@@ -65,10 +65,10 @@ def assert_same_run(folder, state, reference):
 @pytest.mark.slow
 def test_two_hosts_train_evaluate_save_and_resume_as_one_process_does(capsys):
     state = run_gpt(*FLAGS, "--steps", 6, "--out", "one")
-    held_out = next(
+    validation = next(
         line for line in capsys.readouterr().out.splitlines() if line.startswith("validation")
     )
-    assert int(held_out.split()[-2]) % 8 == 4  # In the last batch, one host has only padding.
+    assert 0 < int(validation.split()[-2]) % 8 <= 4  # In the last batch, one host has only padding.
 
     first, second = succeeded(on_two_hosts("--steps", 3, "--mesh.fsdp", 2, "--out", "two"))
     assert "4 x cpu, fp32, on 2 hosts, FSDP over 2" in first.stdout

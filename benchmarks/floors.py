@@ -1,7 +1,7 @@
 """Print the presets' roofline bounds on H100s. This needs NVIDIA's compiler, but no GPU.
 
 pip install -e ".[cuda]"
-python -m benchmarks.rooflines
+python -m benchmarks.floors
 """
 
 import re
