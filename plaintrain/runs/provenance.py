@@ -121,8 +121,19 @@ def _source(code: CodeType) -> str:
             if ast.get_docstring(function):
                 del function.body[0]
             return ast.unparse(function)
-    parts = [(each.co_code, each.co_names, each.co_consts) for each in _with_nested(code)]
-    return re.sub(r"<code object .*?>>?,? ?(line \d+>)?", "", repr(parts))
+    parts = [
+        (each.co_code, each.co_names, [x for x in each.co_consts if not isinstance(x, CodeType)])
+        for each in _with_nested(code)
+    ]
+    return repr(parts)
+
+
+def _captured(function: FunctionType) -> list[Any]:
+    values = []
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # The variable is not assigned yet.
+            values.append(cell.cell_contents)
+    return values
 
 
 def _is_users(file: str) -> bool:
@@ -143,7 +154,7 @@ def _used_by(function: FunctionType) -> list[Any]:
     """Return a function's source, its defaults, and the outer variables that it names."""
     codes = _with_nested(function.__code__)
     names = sorted({name for code in codes for name in code.co_names})
-    variables = [cell.cell_contents for cell in function.__closure__ or ()]
+    variables = _captured(function)
     variables += [function.__globals__[name] for name in names if name in function.__globals__]
     for instruction in chain(*map(dis.get_instructions, codes)):
         if instruction.opname == "IMPORT_NAME":
@@ -191,8 +202,7 @@ def _parts_of(value: Any) -> list[Any] | None:
     if hasattr(value, "__wrapped__"):  # such as jax.jit's
         return [value.__wrapped__]
     if isinstance(value, FunctionType):  # A library's closure, such as a schedule, has settings.
-        cells = [cell.cell_contents for cell in value.__closure__ or ()]
-        return [value.__qualname__, *(x for x in cells if isinstance(x, _SETTINGS))]
+        return [value.__qualname__, *(x for x in _captured(value) if isinstance(x, _SETTINGS))]
     if is_dataclass(value) or isinstance(value, SimpleNamespace) or _is_users_class(type(value)):
         return [type(value), getattr(value, "__dict__", None) or repr(value).partition(" at 0x")[0]]
     return None

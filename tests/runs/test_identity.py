@@ -195,6 +195,11 @@ def test_the_hash_of_a_loss_covers_every_value_that_it_uses(monkeypatch):
     assert hash_of_function(closure(1.0)) != hashes[0]
 
 
+def test_a_lambda_has_the_same_hash_in_any_file():
+    codes = [compile("lambda xs: [2 * x for x in xs]", name, "eval") for name in ("a.py", "b.py")]
+    assert len({hash_of_function(eval(code)) for code in codes}) == 1
+
+
 def test_the_hash_of_a_loss_follows_its_code_and_not_its_comments(monkeypatch):
     monkeypatch.syspath_prepend(".")
     bodies = "return helper(x)", '"Words."\n    return helper( x )  # more', "return -helper(x)"
